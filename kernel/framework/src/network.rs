@@ -26,8 +26,8 @@ pub fn on_interface(address: IpAddr, port: u16, interface: u32) -> SocketAddr {
 
 /// Refuses a pair of addresses that no route can join. `is_own` says that the peer is this machine.
 pub fn check_routable(source: IpAddr, peer: IpAddr, is_own: bool) -> Result<(), Status> {
-    let is_unicast = !peer.is_unspecified() && !peer.is_multicast();
-    if source.is_ipv4() != peer.is_ipv4() || !is_unicast || (source.is_loopback() && !is_own) {
+    let leaves_loopback = source.is_loopback() && !is_own && !peer.is_multicast();
+    if source.is_ipv4() != peer.is_ipv4() || peer.is_unspecified() || leaves_loopback {
         return Err(Status::NETWORK_UNREACHABLE);
     }
     Ok(())
@@ -45,7 +45,9 @@ pub trait Network: Send + Sync + 'static {
     /// The local address from which the system would reach `peer`.
     fn source_for(&self, irql: &Passive, peer: SocketAddr) -> Result<IpAddr, Status>;
 
-    /// Finds the way from a local address, on the interface with that index, to a peer.
+    /// Finds the way from a local address, on the interface with that index, to a peer. If the
+    /// peer is a multicast group, the way leads to its members on the link and on this machine,
+    /// this instance included, and the route is not [local](Route::is_local).
     fn route(
         &self,
         irql: &Passive,
@@ -58,6 +60,19 @@ pub trait Network: Send + Sync + 'static {
     /// Lets other machines reach this instance on a local address.
     fn open(&self, irql: &Passive, interface: u32, address: IpAddr)
     -> Result<Self::Socket, Status>;
+
+    /// Receives what is sent to a multicast group on an interface, once however often it is
+    /// joined, and with the group as the flow's destination. `address` is one of the interface's,
+    /// of the group's family.
+    fn join(
+        &self,
+        _irql: &Passive,
+        _interface: u32,
+        _address: IpAddr,
+        _group: IpAddr,
+    ) -> Result<Self::Socket, Status> {
+        Err(Status::NETWORK_UNREACHABLE)
+    }
 
     /// Reserves a service against the other instances, and receives what they send to it. An
     /// unspecified address stands for all addresses.
