@@ -67,6 +67,8 @@ statuses! {
     DIFFERENT_DEVICE = 0xE000_0008, "the objects belong to different devices";
     FORKED = 0xE000_0009, "the object belongs to the parent process; open a new provider after fork";
     LOOPBACK_DOWN = 0xE000_000A, "the loopback interface is down or lacks 127.0.0.0/8";
+    BAD_SETTING = 0xE000_0050, "an environment variable has a bad value";
+    CAPTURE_FAILED = 0xE000_0051, "the capture file cannot be written";
     OBJECT_LIMIT = 0xE000_0101, "over the limit on objects";
     QUEUE_DEPTH_LIMIT = 0xE000_0102, "over the limit on a queue's depth";
     SEGMENT_LIMIT = 0xE000_0103, "over the limit on scatter/gather segments";

@@ -18,8 +18,33 @@ pub struct File {
     instance: Arc<Instance>,
 }
 
+/// Why a file cannot be opened.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct OpenError {
+    pub status: Status,
+    /// What the status cannot say.
+    pub detail: Option<String>,
+}
+
+impl OpenError {
+    pub(crate) fn new(status: Status, detail: String) -> Self {
+        Self { status, detail: Some(detail) }
+    }
+}
+
+impl From<Status> for OpenError {
+    fn from(status: Status) -> Self {
+        Self { status, detail: None }
+    }
+}
+
 impl File {
     pub fn open() -> Result<Self, Status> {
+        Self::open_or_explain().map_err(|error| error.status)
+    }
+
+    pub fn open_or_explain() -> Result<Self, OpenError> {
         let instance = Instance::current()?;
         // The process owns its instance, and so may administer it.
         let provider = Arc::new(Provider::open(&instance.driver, Session::default(), true)?);

@@ -7,9 +7,11 @@ use winverbs_abi::Status;
 use winverbs_driver::Provider;
 use winverbs_framework::{Instant, Passive, Platform, RawLock};
 
+use crate::OpenError;
 use crate::handover::Handover;
 use crate::network::Network;
 use crate::request::{Owner, Queue, Request};
+use crate::settings::Settings;
 use crate::workers::Workers;
 
 pub(crate) struct Embedded {
@@ -21,10 +23,10 @@ pub(crate) struct Embedded {
 }
 
 impl Embedded {
-    pub(crate) fn new() -> Result<Self, Status> {
+    pub(crate) fn new(settings: &Settings) -> Result<Self, OpenError> {
         getrandom::u64().map_err(|_| Status::INSUFFICIENT_RESOURCES)?;
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
-        let network = Network::new(random())?;
+        let network = Network::new(random(), settings)?;
         Ok(Self {
             handover: Handover::new(network.poller().clone()),
             network,

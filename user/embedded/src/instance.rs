@@ -12,8 +12,9 @@ use winverbs_framework::Shared;
 
 use crate::engine::Engine;
 use crate::host::{Embedded, passive};
-use crate::sys;
+use crate::settings::Settings;
 use crate::workers::join_unless_current;
+use crate::{OpenError, sys};
 
 static CURRENT: Mutex<Weak<Instance>> = Mutex::new(Weak::new());
 /// How many forks lie between this process and the one that loaded the library.
@@ -27,7 +28,7 @@ pub(crate) struct Instance {
 }
 
 impl Instance {
-    pub(crate) fn current() -> Result<Arc<Self>, Status> {
+    pub(crate) fn current() -> Result<Arc<Self>, OpenError> {
         static HOOKS: Once = Once::new();
         HOOKS.call_once(|| sys::set_process_hooks(at_exit, before_fork, in_parent, in_child));
         let mut current = CURRENT.lock();
@@ -39,15 +40,16 @@ impl Instance {
         Ok(instance)
     }
 
-    /// True in the child of a fork, where the instance has no threads and its sockets are the
-    /// parent's. It must then be neither used nor dropped.
+    /// True in the child of a fork, where the instance has no threads and its sockets are
+    /// closed. It must then be neither used nor dropped.
     #[inline]
     pub(crate) fn is_inherited(&self) -> bool {
         self.forks != FORKS.load(Relaxed)
     }
 
-    fn start() -> Result<Self, Status> {
-        let driver = Driver::new(Embedded::new()?)?;
+    fn start() -> Result<Self, OpenError> {
+        let settings = Settings::from_environment()?;
+        let driver = Driver::new(Embedded::new(&settings)?)?;
         driver.host().network.publish_interfaces(&driver)?;
         let is_stopping = Arc::new(AtomicBool::new(false));
         let engine = Engine::new(driver.clone(), is_stopping.clone());

@@ -12,8 +12,9 @@ mod instance;
 mod linger;
 mod network;
 pub mod request;
+mod settings;
 mod sys;
 mod workers;
 
-pub use file::File;
+pub use file::{File, OpenError};
 pub use host::{SleepingLock, crc32};

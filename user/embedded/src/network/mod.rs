@@ -1,5 +1,6 @@
 //! The framework's `Network`, on UDP sockets that any user may open.
 
+mod capture;
 mod local;
 mod receive;
 mod sockets;
@@ -20,10 +21,13 @@ use winverbs_framework::network::{
 };
 use winverbs_roce::UDP_PORT;
 
+use crate::OpenError;
 use crate::host::{Embedded, passive};
+use crate::settings::{self, Settings};
 use crate::sys::{self, Poller, Sharing, Udp, Woken};
+use capture::{Capture, Direction};
 use receive::Receiver;
-use sockets::{Lease, Sockets};
+use sockets::{Lease, Purpose, Sockets};
 
 const MAX_LOCAL_WINDOW_BYTES: usize = 4 << 20;
 
@@ -37,6 +41,7 @@ pub(crate) struct Network {
     own_addresses: RwLock<Vec<IpAddr>>,
     receiver: Mutex<Receiver>,
     is_streaming: AtomicBool,
+    capture: Option<Capture>,
 }
 
 pub(crate) struct Socket {
@@ -47,7 +52,14 @@ pub(crate) struct Socket {
 
 impl Network {
     /// A slot picked at `random` is unlikely to be one whose last owner still has peers.
-    pub(crate) fn new(random: u64) -> Result<Self, Status> {
+    pub(crate) fn new(random: u64, settings: &Settings) -> Result<Self, OpenError> {
+        let open_capture = |path: &std::path::Path| {
+            Capture::open(path).map_err(|error| {
+                let detail = format!("{} is {path:?}: {error}", settings::PCAP);
+                OpenError::new(Status::CAPTURE_FAILED, detail)
+            })
+        };
+        let capture = settings.capture.as_deref().map(open_capture).transpose()?;
         let (instance, slot) = take_slot(random)?;
         let poller = Arc::new(Poller::new().map_err(status_of)?);
         // Peers on this machine are granted the buffer that we are.
@@ -61,6 +73,7 @@ impl Network {
             own_addresses: RwLock::default(),
             receiver: Mutex::default(),
             is_streaming: AtomicBool::new(false),
+            capture,
         })
     }
 
@@ -94,7 +107,25 @@ impl Network {
     }
 
     fn udp_of<'a>(&'a self, socket: &'a Socket) -> &'a Udp {
-        socket.outside.as_ref().and_then(Lease::udp).unwrap_or(&self.slot)
+        socket.outside.as_ref().map_or(&self.slot, Lease::udp)
+    }
+
+    fn route_to_group(
+        &self,
+        interface: u32,
+        source: IpAddr,
+        group: IpAddr,
+    ) -> Result<Route<Socket>, Status> {
+        let lease = self.sockets.lease(Purpose::Announcer { interface, source });
+        let lease = lease.map_err(status_of)?;
+        sys::probe_group(interface, source, group).map_err(|_| Status::NETWORK_UNREACHABLE)?;
+        let source_port = lease.udp().address().port();
+        Ok(Route {
+            socket: Socket { outside: Some(lease), interface },
+            flow: Flow { source, destination: group, source_port, destination_port: UDP_PORT },
+            window_bytes: REMOTE_WINDOW_BYTES,
+            is_local: false,
+        })
     }
 }
 
@@ -177,6 +208,9 @@ impl network::Network for Network {
         };
         let is_local = self.is_own(peer);
         check_routable(source, peer, is_local)?;
+        if peer.is_multicast() {
+            return self.route_to_group(interface, source, peer);
+        }
         if is_local {
             let destination = match recipient {
                 Recipient::Instance(slot) => local::slot(slot),
@@ -192,16 +226,32 @@ impl network::Network for Network {
     }
 
     fn open(&self, _: &Passive, interface: u32, address: IpAddr) -> Result<Socket, Status> {
-        let lease =
-            || self.sockets.lease(on_interface(address, UDP_PORT, interface), Sharing::Exclusive);
+        let port = on_interface(address, UDP_PORT, interface);
+        let lease = || self.sockets.lease(Purpose::Bound(port, Sharing::Exclusive));
         match (!address.is_loopback()).then(lease).transpose().map_err(status_of) {
             Err(Status::ADDRESS_ALREADY_EXISTS) => Err(Status::ROCE_PORT_IN_USE),
             outside => Ok(Socket { outside: outside?, interface }),
         }
     }
 
+    fn join(
+        &self,
+        _: &Passive,
+        interface: u32,
+        address: IpAddr,
+        group: IpAddr,
+    ) -> Result<Socket, Status> {
+        sys::probe_group(interface, address, group).map_err(|_| Status::NETWORK_UNREACHABLE)?;
+        match self.sockets.lease(Purpose::Member { interface, address, group }).map_err(status_of) {
+            Err(Status::ADDRESS_ALREADY_EXISTS) => Err(Status::ROCE_PORT_IN_USE),
+            lease => Ok(Socket { outside: Some(lease?), interface }),
+        }
+    }
+
     fn claim(&self, _: &Passive, service: Service) -> Result<Self::Claim, Status> {
-        let lease = |ip, sharing| self.sockets.lease(SocketAddr::new(ip, UDP_PORT), sharing);
+        let lease = |ip, sharing| {
+            self.sockets.lease(Purpose::Bound(SocketAddr::new(ip, UDP_PORT), sharing))
+        };
         let gate = || lease(local::gate(service), Sharing::Shared);
         let gate = (!service.address.is_unspecified()).then(gate).transpose().map_err(status_of)?;
         Ok((lease(local::mailbox(service), Sharing::Exclusive).map_err(status_of)?, gate))
@@ -221,11 +271,25 @@ impl network::Network for Network {
         segment_bytes: usize,
     ) -> Result<(), Status> {
         let to = on_interface(route.flow.destination, UDP_PORT, route.socket.interface);
+        if let Some(capture) = &self.capture {
+            capture.record(Direction::Sent, &route.flow, bytes, segment_bytes);
+        }
         self.udp_of(&route.socket).send(to, bytes, segment_bytes).map_err(status_of)
     }
 
     #[inline]
     fn receive(&self, _: &Passive, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
-        self.receiver.lock().receive(self, deliver)
+        self.receiver.lock().receive(self, &mut |arrival| {
+            if let (Some(capture), Arrival::Datagrams { flow, bytes, segment_bytes }) =
+                (&self.capture, &arrival)
+                && flow.source != local::slot(self.instance)
+            {
+                capture.record(Direction::Received, flow, bytes, *segment_bytes);
+            }
+            deliver(arrival);
+        })
     }
 }
+
+#[cfg(test)]
+mod tests;

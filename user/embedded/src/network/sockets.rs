@@ -1,13 +1,30 @@
-//! The sockets that are open only while something uses them: outside addresses and mailboxes.
+//! The sockets that are open only while something uses them.
 
 use std::collections::HashMap;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use parking_lot::RwLock;
 
 use crate::sys::{Poller, Sharing, Udp};
+
+/// What a socket is for. Those who ask for the same share one.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Purpose {
+    Bound(SocketAddr, Sharing),
+    /// Receives a multicast group on the interface that has this index and address.
+    Member {
+        interface: u32,
+        address: IpAddr,
+        group: IpAddr,
+    },
+    /// Sends to multicast groups, from a port that the system picks.
+    Announcer {
+        interface: u32,
+        source: IpAddr,
+    },
+}
 
 pub(super) struct Sockets {
     table: RwLock<Table>,
@@ -18,6 +35,7 @@ pub(super) struct Sockets {
 struct Table {
     /// Each lease holds one more reference.
     by_key: HashMap<u64, Arc<Udp>>,
+    keys: HashMap<Purpose, u64>,
     last_key: u64,
 }
 
@@ -25,8 +43,28 @@ struct Table {
 pub(crate) struct Lease {
     /// Present until the drop.
     udp: Option<Arc<Udp>>,
-    key: u64,
+    identity: Purpose,
     sockets: Arc<Sockets>,
+}
+
+impl Purpose {
+    fn open(self) -> io::Result<Udp> {
+        match self {
+            Self::Bound(address, sharing) => Udp::bind(address, sharing),
+            Self::Member { interface, address, group } => Udp::join(interface, address, group),
+            Self::Announcer { interface, source } => Udp::announce(interface, source),
+        }
+    }
+
+    /// A group is joined once, by whichever of an interface's addresses.
+    fn identity(self) -> Self {
+        match self {
+            Self::Member { interface, group, .. } => {
+                Self::Member { interface, address: group, group }
+            }
+            other => other,
+        }
+    }
 }
 
 impl Sockets {
@@ -34,24 +72,20 @@ impl Sockets {
         Arc::new(Self { table: RwLock::default(), poller })
     }
 
-    pub(super) fn lease(
-        self: &Arc<Self>,
-        address: SocketAddr,
-        sharing: Sharing,
-    ) -> io::Result<Lease> {
-        let mut table = self.table.write();
-        let open = table.by_key.iter().find(|(_, udp)| udp.address() == address);
-        let (key, udp) = match open {
-            Some((key, udp)) => (*key, udp.clone()),
+    pub(super) fn lease(self: &Arc<Self>, purpose: Purpose) -> io::Result<Lease> {
+        let (mut table, identity) = (self.table.write(), purpose.identity());
+        let udp = match table.keys.get(&identity) {
+            Some(key) => table.by_key[key].clone(),
             None => {
-                let (key, udp) = (table.last_key + 1, Arc::new(Udp::bind(address, sharing)?));
+                let (key, udp) = (table.last_key + 1, Arc::new(purpose.open()?));
                 self.poller.add(&udp, key)?;
                 table.by_key.insert(key, udp.clone());
+                table.keys.insert(identity, key);
                 table.last_key = key;
-                (key, udp)
+                udp
             }
         };
-        Ok(Lease { udp: Some(udp), key, sockets: self.clone() })
+        Ok(Lease { udp: Some(udp), identity, sockets: self.clone() })
     }
 
     /// `use_it` must not drop a lease.
@@ -65,17 +99,20 @@ impl Sockets {
 }
 
 impl Lease {
-    pub(super) fn udp(&self) -> Option<&Udp> {
-        self.udp.as_deref()
+    #[inline]
+    pub(super) fn udp(&self) -> &Udp {
+        self.udp.as_ref().expect("the lease has not been dropped")
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         let mut table = self.sockets.table.write();
-        if let Some(udp) = self.udp.take().filter(|udp| Arc::strong_count(udp) == 2) {
+        if let Some(udp) = self.udp.take().filter(|udp| Arc::strong_count(udp) == 2)
+            && let Some(key) = table.keys.remove(&self.identity)
+        {
             self.sockets.poller.remove(&udp);
-            table.by_key.remove(&self.key);
+            table.by_key.remove(&key);
         }
     }
 }

@@ -1,8 +1,11 @@
 //! What differs between operating systems.
 
-use std::net::{IpAddr, SocketAddr};
+use std::io;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
+use socket2::{Domain, Socket, Type};
 use winverbs_framework::network::Flow;
+use winverbs_roce::UDP_PORT;
 
 #[cfg(target_os = "linux")]
 mod linux;
@@ -17,7 +20,7 @@ pub(crate) use windows::*;
 #[cfg(not(any(target_os = "linux", windows)))]
 compile_error!("the embedded host runs on Linux and Windows only");
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Sharing {
     Exclusive,
     /// With other sockets that are bound this way.
@@ -71,6 +74,41 @@ impl Interface {
             IpAddr::V4(_) => 1,
             IpAddr::V6(_) => 2,
         });
+    }
+}
+
+/// Makes a socket a member of a group on the interface that has this index and address.
+fn join_group(socket: &Socket, interface: u32, address: IpAddr, group: IpAddr) -> io::Result<()> {
+    match (group, address) {
+        (IpAddr::V4(group), IpAddr::V4(address)) => socket.join_multicast_v4(&group, &address),
+        (IpAddr::V6(group), _) => socket.join_multicast_v6(&group, interface),
+        _ => Err(io::ErrorKind::AddrNotAvailable.into()),
+    }
+}
+
+/// Has a socket's multicast leave by one interface. By default it comes back to this machine too.
+fn choose_interface(socket: &Socket, interface: u32, source: IpAddr) -> io::Result<()> {
+    match source {
+        IpAddr::V4(source) => socket.set_multicast_if_v4(&source),
+        IpAddr::V6(_) => socket.set_multicast_if_v6(interface),
+    }
+}
+
+/// Asks the routing table, without sending. Linux's loopback has no route for IPv6 groups.
+pub(crate) fn probe_group(interface: u32, source: IpAddr, group: IpAddr) -> io::Result<()> {
+    if group.is_ipv4() {
+        return Ok(());
+    }
+    let probe = Socket::new(Domain::IPV6, Type::DGRAM, None)?;
+    choose_interface(&probe, interface, source)?;
+    probe.connect(&group_address(group, interface).into())
+}
+
+/// A group's RoCE port, with the interface that a link's own groups need.
+fn group_address(group: IpAddr, interface: u32) -> SocketAddr {
+    match group {
+        IpAddr::V4(_) => SocketAddr::new(group, UDP_PORT),
+        IpAddr::V6(group) => SocketAddrV6::new(group, UDP_PORT, 0, interface).into(),
     }
 }
 

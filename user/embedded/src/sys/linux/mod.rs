@@ -2,11 +2,13 @@ mod inbox;
 mod interfaces;
 mod memory;
 mod poller;
+mod private;
 mod process;
 mod udp;
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
 pub(crate) use inbox::Inbox;
 pub(crate) use interfaces::interfaces;
@@ -22,6 +24,13 @@ pub(crate) fn is_exhaustion(error: &io::Error) -> bool {
 /// Turns a system call's -1 into its error.
 fn checked<T: Default + PartialOrd>(result: T) -> io::Result<T> {
     if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// # Safety
+/// `result` must be a descriptor that nobody owns, or the -1 of a call that has just failed.
+unsafe fn owned(result: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: the caller makes the same promise.
+    checked(result).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
 /// # Safety

@@ -1,30 +1,34 @@
 //! Sleeping until a packet, a change of the interfaces, an interruption or a timeout.
 
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
-use super::{Udp, checked, interfaces};
+use super::private::Private;
+use super::{Udp, checked, interfaces, owned};
 use crate::sys::{Ready, Woken};
 
 /// The instance's own socket is not registered here: each registration costs every sender to that
 /// socket some time, even while nobody sleeps.
 pub(crate) struct Poller {
-    epoll: OwnedFd,
-    interruption: OwnedFd,
+    epoll: Private<OwnedFd>,
+    interruption: Private<OwnedFd>,
     /// Absent where a sandbox forbids it; the devices then stay as they were at the start.
-    interface_changes: Option<socket2::Socket>,
+    interface_changes: Option<Private<socket2::Socket>>,
 }
 
 impl Poller {
     pub(crate) fn new() -> io::Result<Self> {
         // SAFETY: the call takes no pointer, and on success returns a descriptor that nobody owns.
-        let epoll =
-            unsafe { OwnedFd::from_raw_fd(checked(libc::epoll_create1(libc::EPOLL_CLOEXEC))?) };
+        let epoll = Private::open(|| unsafe { owned(libc::epoll_create1(libc::EPOLL_CLOEXEC)) })?;
         let flags = libc::EFD_CLOEXEC | libc::EFD_NONBLOCK;
         // SAFETY: as above.
-        let interruption = unsafe { OwnedFd::from_raw_fd(checked(libc::eventfd(0, flags))?) };
-        Ok(Self { epoll, interruption, interface_changes: interfaces::subscribe().ok() })
+        let interruption = Private::open(|| unsafe { owned(libc::eventfd(0, flags)) })?;
+        Ok(Self {
+            epoll,
+            interruption,
+            interface_changes: Private::open(interfaces::subscribe).ok(),
+        })
     }
 
     pub(crate) fn add(&self, udp: &Udp, key: u64) -> io::Result<()> {
@@ -68,7 +72,7 @@ impl Poller {
             own.map(Udp::fd),
             own.map(|_| self.epoll.as_raw_fd()),
             Some(self.interruption.as_raw_fd()),
-            self.interface_changes.as_ref().map(AsRawFd::as_raw_fd),
+            self.interface_changes.as_deref().map(AsRawFd::as_raw_fd),
         ]
         .map(|fd| libc::pollfd { fd: fd.unwrap_or(-1), events: libc::POLLIN, revents: 0 });
         let timeout = timeout.map(|timeout| libc::timespec {
@@ -86,7 +90,7 @@ impl Poller {
             // SAFETY: the pointer is to one counter.
             unsafe { libc::eventfd_read(self.interruption.as_raw_fd(), &mut 0) };
         }
-        if let Some(mut changes) = self.interface_changes.as_ref().filter(|_| changed != 0) {
+        if let Some(mut changes) = self.interface_changes.as_deref().filter(|_| changed != 0) {
             // What changed does not matter, as all interfaces are read again.
             while changes.read(&mut [0; 64]).is_ok() {}
         }

@@ -4,6 +4,8 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::thread::JoinHandle;
 
+use super::private;
+
 /// Starts a thread that takes no signals, so that they interrupt the application's own waits.
 pub(crate) fn spawn(
     name: &str,
@@ -47,6 +49,10 @@ pub(crate) fn set_process_hooks(
     // SAFETY: the hooks are safe functions, which the C library forgets if we are unloaded.
     unsafe {
         libc::atexit(at_exit);
+        // First, since the hooks that prepare run in reverse: descriptors are opened under the
+        // lock that `before_fork` takes.
+        let (prepare, parent) = (private::before_fork, private::in_parent);
+        libc::pthread_atfork(Some(prepare), Some(parent), Some(private::in_child));
         libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
     }
 }

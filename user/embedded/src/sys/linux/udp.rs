@@ -4,14 +4,17 @@
 //! identification 0, and segment i of a segmented send i, which the ICRC depends on.
 
 use std::io::{self, ErrorKind, IoSlice};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZero;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use socket2::{Domain, MsgHdr, SockAddr, Socket, Type};
+use winverbs_framework::network::on_interface;
 
+use super::private::Private;
 use super::{Inbox, checked};
-use crate::sys::Sharing;
+use crate::sys::{self, Sharing};
 
 const UDP_NO_CHECK6_RX: i32 = 102;
 const UDP_SEGMENT: i32 = 103;
@@ -25,7 +28,7 @@ const FULL_BUFFER_WAIT_MS: i32 = 2;
 const READS_BEFORE_ERRORS: u32 = 64;
 
 pub(crate) struct Udp {
-    socket: Socket,
+    socket: Private<Socket>,
     address: SocketAddr,
     can_segment: AtomicBool,
     /// 0 if the error queue is thought empty, or else 1 + the reads that have put it off.
@@ -34,9 +37,11 @@ pub(crate) struct Udp {
 
 impl Udp {
     pub(crate) fn bind(address: SocketAddr, sharing: Sharing) -> io::Result<Self> {
-        let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+        let domain = Domain::for_address(address);
+        let socket = Private::open(|| Socket::new(domain, Type::DGRAM.nonblocking(), None))?;
         socket.set_reuse_address(sharing == Sharing::Shared)?;
         socket.bind(&address.into())?;
+        let address = socket.local_addr()?.as_socket().unwrap_or(address);
         socket.set_recv_buffer_size(WANTED_BUFFER_BYTES)?;
         socket.set_send_buffer_size(WANTED_BUFFER_BYTES)?;
         if address.is_ipv4() {
@@ -51,6 +56,24 @@ impl Udp {
         let _ = set_option(&socket, libc::IPPROTO_UDP, UDP_GRO, 1);
         let can_segment = set_option(&socket, libc::IPPROTO_UDP, UDP_SEGMENT, 0).is_ok().into();
         Ok(Self { socket, address, can_segment, errors_put_off: AtomicU32::new(0) })
+    }
+
+    /// Binds the group itself, since a wildcard would take what is meant for closed ports.
+    pub(crate) fn join(interface: u32, address: IpAddr, group: IpAddr) -> io::Result<Self> {
+        let udp = Self::bind(sys::group_address(group, interface), Sharing::Shared)?;
+        // Not the same group on an interface that another socket has joined.
+        match group {
+            IpAddr::V4(_) => udp.socket.set_multicast_all_v4(false)?,
+            // Before Linux 5.7 this needs a privilege, and only such strays come of doing without.
+            IpAddr::V6(_) => drop(udp.socket.bind_device_by_index_v6(NonZero::new(interface))),
+        }
+        sys::join_group(&udp.socket, interface, address, group).map(|()| udp)
+    }
+
+    pub(crate) fn announce(interface: u32, source: IpAddr) -> io::Result<Self> {
+        let udp = Self::bind(on_interface(source, 0, interface), Sharing::Exclusive)?;
+        udp.can_segment.store(false, Relaxed);
+        sys::choose_interface(&udp.socket, interface, source).map(|()| udp)
     }
 
     pub(crate) fn address(&self) -> SocketAddr {

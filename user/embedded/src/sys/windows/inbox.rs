@@ -1,11 +1,12 @@
 //! Buffers for what one turn at a socket receives.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ptr::null_mut;
 
 use windows_sys::Win32::Networking::WinSock::{
-    CMSGHDR, IPPROTO_UDP, SOCKADDR_IN6, UDP_COALESCED_INFO, WSABUF, WSAMSG,
+    CMSGHDR, IP_PKTINFO, IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, IPV6_PKTINFO, SOCKADDR_IN6,
+    UDP_COALESCED_INFO, WSABUF, WSAMSG,
 };
 use winverbs_abi::Status;
 use winverbs_framework::network::{Arrival, Flow};
@@ -17,8 +18,7 @@ use crate::sys::flow;
 /// The most that one coalesced datagram holds.
 pub(super) const DATAGRAM_BYTES: usize = 1 << 16;
 
-/// A control message that carries a segment size, in either direction.
-#[derive(Default)]
+/// The control message that gives a send its segment size.
 #[repr(C)]
 pub(super) struct SegmentSize {
     header: CMSGHDR,
@@ -34,10 +34,30 @@ impl SegmentSize {
     pub(super) fn buffer(&mut self) -> WSABUF {
         WSABUF { len: size_of::<Self>() as u32, buf: std::ptr::from_mut(self).cast() }
     }
+}
 
-    fn coalesced(&self) -> Option<usize> {
-        let kind = (self.header.cmsg_level, self.header.cmsg_type);
-        (kind == (IPPROTO_UDP, UDP_COALESCED_INFO as i32)).then_some(self.bytes as usize)
+/// The one control message that a socket asks for.
+#[derive(Default)]
+#[repr(C)]
+struct Control {
+    header: CMSGHDR,
+    value: [u8; 24],
+}
+
+impl Control {
+    fn start<const N: usize>(&self, level: i32, kind: i32) -> Option<[u8; N]> {
+        let is_wanted = (self.header.cmsg_level, self.header.cmsg_type) == (level, kind);
+        self.value.first_chunk().copied().filter(|_| is_wanted)
+    }
+
+    fn segment_bytes(&self) -> Option<usize> {
+        let size = self.start(IPPROTO_UDP, UDP_COALESCED_INFO as i32)?;
+        Some(u32::from_ne_bytes(size) as usize)
+    }
+
+    fn destination(&self) -> Option<IpAddr> {
+        let v4 = self.start::<4>(IPPROTO_IP, IP_PKTINFO).map(IpAddr::from);
+        v4.or_else(|| self.start::<16>(IPPROTO_IPV6, IPV6_PKTINFO).map(IpAddr::from))
     }
 }
 
@@ -100,7 +120,7 @@ impl Inbox {
     /// Reads once. An error comes with the peer that it is about, if it names one.
     #[inline]
     pub(super) fn append(&mut self, udp: &Udp) -> Result<(), (io::Error, Option<SocketAddr>)> {
-        let (mut peer, mut control) = (SOCKADDR_IN6::default(), SegmentSize::default());
+        let (mut peer, mut control) = (SOCKADDR_IN6::default(), Control::default());
         let room = &mut self.bytes[self.used..][..DATAGRAM_BYTES];
         let mut data = WSABUF { len: room.len() as u32, buf: room.as_mut_ptr() };
         let mut message = WSAMSG {
@@ -108,7 +128,7 @@ impl Inbox {
             namelen: size_of_val(&peer) as i32,
             lpBuffers: &mut data,
             dwBufferCount: 1,
-            Control: control.buffer(),
+            Control: WSABUF { len: size_of::<Control>() as u32, buf: (&raw mut control).cast() },
             dwFlags: 0,
         };
         let mut length = 0;
@@ -121,8 +141,9 @@ impl Inbox {
         result.map_err(|error| (error, peer))?;
         if let Some(peer) = peer {
             let place = self.used..self.used + length as usize;
-            let (flow, segment_bytes) =
-                (flow(peer, udp.address()), control.coalesced().unwrap_or(place.len()));
+            let mut flow = flow(peer, udp.address());
+            flow.destination = control.destination().unwrap_or(flow.destination);
+            let segment_bytes = control.segment_bytes().unwrap_or(place.len());
             self.used = place.end;
             self.datagrams.push(Datagram { flow, place, segment_bytes });
         }

@@ -4,7 +4,7 @@
 //! a receiver that solves for it, as WinVerbs does.
 
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::windows::io::AsRawSocket;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -12,21 +12,21 @@ use std::sync::{Arc, OnceLock};
 
 use socket2::{Domain, SockAddr, Socket, Type};
 use windows_sys::Win32::Networking::WinSock::{
-    FD_READ, IP_DONTFRAGMENT, IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, IPV6_DONTFRAG,
-    LPFN_WSARECVMSG, LPWSAOVERLAPPED_COMPLETION_ROUTINE, POLLRDNORM, POLLWRNORM,
+    FD_READ, IP_DONTFRAGMENT, IP_PKTINFO, IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, IPV6_DONTFRAG,
+    IPV6_PKTINFO, LPFN_WSARECVMSG, LPWSAOVERLAPPED_COMPLETION_ROUTINE, POLLRDNORM, POLLWRNORM,
     SIO_GET_EXTENSION_FUNCTION_POINTER, SO_EXCLUSIVEADDRUSE, SO_REUSEADDR, SOCKET, SOL_SOCKET,
     UDP_RECV_MAX_COALESCED_SIZE, UDP_SEND_MSG_SIZE, WSABUF, WSAEINVAL, WSAEMSGSIZE, WSAEOPNOTSUPP,
     WSAEventSelect, WSAID_WSARECVMSG, WSAIoctl, WSAMSG, WSASendMsg, setsockopt,
 };
 use windows_sys::Win32::System::IO::OVERLAPPED;
-use winverbs_framework::network::MAX_BATCH_BYTES;
+use winverbs_framework::network::{MAX_BATCH_BYTES, on_interface};
 
 use super::event::Event;
 use super::inbox::SegmentSize;
 use super::poller::{poll, watch_for};
 use super::undelivered::{self, Undelivered};
 use super::{Inbox, checked, wine};
-use crate::sys::Sharing;
+use crate::sys::{self, Sharing};
 
 const MAX_SEGMENTS: usize = 64;
 const BUFFER_BYTES: usize = 4 << 20;
@@ -55,7 +55,7 @@ pub(crate) struct Udp {
 }
 
 impl Udp {
-    pub(crate) fn bind(address: SocketAddr, sharing: Sharing) -> io::Result<Self> {
+    pub(crate) fn bind(mut address: SocketAddr, sharing: Sharing) -> io::Result<Self> {
         let name = wine::exact(address);
         let socket = Socket::new(Domain::for_address(name), Type::DGRAM, None)?;
         if name != address {
@@ -69,10 +69,11 @@ impl Udp {
             ErrorKind::PermissionDenied => ErrorKind::AddrInUse.into(),
             _ => error,
         })?;
+        address.set_port(socket.local_addr()?.as_socket().unwrap_or(address).port());
         socket.set_recv_buffer_size(BUFFER_BYTES)?;
         socket.set_send_buffer_size(BUFFER_BYTES)?;
         match address {
-            _ if address.ip().is_loopback() => {}
+            _ if address.ip().is_loopback() || sharing == Sharing::Shared => {}
             SocketAddr::V4(_) => set_option(&socket, IPPROTO_IP, IP_DONTFRAGMENT, 1)?,
             SocketAddr::V6(_) => set_option(&socket, IPPROTO_IPV6, IPV6_DONTFRAG, 1)?,
         }
@@ -89,6 +90,30 @@ impl Udp {
             reports_put_off: AtomicU32::new(0),
             on_arrival: OnceLock::new(),
         })
+    }
+
+    /// Windows cannot bind a group, so this binds every address. It then also takes what is meant
+    /// for closed ports, and so has to learn where each datagram was going.
+    pub(crate) fn join(interface: u32, address: IpAddr, group: IpAddr) -> io::Result<Self> {
+        let (everywhere, level, option): (IpAddr, _, _) = match group {
+            IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED.into(), IPPROTO_IP, IP_PKTINFO),
+            IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED.into(), IPPROTO_IPV6, IPV6_PKTINFO),
+        };
+        let name = if wine::binds_groups() { group } else { everywhere };
+        let scope = if wine::binds_groups() { interface } else { 0 };
+        let udp = Self::bind(sys::group_address(name, scope), Sharing::Shared)?;
+        if name == everywhere {
+            // Only one control message is read.
+            let _ = set_option(&udp.socket, IPPROTO_UDP, UDP_RECV_MAX_COALESCED_SIZE, 0);
+            set_option(&udp.socket, level, option, 1)?;
+        }
+        sys::join_group(&udp.socket, interface, address, group).map(|()| udp)
+    }
+
+    pub(crate) fn announce(interface: u32, source: IpAddr) -> io::Result<Self> {
+        let udp = Self::bind(on_interface(source, 0, interface), Sharing::Exclusive)?;
+        udp.can_segment.store(false, Relaxed);
+        sys::choose_interface(&udp.socket, interface, source).map(|()| udp)
     }
 
     pub(crate) fn address(&self) -> SocketAddr {

@@ -1,4 +1,4 @@
-//! Ways round the two places where Wine's sockets differ from Windows's. On Windows they do nothing.
+//! Ways round the places where Wine's sockets differ from Windows's. On Windows they do nothing.
 
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
@@ -25,6 +25,12 @@ pub(super) fn exact(address: SocketAddr) -> SocketAddr {
         SocketAddr::V4(v4) if *IS_WINE => (v4.ip().to_ipv6_mapped(), v4.port()).into(),
         _ => address,
     }
+}
+
+/// Wine's binds are Linux's, where a member of a group may bind the group, and a wildcard would
+/// conflict with every instance.
+pub(super) fn binds_groups() -> bool {
+    *IS_WINE
 }
 
 /// Wine tells only a connected socket of a closed port, so a peer on this machine is asked through

@@ -1,0 +1,54 @@
+//! Networks side by side, as those of several processes are.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Instant;
+
+use winverbs_framework::network::Network as _;
+
+use super::*;
+
+fn network() -> Network {
+    Network::new(getrandom::u64().unwrap(), &Settings::default()).unwrap()
+}
+
+fn loopback() -> (u32, IpAddr) {
+    let all = sys::interfaces().unwrap();
+    (all.iter().find(|one| one.is_loopback).unwrap().index, Ipv4Addr::LOCALHOST.into())
+}
+
+/// The next datagram, or the cause for which one was not delivered.
+fn next(network: &Network) -> (Flow, Result<Vec<u8>, Status>) {
+    let (start, mut all) = (Instant::now(), Vec::new());
+    while all.is_empty() {
+        assert!(start.elapsed() < Duration::from_secs(60), "nothing arrives");
+        network.wait(true, Some(Duration::from_millis(100)));
+        network.receive(&passive(), &mut |arrival| match arrival {
+            Arrival::Datagrams { flow, bytes, .. } => all.push((flow, Ok(bytes.to_vec()))),
+            Arrival::Undelivered { flow, cause, .. } => all.push((flow, Err(cause))),
+        });
+    }
+    assert_eq!(all.len(), 1, "{all:?}");
+    all.remove(0)
+}
+
+#[test]
+fn a_group_reaches_each_member_once_and_a_closed_port_is_still_reported() {
+    let ((interface, address), irql) = (loopback(), &passive());
+    let [_, b, c, d] = getrandom::u32().unwrap().to_ne_bytes();
+    let (group, networks) = (IpAddr::from([239, b, c, d]), [network(), network()]);
+    let join = |network: &Network| network.join(irql, interface, address, group).unwrap();
+    let _members = [&networks[0], &networks[0], &networks[1]].map(join);
+    let route = networks[0].route(irql, interface, address, group, Recipient::Instance(0)).unwrap();
+    assert!(!route.is_local && route.flow.source_port != UDP_PORT);
+    for message in [b"first", b"again"] {
+        networks[0].send(irql, &route, message, message.len()).unwrap();
+        for network in &networks {
+            assert_eq!(next(network), (route.flow, Ok(message.to_vec())));
+        }
+    }
+
+    let nobody = Recipient::Claimant(Service { space: 6, address, port: 1 });
+    let route = networks[1].route(irql, interface, address, address, nobody).unwrap();
+    networks[1].send(irql, &route, b"anyone?", 7).unwrap();
+    assert_eq!(next(&networks[1]), (route.flow, Err(Status::PORT_UNREACHABLE)));
+}
