@@ -35,7 +35,7 @@ impl Peer {
 /// Prints a line once it listens, which the suite waits for.
 pub(crate) fn listen(address: SocketAddr) -> Outcome<Listener> {
     let listener = Provider::open()?.listen(address)?;
-    println!("listening on {address}");
+    println!("listening on {}", listener.local_address());
     Ok(listener)
 }
 

@@ -73,6 +73,7 @@ pub(crate) fn ping(address: SocketAddr, count: usize, size: usize) -> Outcome {
     for round in 0..count {
         // The server writes back a C string.
         let letters = (round..).map(|index| b'A' + (index % 53) as u8);
+        let letters = format!("rdma-ping-{round}: ").into_bytes().into_iter().chain(letters);
         let (text, mut echo): (Vec<u8>, _) =
             (letters.take(size - 1).chain([0]).collect(), vec![1; size]);
         source.write(0, &text)?;

@@ -1,6 +1,9 @@
-//! Linux's own traffic, from `tests/captures`.
+//! Linux's own traffic, from `tests/captures`, and what `WINVERBS_PCAP` captures of ours.
 
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
 use winverbs_interop::{Captured, crc32, read_capture};
 use winverbs_roce::cm::{self, Answering, Body, Message, reason};
@@ -128,4 +131,51 @@ fn linuxs_multi_packet_payloads_come_out_without_their_padding() {
             expected
         );
     }
+}
+
+/// The project's own `rping`, capturing to `file`.
+fn capturing_rping(file: &Path, arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_winverbs-interop"));
+    command.args(arguments).env("WINVERBS_PCAP", file).env("WINVERBS_HOST", "embedded");
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+#[test]
+fn two_processes_capture_to_one_file_which_is_whole_after_a_kill() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("both.pcap");
+    let mut server = capturing_rping(&file, &["rping-server", "127.0.0.1:0", "4"]).spawn().unwrap();
+    let mut line = String::new();
+    BufReader::new(server.stdout.take().unwrap()).read_line(&mut line).unwrap();
+    let address = line.trim().rsplit(' ').next().unwrap();
+    // The server goes on waiting for a fourth round.
+    let client = capturing_rping(&file, &["rping-client", address, "3", "20000"]).output().unwrap();
+    assert!(client.status.success(), "{client:?}");
+    server.kill().unwrap();
+    server.wait().unwrap();
+
+    let all = read_capture(&file).unwrap();
+    let mut copies = HashMap::<_, usize>::new();
+    for captured in &all {
+        let packet = captured.check().unwrap();
+        if packet.headers.opcode.operation == Operation::ReadResponse {
+            *copies.entry(packet.headers.psn.value()).or_default() += 1;
+        }
+    }
+    // Three reads of five packets, each as it was sent and as it was received.
+    assert_eq!(copies.values().filter(|count| **count >= 2).count(), 15, "{copies:?}");
+}
+
+#[test]
+fn a_capture_that_cannot_be_written_is_refused_and_no_other_file_is_touched() {
+    let folder = tempfile::tempdir().unwrap();
+    let notes = folder.path().join("notes");
+    std::fs::write(&notes, "keep me").unwrap();
+    for file in [&notes, &folder.path().join("absent/out.pcap"), folder.path()] {
+        let ended = capturing_rping(file, &["rping-server", "127.0.0.1:0", "1"]).output().unwrap();
+        let said = String::from_utf8_lossy(&ended.stderr);
+        assert!(said.contains("the capture file cannot be written"), "{said}");
+    }
+    assert_eq!(std::fs::read_to_string(notes).unwrap(), "keep me");
 }
