@@ -22,6 +22,10 @@ pub const BACKLOG: u32 = 1024;
 pub const PKEYS: u16 = 128;
 /// Entries in a port's GID table.
 pub const GIDS: u16 = 256;
+/// Multicast groups that one instance of the driver has joined.
+pub const GROUPS: u32 = 512;
+/// Queue pairs attached to one multicast group.
+pub const GROUP_MEMBERS: u32 = 256;
 
 /// Bytes of private data in a connection request.
 pub const REQUEST_DATA: usize = 56;

@@ -5,10 +5,16 @@
 
 use core::sync::atomic::AtomicU32;
 
-use crate::{Handle, OutOfBounds, Span};
+use crate::{Handle, OutOfBounds, QpKind, Span};
 
 pub const ALIGNMENT: usize = 64;
 pub const HEADER_BYTES: usize = 192;
+/// Beside a bind's rights: the peer names the window's first byte by 0.
+pub const ZERO_BASED: u32 = 0x20;
+/// The queue pair to which a datagram for a group is sent.
+pub const MULTICAST_QP: u32 = 0xFF_FFFF;
+/// What a received datagram begins with.
+pub const ROUTING_HEADER_BYTES: usize = 40;
 
 /// The size of a ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,7 +92,14 @@ layouts! {
     /// A piece of a registered region.
     output Segment { address: u64, length: u32, key: u32 }
 
-    /// Followed by `count` [`Segment`]s, or by `count` bytes if it is inline.
+    /// Followed by `count` [`Segment`]s, or by `count` bytes if it is inline. Some work gives the
+    /// fields other meanings:
+    ///
+    /// | Work | `remote_address` | `remote_key` | `immediate` | `compare` | `swap_or_add` |
+    /// |---|---|---|---|---|---|
+    /// | A datagram | The address handle | The queue key | | The peer's queue pair | |
+    /// | A bind | The start in the region | The new key | The rights, and [`ZERO_BASED`] | The length | The region's key |
+    /// | An invalidation | | | The key | | |
     output SendEntry {
         id: u64,
         remote_address: u64,
@@ -138,12 +151,29 @@ codes! {
         Read = 4,
         CompareSwap = 5,
         FetchAdd = 6,
+        LocalInvalidate = 7,
+        BindWindow = 8,
+        SendInvalidate = 9,
     }
 }
 
 impl SendOpcode {
     pub const fn is_atomic(self) -> bool {
         matches!(self, Self::CompareSwap | Self::FetchAdd)
+    }
+
+    /// Whether the work sends nothing.
+    pub const fn is_local(self) -> bool {
+        matches!(self, Self::LocalInvalidate | Self::BindWindow)
+    }
+
+    /// Whether a queue pair of this kind can do the work.
+    pub const fn suits(self, kind: QpKind) -> bool {
+        match kind {
+            QpKind::Reliable => true,
+            QpKind::Unreliable => !self.fetches() && !matches!(self, Self::SendInvalidate),
+            QpKind::Datagram => matches!(self, Self::Send | Self::SendImmediate),
+        }
     }
 
     /// Whether the peer answers with data for the work's own memory.
@@ -166,6 +196,10 @@ codes! {
         CompareSwap = 3,
         /// A fetch-and-add.
         FetchAdd = 4,
+        /// The binding of a window.
+        BindWindow = 5,
+        /// The invalidation of a window.
+        LocalInvalidate = 6,
         /// A receive that took a send.
         Receive = 128,
         /// A receive that took the immediate data of an RDMA write; its buffer is untouched.
@@ -195,6 +229,8 @@ codes! {
         LocalProtection = 4,
         /// The queue pair was in the error state.
         Flushed = 5,
+        /// The window cannot be bound to that range with those rights, or is bound already.
+        WindowBind = 6,
         /// The peer's response does not fit the request.
         BadResponse = 7,
         /// The peer found the request invalid, as when it overflows the receive buffer.
@@ -218,6 +254,7 @@ impl core::fmt::Display for WorkStatus {
             Self::LocalOperation => "the queue pair cannot do this work",
             Self::LocalProtection => "the memory is not registered in this domain for this use",
             Self::Flushed => "flushed, because the queue pair is in the error state",
+            Self::WindowBind => "the window cannot be bound that way",
             Self::BadResponse => "the peer's response does not fit the request",
             Self::RemoteInvalidRequest => "the peer found the request invalid or too long",
             Self::RemoteAccess => "the peer refused access to its memory",
@@ -243,7 +280,10 @@ bitflags::bitflags! {
     /// With the bits of `ibv_wc_flags`.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct CompletionFlags: u32 {
+        const ROUTING_HEADER = 0x1;
         const IMMEDIATE = 0x2;
+        /// `immediate` holds the key.
+        const INVALIDATED = 0x8;
     }
 
     /// Which completion raises a completion queue's next event.

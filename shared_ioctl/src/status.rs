@@ -69,12 +69,17 @@ statuses! {
     LOOPBACK_DOWN = 0xE000_000A, "the loopback interface is down or lacks 127.0.0.0/8";
     BAD_SETTING = 0xE000_0050, "an environment variable has a bad value";
     CAPTURE_FAILED = 0xE000_0051, "the capture file cannot be written";
+    WRONG_QP_KIND = 0xE000_0010, "the queue pair is of the wrong kind for this";
+    NOT_MULTICAST = 0xE000_0011, "the address is not that of a multicast group";
+    GROUP_ELSEWHERE = 0xE000_0012, "the multicast group is joined on another network interface";
+    QUEUE_TOO_SMALL = 0xE000_0013, "the queue holds more entries than its new depth";
     OBJECT_LIMIT = 0xE000_0101, "over the limit on objects";
     QUEUE_DEPTH_LIMIT = 0xE000_0102, "over the limit on a queue's depth";
     SEGMENT_LIMIT = 0xE000_0103, "over the limit on scatter/gather segments";
     INLINE_LIMIT = 0xE000_0104, "over the limit on inline data";
     READ_DEPTH_LIMIT = 0xE000_0105, "over the limit on RDMA reads in flight";
     MTU_LIMIT = 0xE000_0106, "the MTU is larger than the port's";
+    MULTICAST_LIMIT = 0xE000_0110, "over the limit on multicast groups, or on a group's members";
 }
 
 impl Status {

@@ -1,4 +1,5 @@
-//! Pins the ABI. A line may be added to `layout.txt`; a released one never changes.
+//! Pins the ABI. A line may be added to `layout.txt`; a released one changes only where
+//! a field takes the place of reserved bytes.
 
 use std::fmt::Write;
 
@@ -100,9 +101,27 @@ fn codes_and_layouts_are_as_released() {
         QpAttributes {
             peer_gid access peer_qp receive_psn send_psn mtu pkey_index gid_index state port
             ack_timeout retry_count rnr_retry_count rnr_timer initiator_depth responder_resources
-            reserved
+            expected_state notify_when_drained qkey is_draining reserved
         }
         QpDoorbell { qp }
+        QpAttach { qp group }
+        QpDetach { qp group }
+        QpNotify { qp }
+        QpHappened { events reserved }
+        QpCounterList { qp }
+        PortCounterList { device port reserved }
+        MrQuery { region }
+        MrInfo { bound_windows reserved }
+        MwCreate { pd kind reserved }
+        MwCreated { handle key reserved }
+        MwQuery { window }
+        MwInfo { address length key access }
+        AhCreate { pd peer_gid gid_index port reserved }
+        CqResize { cq ring }
+        CqResized { produced reserved }
+        SrqQuery { srq }
+        SrqInfo { limit reserved }
+        SrqResize { srq ring }
         Segment { address length key }
         SendEntry { id remote_address remote_key immediate count opcode flags reserved compare swap_or_add }
         ReceiveEntry { id count reserved }

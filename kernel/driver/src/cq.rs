@@ -1,102 +1,103 @@
 //! Completion queues.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicU32, fence};
+use core::sync::atomic::fence;
 
-use winverbs_abi::ring::{Arm, CompletionEntry, Shape, WorkStatus};
-use winverbs_abi::{CqCreate, CqNotify, Created, Status, limits};
-use winverbs_framework::{IoQueue, Lock, Passive, Platform, Request, Shared, heap};
+use winverbs_abi::ring::{Arm, CompletionEntry, Ring, Shape, WorkStatus};
+use winverbs_abi::{CqCreate, CqNotify, CqResize, CqResized, Created, OutOfBounds, Status, limits};
+use winverbs_framework::{Lock, Passive, Platform, Request, Shared, heap};
 
 use crate::Provider;
 use crate::adapter::Adapter;
 use crate::dispatch::{Pend, Serve, or_fail};
 use crate::objects::Object;
 use crate::ring::MappedRing;
+use crate::waiters::Waiters;
 
 /// The tag of a waiter that an ordinary completion wakes.
 const WANTS_COMPLETIONS: u64 = 1;
 
 pub(crate) struct Cq<P: Platform> {
     pub(crate) adapter: Shared<Adapter<P>>,
+    pub(crate) waiters: Waiters<P>,
     ring: MappedRing<P>,
-    produced: Lock<P, u32>,
-    /// The status that has stopped the queue for good, or 0.
-    fault: AtomicU32,
-    /// Set under locks, where no request may complete; [`Cq::deliver`] acts on it.
-    has_event: AtomicBool,
-    waiters: IoQueue<P>,
+    producer: Lock<P, Producer<P>>,
+}
+
+struct Producer<P: Platform> {
+    produced: u32,
+    /// Where the entries have been since a resize. The header stays, as it is read without a lock.
+    moved: Option<MappedRing<P>>,
+    /// What has stopped the queue for good.
+    health: Result<(), Status>,
 }
 
 impl<P: Platform> Cq<P> {
     /// Fails if the queue has stopped, in which case the queue pair must stop too.
     #[inline]
     pub(crate) fn push(&self, entry: &CompletionEntry, solicited: bool) -> Result<(), Status> {
-        let mut produced = self.produced.lock();
-        self.check_running()?;
+        let Producer { produced, moved, health } = &mut *self.producer.lock();
+        (*health)?;
         let is_urgent = solicited || entry.status != WorkStatus::Success as u32;
-        let wakes = if is_urgent { Arm::all() } else { Arm::ANY }.bits();
-        let pushed = self.ring.with(|ring| {
-            let waiting = produced.wrapping_sub(ring.consumer.load(Acquire));
-            if waiting >= self.ring.shape.entries {
-                let is_full = waiting == self.ring.shape.entries;
-                return Ok(Err(if is_full { Status::CQ_OVERRUN } else { Status::RING_CORRUPT }));
-            }
-            ring.entry(*produced)?.write(0, entry)?;
-            *produced = produced.wrapping_add(1);
-            ring.producer.store(*produced, Release);
+        let (index, wakes) = (*produced, if is_urgent { Arm::all() } else { Arm::ANY });
+        let depth = moved.as_ref().unwrap_or(&self.ring).shape.entries;
+        let check_room = |ring: &Ring<'_>| match index.wrapping_sub(ring.consumer.load(Acquire)) {
+            waiting if waiting < depth => Ok(()),
+            waiting if waiting == depth => Err(Status::CQ_OVERRUN),
+            _ => Err(Status::RING_CORRUPT),
+        };
+        let write = |ring: &Ring<'_>| ring.entry(index)?.write(0, entry);
+        let publish = |ring: &Ring<'_>| {
+            ring.producer.store(index.wrapping_add(1), Release);
             fence(SeqCst);
-            if ring.signal.load(Relaxed) & wakes != 0 {
+            if ring.signal.load(Relaxed) & wakes.bits() != 0 {
                 ring.signal.store(0, SeqCst);
-                self.has_event.store(true, SeqCst);
+                self.waiters.raise();
             }
-            Ok(Ok(()))
-        });
-        pushed.unwrap_or(Err(Status::RING_CORRUPT)).inspect_err(|status| self.stop(*status))
+        };
+        let corrupt = |OutOfBounds| Status::RING_CORRUPT;
+        *health = match moved {
+            None => self.header(|ring| {
+                check_room(ring)?;
+                write(ring).map(|()| publish(ring)).map_err(corrupt)
+            }),
+            Some(moved) => self.header(check_room).and_then(|()| {
+                moved.with(|ring| write(&ring)).map_err(corrupt)?;
+                self.header(|ring| {
+                    publish(ring);
+                    Ok(())
+                })
+            }),
+        };
+        *produced = index.wrapping_add(1);
+        health.inspect_err(|status| self.announce_stop(*status))
     }
 
     /// Completes the waiters for an event that `push` has raised. No lock may be held.
     #[inline]
     pub(crate) fn deliver(&self) {
-        if self.has_event.load(Relaxed) && self.has_event.swap(false, SeqCst) {
-            self.fail_waiters_if_stopped();
-            self.waiters.complete_each(Status::SUCCESS, |label| label.tag == WANTS_COMPLETIONS);
-        }
+        self.waiters.deliver(|label| label.tag == WANTS_COMPLETIONS);
     }
 
     /// The queue goes on taking flushed work, so that buffers return to their owners.
     pub(crate) fn handle_adapter_change(&self) {
         if let Err(status) = self.adapter.check_present() {
-            self.waiters.complete_all(status);
+            self.waiters.end(status);
         }
     }
 
-    pub(crate) fn cancel(&self) {
-        self.waiters.complete_all(Status::CANCELLED);
+    #[inline]
+    fn header<T>(&self, access: impl FnOnce(&Ring<'_>) -> Result<T, Status>) -> Result<T, Status> {
+        self.ring.with(|ring| Ok(access(&ring))).unwrap_or(Err(Status::RING_CORRUPT))
     }
 
-    pub(crate) fn destroy(&self) {
-        self.fault.store(Status::CANCELLED.0, SeqCst);
-        self.cancel();
-    }
-
-    fn stop(&self, status: Status) {
-        self.fault.store(status.0, SeqCst);
-        self.has_event.store(true, SeqCst);
+    fn announce_stop(&self, status: Status) {
+        self.waiters.raise_ending(status);
         // A revoked ring has no reader.
-        let _ = self.ring.with(|ring| {
+        let _ = self.header(|ring| {
             ring.state.store(status.0, Release);
             Ok(())
         });
-    }
-
-    fn check_running(&self) -> Result<(), Status> {
-        Status(self.fault.load(SeqCst)).into_result()
-    }
-
-    fn fail_waiters_if_stopped(&self) {
-        if let Err(status) = self.check_running() {
-            self.waiters.complete_all(status);
-        }
     }
 }
 
@@ -108,12 +109,25 @@ impl<P: Platform> Serve<P> for CqCreate {
         let cq = heap::share(Cq {
             adapter,
             ring: MappedRing::new(provider, self.ring, shape, limits::CQ_DEPTH)?,
-            produced: Lock::new(0),
-            fault: AtomicU32::new(0),
-            has_event: AtomicBool::new(false),
-            waiters: IoQueue::new(&provider.session)?,
+            producer: Lock::new(Producer { produced: 0, moved: None, health: Ok(()) }),
+            waiters: Waiters::new(&provider.session)?,
         })?;
         Ok(Created { handle: provider.objects.insert([self.device], |_| Ok(Object::Cq(cq)))? })
+    }
+}
+
+impl<P: Platform> Serve<P> for CqResize {
+    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<CqResized, Status> {
+        let (cq, shape) = (provider.objects.cq(self.cq)?, Shape::completions(self.ring.entries));
+        let ring = MappedRing::new(provider, self.ring, shape, limits::CQ_DEPTH)?;
+        let mut producer = cq.producer.lock();
+        producer.health?;
+        let consumed = cq.header(|ring| Ok(ring.consumer.load(Acquire)))?;
+        if producer.produced.wrapping_sub(consumed) > shape.entries {
+            return Err(Status::QUEUE_TOO_SMALL);
+        }
+        producer.moved = Some(ring);
+        Ok(CqResized { produced: producer.produced, reserved: 0 })
     }
 }
 
@@ -124,7 +138,6 @@ impl<P: Platform> Pend<P> for CqNotify {
             request.set_tag(WANTS_COMPLETIONS);
         }
         cq.waiters.park(request);
-        cq.fail_waiters_if_stopped();
         cq.handle_adapter_change();
     }
 }

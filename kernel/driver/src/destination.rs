@@ -13,6 +13,7 @@ use winverbs_roce::Mtu;
 use winverbs_roce::rc::{Allowance, Feedback};
 
 use crate::driver::Socket;
+use crate::pacing::Pacer;
 
 const MIN_WINDOW_PACKETS: u32 = 8;
 /// The window grows by one packet for this many acknowledged.
@@ -20,6 +21,8 @@ const ACKS_PER_GROWTH: u32 = 8;
 
 pub(crate) struct Destination<P: Platform> {
     pub(crate) route: Route<Socket<P>>,
+    /// For unreliable packets, which the window does not count.
+    pub(crate) pacer: Lock<P, Pacer>,
     /// In bytes. Threads may overshoot by a batch each; the window is no hard limit.
     window: AtomicU32,
     in_flight: AtomicU32,
@@ -39,6 +42,11 @@ impl<P: Platform> Destination<P> {
     /// The peer was a process on this machine, and has ended.
     pub(crate) fn is_gone(&self) -> bool {
         self.is_gone.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn is_source_of(&self, flow: &Flow) -> bool {
+        (flow.source, flow.destination) == (self.route.flow.destination, self.route.flow.source)
     }
 
     /// The size of a read's pieces: enough of them to fill the window, and to overlap.
@@ -125,6 +133,7 @@ impl<P: Platform> Destinations<P> {
         let (flow, mut table) = (route.flow, self.0.lock());
         if !table.contains(&flow) {
             let destination = heap::share(Destination {
+                pacer: Lock::new(Pacer::new(route.window_bytes)),
                 window: AtomicU32::new(route.window_bytes),
                 in_flight: AtomicU32::new(0),
                 waiters: Lock::new(VecDeque::new()),
@@ -137,6 +146,10 @@ impl<P: Platform> Destinations<P> {
         let entry = table.get_mut(&flow).ok_or(Status::INTERNAL_ERROR)?;
         entry.leases += 1;
         Ok(Lease { destination: entry.destination.clone(), table: Self(self.0.clone()) })
+    }
+
+    pub(crate) fn get(&self, flow: &Flow) -> Option<Shared<Destination<P>>> {
+        self.0.read().get(flow).map(|entry| entry.destination.clone())
     }
 
     /// A process that takes the dead one's place gets a new destination.

@@ -3,8 +3,8 @@
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use winverbs_abi::{
-    Counter, Created, DeviceList, DeviceNotify, DeviceOpen, Gid, GidList, Handle, Pkey, PkeyList,
-    PkeySet, PortChange, PortInfo, PortQuery, Status,
+    Counter, CounterValue, Created, DeviceList, DeviceNotify, DeviceOpen, Gid, GidList, Handle,
+    Pkey, PkeyList, PkeySet, PortChange, PortCounterList, PortInfo, PortQuery, Status,
 };
 use winverbs_framework::{IoQueue, Passive, Platform, Request, Shared, heap};
 
@@ -78,6 +78,14 @@ impl<P: Platform> Serve<P> for DeviceOpen {
 impl<P: Platform> Serve<P> for PortQuery {
     fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<PortInfo, Status> {
         Ok(provider.present_port(self.device, self.port)?.port_info())
+    }
+}
+
+impl<P: Platform> List<P> for PortCounterList {
+    fn list(self, provider: &Provider<P>, entries: &mut Entries<'_, Self>) -> Result<(), Status> {
+        let adapter = provider.present_port(self.device, self.port)?;
+        entries.extend(adapter.counters.values().map(|value| CounterValue { value }));
+        Ok(())
     }
 }
 

@@ -2,6 +2,7 @@
 
 use alloc::vec::Vec;
 use core::net::IpAddr;
+use core::ops::DerefMut;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use winverbs_abi::{Counter, Status, limits};
@@ -14,7 +15,9 @@ use crate::counters::Counters;
 use crate::destination::Destinations;
 use crate::endpoint::Registry;
 use crate::engine::Wake;
+use crate::multicast::Groups;
 use crate::objects::{Object, Objects};
+use crate::pacing::Census;
 use crate::qp::QpTable;
 
 pub(crate) type Socket<P> = <<P as Platform>::Network as Network>::Socket;
@@ -30,11 +33,13 @@ pub struct Driver<P: Platform> {
     pub(crate) connections: Lock<P, Registry<P>>,
     pub(crate) destinations: Destinations<P>,
     pub(crate) timers: Timers<P, Wake>,
-    pub(crate) counters: Counters,
+    pub(crate) groups: Lock<P, Groups<P>>,
+    pub(crate) senders: Lock<P, Census>,
+    pub(crate) counters: Shared<Counters>,
     pub(crate) writes_received: AtomicU64,
     /// One thread receives at a time, which keeps packets in order.
     pub(crate) receiving: Turn<()>,
-    pub(crate) batch_buffers: Vec<Turn<Vec<u8>>>,
+    batch_buffers: Vec<Turn<Vec<u8>>>,
 }
 
 impl<P: Platform> Driver<P> {
@@ -50,7 +55,9 @@ impl<P: Platform> Driver<P> {
             connections: Lock::new(Registry::new(&host)),
             destinations: Destinations::new(&host)?,
             timers: Timers::default(),
-            counters: Counters::default(),
+            groups: Lock::new(Groups::new(&host)),
+            senders: Lock::new(Census::default()),
+            counters: heap::share(Counters::default())?,
             writes_received: AtomicU64::new(0),
             receiving: Turn::new(()),
             batch_buffers,
@@ -87,7 +94,10 @@ impl<P: Platform> Driver<P> {
             Object::Srq(srq) => srq.handle_adapter_change(),
             Object::Qp(qp) => qp.handle_adapter_change(irql, self),
             Object::Endpoint(endpoint) => endpoint.handle_adapter_change(irql, self),
-            Object::Pd(_) | Object::Region(_) => {}
+            Object::Pd(_)
+            | Object::Region { .. }
+            | Object::Window { .. }
+            | Object::AddressHandle => {}
         });
         result
     }
@@ -146,6 +156,14 @@ impl<P: Platform> Driver<P> {
                 objects.for_each(|_, object| visit(object));
             }
         }
+    }
+
+    /// Prefers the same buffer for the same queue pair, which keeps it in one processor's cache.
+    #[inline]
+    pub(crate) fn take_batch_buffer(&self, qp: u32) -> Option<impl DerefMut<Target = Vec<u8>>> {
+        let buffers = &self.batch_buffers;
+        let preferred = qp as usize % buffers.len().max(1);
+        buffers.iter().skip(preferred).chain(buffers).find_map(|buffer| buffer.try_take())
     }
 
     /// A packet that the network refuses counts as lost.

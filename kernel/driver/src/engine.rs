@@ -2,13 +2,14 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
+use winverbs_abi::ring::MULTICAST_QP;
 use winverbs_abi::{Counter, Status};
 use winverbs_framework::network::{Arrival, Flow, Network};
 use winverbs_framework::{Instant, Passive, Platform, Shared};
 use winverbs_roce::cm;
-use winverbs_roce::wire::{Opcode, Operation, Packet, Trailer, icrc};
+use winverbs_roce::wire::{Envelope, Opcode, Operation, Packet, Tally, Trailer, icrc};
 
-use crate::qp::Qp;
+use crate::qp::{Arrived, Qp};
 use crate::{Driver, endpoint};
 
 const TIMERS_PER_STEP: usize = 64;
@@ -83,44 +84,66 @@ struct Run<'a, P: Platform> {
 impl<P: Platform> Run<'_, P> {
     #[inline]
     fn take_datagrams(&mut self, flow: &Flow, bytes: &[u8], segment_bytes: usize) {
-        let (counters, now) = (&self.driver.counters, self.driver.host.now());
+        let (driver, now) = (self.driver, self.driver.host.now());
+        if let Some(tally) = Tally::parse(bytes) {
+            self.finish();
+            let handled = driver.handle_tally(self.irql, now, flow, tally);
+            return handled.unwrap_or_else(|reason| driver.counters.add(reason, 1));
+        }
         let datagrams = bytes.chunks(segment_bytes.max(1));
-        counters.add(Counter::PacketsReceived, datagrams.len() as u64);
+        driver.counters.add(Counter::PacketsReceived, datagrams.len() as u64);
         for (index, datagram) in datagrams.enumerate() {
-            if let Err(reason) = self.take_packet(now, flow, index as u16, datagram) {
-                counters.add(reason, 1);
+            let arrived = check::<P>(now, flow, index as u16, datagram);
+            if let Err(reason) = arrived.and_then(|arrived| self.take_packet(&arrived)) {
+                driver.counters.add(reason, 1);
+                if let Ok(adapter) = driver.adapter_of(flow.destination, 0) {
+                    adapter.counters.add(reason, 1);
+                }
             }
         }
     }
 
-    /// The error is the counter of the reason for dropping the packet.
+    /// The error is the counter of the reason for dropping a packet that no queue pair has seen.
     #[inline]
-    fn take_packet(
-        &mut self,
-        now: Instant,
-        flow: &Flow,
-        likely_identification: u16,
-        bytes: &[u8],
-    ) -> Result<(), Counter> {
-        let packet = Packet::parse(bytes).map_err(|_| Counter::Malformed)?;
-        icrc::verify(P::crc32, flow, likely_identification, bytes).ok_or(Counter::BadIcrc)?;
+    fn take_packet(&mut self, arrived: &Arrived<'_>) -> Result<(), Counter> {
+        let (driver, Arrived { flow, packet, addresses, .. }) = (self.driver, arrived);
         let number = packet.headers.destination_qp;
+        if (number == MULTICAST_QP) != addresses.destination.is_multicast() {
+            return Err(Counter::Misdirected);
+        }
         if self.qp.as_ref().is_none_or(|qp| qp.number != number) {
             self.finish();
             if cm::is_management(&packet.headers) {
-                return endpoint::handle_packet(self.irql, self.driver, flow, &packet);
+                return endpoint::handle_packet(self.irql, driver, flow, packet);
             }
-            self.qp = self.driver.find_qp(number);
+            if number == MULTICAST_QP {
+                return self.take_multicast(arrived);
+            }
+            self.qp = driver.find_qp(number);
         }
-        let qp = self.qp.as_ref().ok_or(Counter::Misdirected)?;
-        if let Some(connection) = qp.handle_packet(now, flow, &packet)? {
-            endpoint::handle_first_packet(self.irql, self.driver, connection);
+        match self.qp.as_ref().ok_or(Counter::Misdirected)?.handle_packet(arrived) {
+            Ok(Some(connection)) => endpoint::handle_first_packet(self.irql, driver, connection),
+            Ok(None) => {}
+            Err(reason) => driver.counters.add(reason, 1),
         }
         let Opcode { operation, position, trailer, .. } = packet.headers.opcode;
         if operation == Operation::Write && position.is_last() && trailer == Trailer::None {
-            self.driver.writes_received.fetch_add(1, Relaxed);
+            driver.writes_received.fetch_add(1, Relaxed);
         }
         Ok(())
+    }
+
+    fn take_multicast(&self, arrived: &Arrived<'_>) -> Result<(), Counter> {
+        let Envelope { source, destination } = arrived.addresses;
+        let mut result = Err(Counter::Misdirected);
+        for qp in self.driver.members(destination, source) {
+            if let Err(reason) = qp.handle_packet(arrived) {
+                self.driver.counters.add(reason, 1);
+            }
+            qp.serve(self.irql, self.driver);
+            result = Ok(());
+        }
+        result
     }
 
     #[inline]
@@ -129,4 +152,22 @@ impl<P: Platform> Run<'_, P> {
             qp.serve(self.irql, self.driver);
         }
     }
+}
+
+/// The error is the counter of the reason for dropping the datagram.
+#[inline]
+fn check<'a, P: Platform>(
+    now: Instant,
+    flow: &'a Flow,
+    likely_identification: u16,
+    datagram: &'a [u8],
+) -> Result<Arrived<'a>, Counter> {
+    // Only another instance on this machine may speak for addresses that it did not send from.
+    let enclosed = Envelope::open(datagram).filter(|_| flow.source.is_loopback());
+    let bare = Envelope { source: flow.source, destination: flow.destination };
+    let (addresses, bytes) = enclosed.unwrap_or((bare, datagram));
+    let packet = Packet::parse(bytes).map_err(|_| Counter::Malformed)?;
+    let identification =
+        icrc::verify(P::crc32, flow, likely_identification, bytes).ok_or(Counter::BadIcrc)?;
+    Ok(Arrived { now, flow, addresses, identification, bytes: bytes.len(), packet })
 }

@@ -3,8 +3,8 @@
 //! A host makes one [`Driver`], tells it the network interfaces, and calls [`Driver::step`] when
 //! a packet or a deadline is due. For each open handle it makes a [`Provider`].
 //!
-//! Locks are taken in this order: the connection registry, a provider's objects, an endpoint, a
-//! queue pair, a shared receive queue, a completion queue. All others are leaves.
+//! Locks are taken in this order: the connection registry, a provider's objects, an endpoint, the
+//! multicast groups, a queue pair, a shared receive queue, a completion queue. All others are leaves.
 
 #![no_std]
 #![deny(unsafe_code)]
@@ -13,6 +13,7 @@
 extern crate alloc;
 
 mod adapter;
+mod address_handle;
 mod counters;
 mod cq;
 mod destination;
@@ -21,7 +22,10 @@ mod dispatch;
 mod driver;
 mod endpoint;
 mod engine;
+mod keys;
+mod multicast;
 mod objects;
+mod pacing;
 mod pd;
 mod pin;
 mod provider;
@@ -29,6 +33,8 @@ mod qp;
 mod region;
 mod ring;
 mod srq;
+mod waiters;
+mod window;
 
 pub use driver::Driver;
 pub use provider::Provider;

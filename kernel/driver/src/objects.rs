@@ -9,22 +9,25 @@ use crate::device::Device;
 use crate::endpoint::Endpoint;
 use crate::pd::Pd;
 use crate::qp::Qp;
-use crate::region::Region;
 use crate::srq::Srq;
 
 macro_rules! objects {
     ($($kind:ident $getter:ident or $missing:ident,)*) => {
         pub(crate) enum Object<P: Platform> {
             $($kind(Shared<$kind<P>>),)*
-            /// Work names a region by its key, so it has no getter.
-            Region(Shared<Region<P>>),
+            /// These three live in tables that a queue pair may read under its lock.
+            Region { key: u32 },
+            Window { key: u32 },
+            AddressHandle,
         }
 
         impl<P: Platform> Clone for Object<P> {
             fn clone(&self) -> Self {
                 match self {
                     $(Self::$kind(object) => Self::$kind(object.clone()),)*
-                    Self::Region(region) => Self::Region(region.clone()),
+                    &Self::Region { key } => Self::Region { key },
+                    &Self::Window { key } => Self::Window { key },
+                    Self::AddressHandle => Self::AddressHandle,
                 }
             }
         }

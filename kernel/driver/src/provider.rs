@@ -5,12 +5,14 @@ use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use winverbs_abi::{
     Cancel, CounterList, CounterValue, Destroy, Handle, Hello, HelloReply, Nothing, Status, limits,
 };
-use winverbs_framework::{IoQueue, Passive, Platform, Shared, WorkQueue, heap};
+use winverbs_framework::heap::{self, Map};
+use winverbs_framework::{IoQueue, Lock, Passive, Platform, Shared, WorkQueue};
 
+use crate::address_handle::AddressHandles;
 use crate::counters::Counters;
 use crate::dispatch::{Entries, List, Serve};
+use crate::keys::Keys;
 use crate::objects::{Object, Objects};
-use crate::region::Keys;
 use crate::{Driver, endpoint};
 
 /// Owns every object made through its handle. The host must [`close`](Self::close) it.
@@ -19,6 +21,7 @@ pub struct Provider<P: Platform> {
     pub(crate) session: P::Session,
     pub(crate) objects: Shared<Objects<P>>,
     pub(crate) keys: Shared<Keys<P>>,
+    pub(crate) addresses: Shared<AddressHandles<P>>,
     pub(crate) pin_requests: IoQueue<P>,
     pub(crate) work: WorkQueue<P>,
     pub(crate) counters: Counters,
@@ -37,6 +40,7 @@ impl<P: Platform> Provider<P> {
     ) -> Result<Self, Status> {
         let objects = heap::share(Objects::new(&driver.host))?;
         let keys = heap::share(Keys::new(&driver.host))?;
+        let addresses = heap::share(Lock::new(Map::new(driver.host.random())))?;
         let pin_requests = IoQueue::new(&session)?;
         let work = WorkQueue::new(&session, driver.host.processors())?;
         let registration = driver.providers.lock().insert([], |_| Ok(objects.clone()))?;
@@ -45,6 +49,7 @@ impl<P: Platform> Provider<P> {
             session,
             objects,
             keys,
+            addresses,
             pin_requests,
             work,
             counters: Counters::default(),
@@ -78,7 +83,8 @@ impl<P: Platform> Provider<P> {
         }
         // Queue pairs go before endpoints, so that owed ACKs leave before disconnect requests.
         let turn_of = |object: &Object<P>| match object {
-            Object::Qp(_) | Object::Region(_) => 0,
+            Object::Qp(_) => 0,
+            Object::Region { .. } | Object::Window { .. } | Object::AddressHandle => 1,
             Object::Endpoint(_) | Object::Srq(_) | Object::Cq(_) => 1,
             Object::Pd(_) => 2,
             Object::Device(_) => 3,
@@ -105,9 +111,10 @@ impl<P: Platform> Provider<P> {
         match self.objects.remove(handle)? {
             Object::Device(device) => device.destroy(),
             Object::Pd(_) => {}
-            Object::Region(region) => self.keys.deregister(&region),
-            Object::Cq(cq) => cq.destroy(),
-            Object::Srq(srq) => srq.destroy(),
+            Object::Region { key } | Object::Window { key } => self.keys.remove(key),
+            Object::AddressHandle => drop(self.addresses.lock().remove(&handle)),
+            Object::Cq(cq) => cq.waiters.end(Status::CANCELLED),
+            Object::Srq(srq) => srq.waiters.end(Status::CANCELLED),
             Object::Qp(qp) => qp.destroy(irql, &self.driver),
             Object::Endpoint(endpoint) => endpoint.destroy(irql, self),
         }
@@ -147,10 +154,14 @@ impl<P: Platform> Serve<P> for Cancel {
     fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
         match provider.objects.get(self.object)? {
             Object::Device(device) => device.cancel(),
-            Object::Cq(cq) => cq.cancel(),
-            Object::Srq(srq) => srq.cancel(),
+            Object::Cq(cq) => cq.waiters.cancel(),
+            Object::Srq(srq) => srq.waiters.cancel(),
+            Object::Qp(qp) => qp.waiters.cancel(),
             Object::Endpoint(endpoint) => endpoint.cancel(provider),
-            Object::Pd(_) | Object::Region(_) | Object::Qp(_) => {}
+            Object::Pd(_)
+            | Object::Region { .. }
+            | Object::Window { .. }
+            | Object::AddressHandle => {}
         }
         Ok(Nothing {})
     }

@@ -71,6 +71,11 @@ impl<P: Platform> WorkRing<P> {
         Self { memory, consumed: 0, wants_doorbell: false }
     }
 
+    /// The producer has copied its index and the entries that wait.
+    pub(crate) fn move_to(&mut self, memory: MappedRing<P>) {
+        self.memory = memory;
+    }
+
     /// Takes the next entry, if there is one, and has `copy` copy it out.
     #[inline]
     pub(crate) fn pop<T>(

@@ -1,28 +1,27 @@
 //! Shared receive queues.
 
 use alloc::vec::Vec;
-use core::sync::atomic::AtomicBool;
-use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use winverbs_abi::ring::{Segment, Shape};
-use winverbs_abi::{Created, Handle, OutOfBounds, SrqCreate, SrqNotify, Status, limits};
-use winverbs_framework::{IoQueue, Lock, Passive, Platform, Request, Shared, heap};
+use winverbs_abi::{
+    Created, Handle, Nothing, OutOfBounds, SrqCreate, SrqInfo, SrqNotify, SrqQuery, SrqResize,
+    Status, limits,
+};
+use winverbs_framework::{Lock, Passive, Platform, Request, Shared, heap};
 
 use crate::Provider;
 use crate::adapter::Adapter;
 use crate::dispatch::{Pend, Serve, or_fail};
 use crate::objects::Object;
 use crate::ring::{MappedRing, Receive, WorkRing};
+use crate::waiters::Waiters;
 
 pub(crate) struct Srq<P: Platform> {
     pub(crate) pd: Handle,
     pub(crate) max_segments: u32,
     adapter: Shared<Adapter<P>>,
     inner: Lock<P, Inner<P>>,
-    /// Set under locks, where no request may complete; [`Srq::deliver`] acts on it.
-    has_event: AtomicBool,
-    is_destroyed: AtomicBool,
-    waiters: IoQueue<P>,
+    pub(crate) waiters: Waiters<P>,
 }
 
 struct Inner<P: Platform> {
@@ -39,7 +38,7 @@ impl<P: Platform> Srq<P> {
         let receive = inner.ring.pop_receive(segments, self.max_segments)?;
         if inner.limit != 0 && inner.ring.waiting() < inner.limit {
             inner.limit = 0;
-            self.has_event.store(true, SeqCst);
+            self.waiters.raise();
         }
         Ok(receive)
     }
@@ -47,24 +46,13 @@ impl<P: Platform> Srq<P> {
     /// Completes the waiters for an event that `pop` has raised. No lock may be held.
     #[inline]
     pub(crate) fn deliver(&self) {
-        if self.has_event.load(Relaxed) && self.has_event.swap(false, SeqCst) {
-            self.waiters.complete_all(Status::SUCCESS);
-        }
+        self.waiters.deliver(|_| true);
     }
 
     pub(crate) fn handle_adapter_change(&self) {
         if let Err(status) = self.adapter.check_present() {
-            self.waiters.complete_all(status);
+            self.waiters.end(status);
         }
-    }
-
-    pub(crate) fn cancel(&self) {
-        self.waiters.complete_all(Status::CANCELLED);
-    }
-
-    pub(crate) fn destroy(&self) {
-        self.is_destroyed.store(true, SeqCst);
-        self.cancel();
     }
 }
 
@@ -82,9 +70,7 @@ impl<P: Platform> Serve<P> for SrqCreate {
             max_segments: self.max_segments.into(),
             adapter,
             inner: Lock::new(Inner { ring, limit: 0 }),
-            has_event: AtomicBool::new(false),
-            is_destroyed: AtomicBool::new(false),
-            waiters: IoQueue::new(&provider.session)?,
+            waiters: Waiters::new(&provider.session)?,
         })?;
         Ok(Created { handle: provider.objects.insert([self.pd], |_| Ok(Object::Srq(srq)))? })
     }
@@ -99,8 +85,27 @@ impl<P: Platform> Pend<P> for SrqNotify {
         srq.waiters.park(request);
         srq.inner.lock().limit = self.limit;
         srq.handle_adapter_change();
-        if srq.is_destroyed.load(SeqCst) {
-            srq.cancel();
+    }
+}
+
+impl<P: Platform> Serve<P> for SrqQuery {
+    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<SrqInfo, Status> {
+        let srq = provider.objects.srq(self.srq)?;
+        let limit = if srq.waiters.queue.is_empty() { 0 } else { srq.inner.lock().limit };
+        Ok(SrqInfo { limit, reserved: [0; _] })
+    }
+}
+
+impl<P: Platform> Serve<P> for SrqResize {
+    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
+        let srq = provider.objects.srq(self.srq)?;
+        let shape = Shape::receives(self.ring.entries, srq.max_segments as u16);
+        let memory = MappedRing::new(provider, self.ring, shape, limits::QUEUE_DEPTH)?;
+        let mut inner = srq.inner.lock();
+        if inner.ring.waiting() > shape.entries {
+            return Err(Status::QUEUE_TOO_SMALL);
         }
+        inner.ring.move_to(memory);
+        Ok(Nothing {})
     }
 }

@@ -68,6 +68,10 @@ impl<K: Eq + Hash, V> Map<K, V> {
         self.0.remove(key)
     }
 
+    pub fn retain(&mut self, keep: impl FnMut(&K, &mut V) -> bool) {
+        self.0.retain(keep);
+    }
+
     pub fn len(&self) -> usize {
         self.0.len()
     }

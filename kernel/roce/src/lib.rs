@@ -1,4 +1,4 @@
-//! RoCEv2: packets and their ICRC, the reliable transport, and the InfiniBand connection manager.
+//! RoCEv2: packets and their ICRC, the three transports, and the InfiniBand connection manager.
 //!
 //! Nothing here does I/O or reads a clock. State machines take packets and the time through
 //! `handle_*`, and give back packets through `poll_*`, and deadlines. No input makes them panic.
@@ -11,8 +11,11 @@ extern crate alloc;
 
 pub mod cm;
 mod numbers;
+mod placement;
 pub mod rc;
+pub mod unreliable;
 pub mod wire;
+mod work;
 
 pub use numbers::{Mtu, Psn, pkeys_match, timeout_of};
 

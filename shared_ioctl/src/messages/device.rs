@@ -33,6 +33,9 @@ layouts! {
         reserved: [u8; 9],
     }
 
+    /// Lists a port's share of the [counters](crate::Counter).
+    input PortCounterList { device: Handle, port: u8, reserved: Reserved<7> }
+
     /// Lists a port's GID table. An empty entry is all zeros.
     input GidList { device: Handle, port: u8, reserved: Reserved<7> }
 

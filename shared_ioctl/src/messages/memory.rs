@@ -30,6 +30,44 @@ layouts! {
     }
 
     output MrRegistered { handle: Handle, local_key: u32, remote_key: u32 }
+
+    input MrQuery { region: Handle }
+
+    /// Destroying the region leaves its windows unbound.
+    output MrInfo { bound_windows: u32, reserved: [u32; 7] }
+
+    /// Makes an unbound memory window. Work binds it, and may change its key's low byte.
+    input MwCreate {
+        pd: Handle,
+        /// A [`WindowKind`].
+        kind: u8,
+        reserved: Reserved<7>,
+    }
+
+    output MwCreated { handle: Handle, key: u32, reserved: u32 }
+
+    input MwQuery { window: Handle }
+
+    output MwInfo {
+        address: u64,
+        /// 0 while the window is unbound.
+        length: u64,
+        key: u32,
+        /// [`Access`] bits.
+        access: u32,
+    }
+}
+
+codes! {
+    /// The specification's two types of memory window.
+    #[non_exhaustive]
+    WindowKind: u8 {
+        /// Serves every queue pair of its domain. It can be bound again at any time, an empty
+        /// binding unbinds it, and it cannot be invalidated.
+        One = 1,
+        /// Serves the queue pair that bound it, and must be invalidated before it is bound again.
+        Two = 2,
+    }
 }
 
 bitflags::bitflags! {
@@ -44,6 +82,8 @@ bitflags::bitflags! {
         const REMOTE_READ = 0x4;
         /// The peer may do atomic operations here. A region needs `LOCAL_WRITE` too.
         const REMOTE_ATOMIC = 0x8;
+        /// Windows may be bound to the region, with remote rights that it lacks itself.
+        const WINDOW_BIND = 0x10;
     }
 }
 

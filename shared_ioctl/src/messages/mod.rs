@@ -5,12 +5,14 @@ mod endpoint;
 mod memory;
 mod provider;
 mod queue;
+mod transitions;
 
 pub use device::*;
 pub use endpoint::*;
 pub use memory::*;
 pub use provider::*;
 pub use queue::*;
+pub use transitions::*;
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 

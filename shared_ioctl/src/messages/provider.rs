@@ -57,10 +57,30 @@ codes! {
         PkeyTableReads = 9,
         /// Reads of a GID table by this provider.
         GidTableReads = 10,
+        /// Messages that we told the peer to repeat, because no receive was posted.
+        RnrNaksSent = 11,
+        /// Messages that the peer told us to repeat, because it had no receive posted.
+        RnrNaksReceived = 12,
+        /// Our other NAKs: for a gap in the sequence, or for a request that we refuse.
+        NaksSent = 13,
+        /// The peer's other NAKs.
+        NaksReceived = 14,
+        /// Times that the peer's silence made us send again.
+        Timeouts = 15,
+        /// Request packets that had arrived before.
+        Duplicates = 16,
+        /// Request packets dropped because an earlier one is missing.
+        OutOfSequence = 17,
+        /// Unreliable messages dropped because no receive was posted.
+        NoReceive = 18,
+        /// Datagrams dropped for a wrong queue key.
+        BadQkey = 19,
+        /// Unreliable messages dropped as invalid or too long, or for a wrong key, range or right.
+        Refused = 20,
     }
 }
 
 impl Counter {
     #[doc(hidden)]
-    pub const COUNT: usize = 11;
+    pub const COUNT: usize = 21;
 }

@@ -21,12 +21,36 @@ layouts! {
         reserved: Reserved<7>,
     }
 
+    /// Has later completions written to the entries of `ring`, at the indexes that they would have
+    /// had. The first ring's header stays in use. The caller copies the unpolled entries over.
+    input CqResize { cq: Handle, ring: RingPlace }
+
+    output CqResized {
+        /// The index of the first completion that goes to the new entries.
+        produced: u32,
+        reserved: u32,
+    }
+
     /// Makes a receive queue that queue pairs of one domain share.
     input SrqCreate { pd: Handle, ring: RingPlace, max_segments: u16, reserved: Reserved<6> }
 
     /// Completes when a message takes a receive and leaves fewer than `limit`. That ends every
     /// waiter, and the limit given last is the one in force.
     input SrqNotify { srq: Handle, limit: u32, reserved: Reserved<4> }
+
+    input SrqQuery { srq: Handle }
+
+    output SrqInfo {
+        /// 0 while nobody waits for it.
+        limit: u32,
+        reserved: [u32; 3],
+    }
+
+    /// Moves the queue to a ring to which the caller has copied its index and its entries.
+    input SrqResize { srq: Handle, ring: RingPlace }
+
+    /// Records the way to a peer or a multicast group, for datagrams to name.
+    input AhCreate { pd: Handle, peer_gid: Gid, gid_index: u16, port: u8, reserved: Reserved<13> }
 
     input QpCreate {
         pd: Handle,
@@ -50,7 +74,7 @@ layouts! {
 
     input QpModify {
         qp: Handle,
-        /// The [`QpMask`] of the attributes to apply.
+        /// The [`QpMask`](crate::QpMask) of the attributes to apply.
         mask: u32,
         reserved: Reserved<4>,
         attributes: QpAttributes,
@@ -81,11 +105,36 @@ layouts! {
         rnr_timer: u8,
         initiator_depth: u8,
         responder_resources: u8,
-        reserved: [u8; 18],
+        /// In a change, the [`QpState`] that the queue pair must be in.
+        expected_state: u8,
+        /// In a change, 1 to ask for [`QpEvents::SEND_DRAINED`].
+        notify_when_drained: u8,
+        /// What a datagram must carry to be received.
+        qkey: u32,
+        /// In a query, 1 while sends that began before the drained state are in progress.
+        is_draining: u8,
+        reserved: [u8; 11],
     }
 
     /// Has the driver look at a queue pair's rings. Needed only when a ring asks for it.
     input QpDoorbell { qp: Handle }
+
+    /// Has a datagram queue pair receive what is sent to a group, once however often it asks.
+    input QpAttach { qp: Handle, group: Gid }
+
+    input QpDetach { qp: Handle, group: Gid }
+
+    /// Completes with the events that have come since the last such request took them.
+    input QpNotify { qp: Handle }
+
+    output QpHappened {
+        /// [`QpEvents`].
+        events: u32,
+        reserved: u32,
+    }
+
+    /// Lists a queue pair's share of the [counters](crate::Counter).
+    input QpCounterList { qp: Handle }
 }
 
 codes! {
@@ -94,6 +143,10 @@ codes! {
     QpKind: u8 {
         /// Reliable connection.
         Reliable = 2,
+        /// Unreliable connection: sends and writes, with no acknowledgement.
+        Unreliable = 3,
+        /// Unreliable datagrams of up to one MTU, to and from anyone.
+        Datagram = 4,
     }
 }
 
@@ -109,65 +162,30 @@ codes! {
         ReadyToReceive = 2,
         /// Sends can be posted too.
         ReadyToSend = 3,
+        /// Sends that have begun finish, and the others wait.
+        SendDrained = 4,
+        /// An unreliable send has failed. Sends are flushed, and receives go on.
+        SendError = 5,
         /// All work, posted before or after, completes as flushed.
         Error = 6,
     }
 }
 
 bitflags::bitflags! {
-    /// Names fields of [`QpAttributes`], with the bits of `ibv_qp_attr_mask`.
+    /// What can happen to a queue pair without a completion to tell of it.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct QpMask: u32 {
-        const STATE = 1;
-        const ACCESS = 1 << 3;
-        const PKEY_INDEX = 1 << 4;
-        const PORT = 1 << 5;
-        /// `peer_gid` and `gid_index`.
-        const PATH = 1 << 7;
-        const MTU = 1 << 8;
-        const ACK_TIMEOUT = 1 << 9;
-        const RETRY_COUNT = 1 << 10;
-        const RNR_RETRY_COUNT = 1 << 11;
-        const RECEIVE_PSN = 1 << 12;
-        const INITIATOR_DEPTH = 1 << 13;
-        const RNR_TIMER = 1 << 15;
-        const SEND_PSN = 1 << 16;
-        const RESPONDER_RESOURCES = 1 << 17;
-        const PEER_QP = 1 << 20;
-    }
-}
-
-impl QpMask {
-    /// The attributes that a transition requires, and those that it also takes; `None` if the
-    /// specification does not allow the transition.
-    pub fn for_transition(from: QpState, to: QpState) -> Option<(Self, Self)> {
-        use QpState::{Error, Init, ReadyToReceive, ReadyToSend, Reset};
-        let (required, optional) = match (from, to) {
-            (_, Reset) | (Init | ReadyToReceive | ReadyToSend | Error, Error) => {
-                (Self::empty(), Self::empty())
-            }
-            (Reset, Init) => (Self::PKEY_INDEX | Self::PORT | Self::ACCESS, Self::empty()),
-            (Init, Init) => (Self::empty(), Self::PKEY_INDEX | Self::PORT | Self::ACCESS),
-            (Init, ReadyToReceive) => (
-                Self::PATH
-                    | Self::MTU
-                    | Self::PEER_QP
-                    | Self::RECEIVE_PSN
-                    | Self::RESPONDER_RESOURCES
-                    | Self::RNR_TIMER,
-                Self::ACCESS | Self::PKEY_INDEX,
-            ),
-            (ReadyToReceive, ReadyToSend) => (
-                Self::ACK_TIMEOUT
-                    | Self::RETRY_COUNT
-                    | Self::RNR_RETRY_COUNT
-                    | Self::SEND_PSN
-                    | Self::INITIATOR_DEPTH,
-                Self::ACCESS | Self::RNR_TIMER,
-            ),
-            (ReadyToSend, ReadyToSend) => (Self::empty(), Self::ACCESS | Self::RNR_TIMER),
-            _ => return None,
-        };
-        Some((required, optional | Self::STATE))
+    pub struct QpEvents: u32 {
+        /// It has failed with its completion queue, its rings or its address.
+        const FATAL = 0x01;
+        /// It has failed because the peer's request was invalid.
+        const REQUEST_ERROR = 0x02;
+        /// It has failed because the peer's key, range or right was wrong.
+        const ACCESS_ERROR = 0x04;
+        /// The first packet came before it was ready to send.
+        const ESTABLISHED = 0x08;
+        /// The sends that had begun have finished.
+        const SEND_DRAINED = 0x10;
+        /// It is in the error state, and takes no more from its shared receive queue.
+        const LAST_RECEIVE = 0x20;
     }
 }

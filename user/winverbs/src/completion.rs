@@ -37,7 +37,8 @@ impl Completion {
         CompletionKind::from_code(self.entry.kind).unwrap_or(CompletionKind::Send)
     }
 
-    /// How it ended. After any failure the queue pair is in the error state.
+    /// How it ended. After a failure a reliable queue pair is in the error state. The others stop
+    /// only their sends for a failed send, and go on after a message that was too long.
     pub fn status(&self) -> WorkStatus {
         WorkStatus::from_code(self.entry.status).unwrap_or(WorkStatus::LocalOperation)
     }
@@ -50,6 +51,8 @@ impl Completion {
             CompletionKind::Read => "read",
             CompletionKind::CompareSwap => "compare and swap",
             CompletionKind::FetchAdd => "fetch and add",
+            CompletionKind::BindWindow => "bind the window",
+            CompletionKind::LocalInvalidate => "invalidate the key",
             _ => "receive",
         };
         match self.status() {
@@ -60,7 +63,32 @@ impl Completion {
 
     /// The value that came with a received message.
     pub fn immediate(&self) -> Option<u32> {
-        (self.entry.flags & CompletionFlags::IMMEDIATE.bits() != 0).then_some(self.entry.immediate)
+        self.has(CompletionFlags::IMMEDIATE).then_some(self.entry.immediate)
+    }
+
+    /// The key of the window that a received message has unbound.
+    pub fn invalidated_key(&self) -> Option<u32> {
+        self.has(CompletionFlags::INVALIDATED).then_some(self.entry.immediate)
+    }
+
+    /// Whether the received bytes begin with a [`RoutingHeader`](crate::RoutingHeader), as a
+    /// datagram's do. The length includes it.
+    pub fn has_routing_header(&self) -> bool {
+        self.has(CompletionFlags::ROUTING_HEADER)
+    }
+
+    /// The queue pair that sent a received message.
+    pub fn peer_qp(&self) -> u32 {
+        self.entry.peer_qp
+    }
+
+    /// The entry of the partition table that its queue pair uses.
+    pub fn pkey_index(&self) -> u16 {
+        self.entry.pkey_index
+    }
+
+    fn has(&self, flag: CompletionFlags) -> bool {
+        self.entry.flags & flag.bits() != 0
     }
 
     /// The work's buffer, if it was posted with one. A buffer that is left here is dropped when

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use winverbs_abi::ring::{Arm, CompletionEntry, CompletionKind, Ring, Shape};
-use winverbs_abi::{CqCreate, CqNotify, Handle, Status};
+use winverbs_abi::{CqCreate, CqNotify, CqResize, Handle, Status};
 
-use crate::entries::sized;
+use crate::entries::{indexes, sized};
 use crate::memory::Pages;
 use crate::pending::{Deadline, timed_out};
 use crate::qp::Slots;
-use crate::session::Object;
+use crate::session::{Object, Session};
 use crate::{Completion, Device, Error, Pending, Result, SharedReceiveQueue};
 
 const WAIT: &str = "wait for a completion";
@@ -37,9 +37,23 @@ struct Inner {
     object: Object,
     pages: Pages,
     shape: Shape,
-    /// By queue pair, and whether it is the receive queue. Its lock is the consumer's lock too.
-    queues: Mutex<foldhash::HashMap<(Handle, bool), Lender>>,
+    consumer: Mutex<Consumer>,
     _device: Device,
+}
+
+#[derive(Default)]
+struct Consumer {
+    /// By queue pair, and whether it is the receive queue.
+    queues: foldhash::HashMap<(Handle, bool), Lender>,
+    /// Where the entries have been since a resize. The header stays, as it is read without a lock.
+    moved: Option<(Pages, Shape)>,
+}
+
+impl Consumer {
+    #[inline]
+    fn entries<'a>(&'a self, first: &Ring<'a>) -> Ring<'a> {
+        self.moved.as_ref().map_or(*first, |(pages, shape)| pages.ring(0, *shape))
+    }
 }
 
 /// Who holds the memory of a queue's work.
@@ -52,6 +66,12 @@ pub(crate) enum Lender {
 fn entry_at(ring: &Ring<'_>, index: u32) -> (CompletionEntry, CompletionKind) {
     let entry: CompletionEntry = sized(ring.entry(index).and_then(|entry| entry.read(0)));
     (entry, CompletionKind::from_code(entry.kind).unwrap_or(CompletionKind::Send))
+}
+
+fn allocate(session: &Arc<Session>, action: &'static str, depth: usize) -> Result<(Pages, Shape)> {
+    Error::check_limit(action, "its depth", depth, session.limits.max_cq_depth as usize)?;
+    let shape = Shape::completions(depth.next_power_of_two() as u32);
+    Ok((Pages::allocate(session, action, shape.bytes() as usize)?, shape))
 }
 
 /// What a notification waits for. A failure of the queue itself ends each of them.
@@ -70,18 +90,33 @@ impl CompletionQueue {
     pub(crate) fn new(device: &Device, depth: usize) -> Result<Self> {
         const ACTION: &str = "create a completion queue";
         let Object { session, handle } = device.object();
-        Error::check_limit(ACTION, "its depth", depth, session.limits.max_cq_depth as usize)?;
-        let shape = Shape::completions(depth.next_power_of_two() as u32);
-        let pages = Pages::allocate(session, ACTION, shape.bytes() as usize)?;
+        let (pages, shape) = allocate(session, ACTION, depth)?;
         let created =
             session.call(ACTION, CqCreate { device: *handle, ring: pages.ring_place(0, shape) })?;
-        let (object, queues) = (session.own(created.handle), Mutex::default());
-        Ok(Self(Arc::new(Inner { object, pages, shape, queues, _device: device.clone() })))
+        let (object, consumer) = (session.own(created.handle), Mutex::default());
+        Ok(Self(Arc::new(Inner { object, pages, shape, consumer, _device: device.clone() })))
     }
 
     /// How many completions it can hold.
     pub fn depth(&self) -> usize {
-        self.0.shape.entries as usize
+        self.0.consumer.lock().moved.as_ref().map_or(self.0.shape, |moved| moved.1).entries as usize
+    }
+
+    /// Gives it room for at least `depth` completions, while it is in use. It fails, and changes
+    /// nothing, if it holds more than the new room.
+    pub fn resize(&self, depth: usize) -> Result<()> {
+        const ACTION: &str = "resize the completion queue";
+        let Object { session, handle } = self.object();
+        let (pages, shape) = allocate(session, ACTION, depth)?;
+        let (header, mut consumer) = (self.ring(), self.0.consumer.lock());
+        let resize = CqResize { cq: *handle, ring: pages.ring_place(0, shape) };
+        let end = session.call(ACTION, resize)?.produced;
+        let (old, new) = (consumer.entries(&header), pages.ring(0, shape));
+        for index in indexes(header.consumer.load(Relaxed), end) {
+            sized(new.entry(index).and_then(|entry| entry.write(0, &entry_at(&old, index).0)));
+        }
+        consumer.moved = Some((pages, shape));
+        Ok(())
     }
 
     /// Fills the start of `completions`, oldest first, and returns how many there were. It never
@@ -170,11 +205,12 @@ impl CompletionQueue {
     /// One lock and one update of the index, however many are taken.
     #[inline]
     fn drain(&self, ring: &Ring<'_>, completions: &mut [Completion]) -> usize {
-        let queues = self.0.queues.lock();
+        let consumer = self.0.consumer.lock();
+        let (queues, entries) = (&consumer.queues, consumer.entries(ring));
         let (mut next, end) = (ring.consumer.load(Relaxed), ring.producer.load(Acquire));
         let mut count = 0;
         while let Some(completion) = completions.get_mut(count).filter(|_| next != end) {
-            let (entry, kind) = entry_at(ring, next);
+            let (entry, kind) = entry_at(&entries, next);
             next = next.wrapping_add(1);
             let memory =
                 queues.get(&(entry.qp, kind.is_receive())).and_then(|lender| match lender {
@@ -208,11 +244,11 @@ impl CompletionQueue {
     }
 
     pub(crate) fn attach(&self, queue: (Handle, bool), lender: Lender) {
-        self.0.queues.lock().insert(queue, lender);
+        self.0.consumer.lock().queues.insert(queue, lender);
     }
 
     pub(crate) fn detach(&self, queue: (Handle, bool)) {
-        self.0.queues.lock().remove(&queue);
+        self.0.consumer.lock().queues.remove(&queue);
     }
 
     /// Drops the memory of a queue's unpolled work, whose completions are then skipped. A queue of
@@ -221,16 +257,15 @@ impl CompletionQueue {
     /// # Safety
     /// The driver must have forgotten that work, and nothing may be posted to the queue meanwhile.
     pub(crate) unsafe fn withdraw(&self, queue: (Handle, bool), posted: Option<u32>) {
-        let (queues, ring) = (self.0.queues.lock(), self.ring());
-        match (queues.get(&queue), posted) {
+        let (consumer, ring) = (self.0.consumer.lock(), self.ring());
+        match (consumer.queues.get(&queue), posted) {
             (Some(Lender::Queue(slots)), Some(posted)) => {
                 // SAFETY: we hold the lock of the slots' queue, and the caller promises the rest.
                 unsafe { slots.retire_through(posted.wrapping_sub(1)) };
             }
             (Some(Lender::Shared(srq)), _) => {
-                let (oldest, end) = (ring.consumer.load(Relaxed), ring.producer.load(Acquire));
-                for age in 0..end.wrapping_sub(oldest) {
-                    let (entry, kind) = entry_at(&ring, oldest.wrapping_add(age));
+                for index in indexes(ring.consumer.load(Relaxed), ring.producer.load(Acquire)) {
+                    let (entry, kind) = entry_at(&consumer.entries(&ring), index);
                     if (entry.qp, kind.is_receive()) == queue {
                         srq.retire(entry.index);
                     }

@@ -1,14 +1,17 @@
 //! Checking work, and writing it into a ring.
 
-use winverbs_abi::ring::{ReceiveEntry, Segment, SendEntry, SendFlags, SendOpcode};
-use winverbs_abi::{OutOfBounds, QpState, Span};
+use winverbs_abi::ring::{MULTICAST_QP, ReceiveEntry, Segment, SendEntry, SendFlags, SendOpcode};
+use winverbs_abi::{OutOfBounds, QpKind, QpState, Span};
 
 use crate::memory::Source;
-use crate::{Error, ErrorKind, Memory, ProtectionDomain, ReceiveWork, Result, SendWork};
+use crate::{
+    AddressHandle, Error, ErrorKind, Memory, ProtectionDomain, ReceiveWork, Result, SendWork,
+};
 
 /// What a queue takes.
 pub(crate) struct Bounds<'a> {
     pub(crate) pd: &'a ProtectionDomain,
+    pub(crate) kind: QpKind,
     pub(crate) max_segments: usize,
     pub(crate) max_inline: usize,
 }
@@ -21,7 +24,8 @@ pub(crate) trait Work<'a> {
     /// Checks the work, and writes it into a ring entry that the driver cannot see yet.
     fn write(&self, bounds: &Bounds<'_>, entry: Span<'_>) -> Result<()>;
 
-    fn into_memory(self) -> Memory<'a>;
+    /// What must live until the work has completed.
+    fn into_parts(self) -> (Memory<'a>, Option<AddressHandle>);
 
     fn queue_is_full() -> Error {
         Error::new(ErrorKind::QueueFull, Self::ACTION, "the queue is full; poll its completions")
@@ -30,6 +34,11 @@ pub(crate) trait Work<'a> {
 
 pub(crate) fn sized<T>(access: Result<T, OutOfBounds>) -> T {
     access.expect("ring entries are sized for the limits that were checked")
+}
+
+/// The indexes of a ring from `start` up to `end`, across the wrap.
+pub(crate) fn indexes(start: u32, end: u32) -> impl Iterator<Item = u32> {
+    (0..end.wrapping_sub(start)).map(move |age| start.wrapping_add(age))
 }
 
 fn invalid(action: &'static str, cause: &'static str) -> Error {
@@ -71,19 +80,40 @@ fn write_segments<'a, W: Work<'a>>(
     Ok(count as u32)
 }
 
+#[inline]
+fn checked_opcode(work: &SendWork<'_>, bounds: &Bounds<'_>) -> Result<SendOpcode, &'static str> {
+    let opcode = match (work.opcode, work.immediate, work.invalidates) {
+        (opcode, None, false) => opcode,
+        (SendOpcode::Send, None, true) => SendOpcode::SendInvalidate,
+        (_, _, true) => return Err("only a send without immediate data invalidates a peer's key"),
+        (SendOpcode::Send, Some(_), _) => SendOpcode::SendImmediate,
+        (SendOpcode::Write, Some(_), _) => SendOpcode::WriteImmediate,
+        _ => return Err("only a send or a write has immediate data"),
+    };
+    match (&work.address, bounds.kind == QpKind::Datagram) {
+        _ if !opcode.suits(bounds.kind) => Err("a queue pair of this kind cannot do that work"),
+        (None, true) => Err("a datagram needs an address handle"),
+        (Some(_), false) => Err("only a datagram has an address handle"),
+        (Some(address), _) if address.pd() != bounds.pd => {
+            Err("the address handle belongs to another protection domain")
+        }
+        (Some(_), _) if work.compare > MULTICAST_QP.into() => {
+            Err("a queue pair's number has 24 bits")
+        }
+        _ => Ok(opcode),
+    }
+}
+
 impl<'a> Work<'a> for SendWork<'a> {
     const ACTION: &'static str = "post a send";
-    const STATES: &'static [QpState] = &[QpState::ReadyToSend, QpState::Error];
+    const STATES: &'static [QpState] =
+        &[QpState::ReadyToSend, QpState::SendDrained, QpState::SendError, QpState::Error];
 
     #[inline]
     fn write(&self, bounds: &Bounds<'_>, entry: Span<'_>) -> Result<()> {
-        let opcode = match (self.opcode, self.immediate) {
-            (opcode, None) => opcode,
-            (SendOpcode::Send, Some(_)) => SendOpcode::SendImmediate,
-            (SendOpcode::Write, Some(_)) => SendOpcode::WriteImmediate,
-            _ => return Err(invalid(Self::ACTION, "only a send or a write has immediate data")),
-        };
+        let opcode = checked_opcode(self, bounds).map_err(|cause| invalid(Self::ACTION, cause))?;
         let (flags, count) = match self.memory.0 {
+            _ if opcode.is_local() => (self.flags, 0),
             Source::Inline(data) if !opcode.fetches() => {
                 Error::check_limit(
                     Self::ACTION,
@@ -103,7 +133,7 @@ impl<'a> Work<'a> for SendWork<'a> {
             id: self.id,
             remote_address: self.remote.address,
             remote_key: self.remote.key,
-            immediate: self.immediate.unwrap_or(0),
+            immediate: self.immediate.unwrap_or(self.operand),
             count,
             opcode: opcode as u8,
             flags: flags.bits(),
@@ -115,15 +145,21 @@ impl<'a> Work<'a> for SendWork<'a> {
         Ok(())
     }
 
-    fn into_memory(self) -> Memory<'a> {
-        self.memory
+    fn into_parts(self) -> (Memory<'a>, Option<AddressHandle>) {
+        (self.memory, self.address)
     }
 }
 
 impl<'a> Work<'a> for ReceiveWork<'a> {
     const ACTION: &'static str = "post a receive";
-    const STATES: &'static [QpState] =
-        &[QpState::ReadyToSend, QpState::Init, QpState::ReadyToReceive, QpState::Error];
+    const STATES: &'static [QpState] = &[
+        QpState::ReadyToSend,
+        QpState::Init,
+        QpState::ReadyToReceive,
+        QpState::SendDrained,
+        QpState::SendError,
+        QpState::Error,
+    ];
 
     #[inline]
     fn write(&self, bounds: &Bounds<'_>, entry: Span<'_>) -> Result<()> {
@@ -133,7 +169,7 @@ impl<'a> Work<'a> for ReceiveWork<'a> {
         Ok(())
     }
 
-    fn into_memory(self) -> Memory<'a> {
-        self.memory
+    fn into_parts(self) -> (Memory<'a>, Option<AddressHandle>) {
+        (self.memory, None)
     }
 }

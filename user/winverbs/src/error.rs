@@ -208,6 +208,9 @@ fn kind_of(status: Status) -> ErrorKind {
         | S::ACCESS_VIOLATION
         | S::QP_ATTRIBUTE_MISSING
         | S::QP_ATTRIBUTE_UNEXPECTED
+        | S::WRONG_QP_KIND
+        | S::NOT_MULTICAST
+        | S::QUEUE_TOO_SMALL
         | S::DIFFERENT_DEVICE => ErrorKind::InvalidInput,
         S::NOT_SUPPORTED
         | S::INVALID_DEVICE_STATE
@@ -223,11 +226,14 @@ fn kind_of(status: Status) -> ErrorKind {
         | S::INLINE_LIMIT
         | S::READ_DEPTH_LIMIT
         | S::MTU_LIMIT
+        | S::MULTICAST_LIMIT
         | S::INVALID_BUFFER_SIZE => ErrorKind::LimitExceeded,
         S::INSUFFICIENT_RESOURCES | S::TOO_MANY_ADDRESSES | S::TOO_MANY_PROCESSES => {
             ErrorKind::OutOfResources
         }
-        S::ADDRESS_ALREADY_EXISTS | S::ROCE_PORT_IN_USE => ErrorKind::AddressInUse,
+        S::ADDRESS_ALREADY_EXISTS | S::ROCE_PORT_IN_USE | S::GROUP_ELSEWHERE => {
+            ErrorKind::AddressInUse
+        }
         S::INVALID_ADDRESS_COMPONENT => ErrorKind::AddressNotAvailable,
         S::NETWORK_UNREACHABLE | S::HOST_UNREACHABLE => ErrorKind::Unreachable,
         S::CONNECTION_REFUSED | S::PORT_UNREACHABLE => ErrorKind::Refused,

@@ -55,7 +55,9 @@
 
 #![warn(missing_docs)]
 
+mod address;
 mod completion;
+mod counters;
 mod cq;
 mod device;
 mod endpoint;
@@ -70,9 +72,12 @@ mod qp;
 pub mod raw;
 mod session;
 mod srq;
+mod window;
 mod work;
 
+pub use address::{AddressHandle, AddressPath, RoutingHeader};
 pub use completion::Completion;
+pub use counters::Counters;
 pub use cq::{CompletionQueue, NotifyOn};
 pub use device::{Device, Port, PortWatcher};
 pub use endpoint::{ConnectParams, Endpoint, ListenOptions, Listener, Peer, QpName};
@@ -81,9 +86,12 @@ pub use host::HostKind;
 pub use memory::{Buffer, Memory, Region, RemoteMemory, Slice};
 pub use pd::ProtectionDomain;
 pub use pending::Pending;
-pub use provider::{Counters, Limits, Provider};
-pub use qp::{QpAttributes, QpChange, QpConfig, QueuePair};
+pub use provider::{Limits, Provider};
+pub use qp::{Membership, QpAttributes, QpChange, QpConfig, QueuePair};
 pub use srq::SharedReceiveQueue;
-pub use winverbs_abi::ring::{CompletionKind, WorkStatus};
-pub use winverbs_abi::{Access, Counter, EndpointState, PortEvents, QpState};
+pub use window::{MemoryWindow, WindowBinding};
+pub use winverbs_abi::ring::{CompletionKind, MULTICAST_QP, WorkStatus};
+pub use winverbs_abi::{
+    Access, Counter, EndpointState, PortEvents, QpEvents, QpKind, QpState, WindowKind,
+};
 pub use work::{ReceiveWork, SendWork};

@@ -3,10 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
-use winverbs_abi::{Access, PdCreate};
+use winverbs_abi::{Access, PdCreate, WindowKind};
 
 use crate::session::Object;
-use crate::{Buffer, Device, QpConfig, QueuePair, Region, Result, SharedReceiveQueue};
+use crate::{
+    AddressHandle, AddressPath, Buffer, Device, MemoryWindow, QpConfig, QueuePair, Region, Result,
+    SharedReceiveQueue,
+};
 
 /// A set of queue pairs and the memory that they may use.
 #[derive(Clone)]
@@ -65,6 +68,16 @@ impl ProtectionDomain {
     /// room for at least `depth` receives of up to `max_segments` pieces each.
     pub fn create_srq(&self, depth: usize, max_segments: usize) -> Result<SharedReceiveQueue> {
         SharedReceiveQueue::new(self, depth, max_segments)
+    }
+
+    /// An unbound memory window.
+    pub fn create_window(&self, kind: WindowKind) -> Result<MemoryWindow> {
+        MemoryWindow::new(self, kind)
+    }
+
+    /// A path for the datagrams of this domain's queue pairs. It fails if there is no route.
+    pub fn create_address_handle(&self, path: &AddressPath) -> Result<AddressHandle> {
+        AddressHandle::new(self, path)
     }
 
     pub(crate) fn object(&self) -> &Object {

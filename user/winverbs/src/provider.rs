@@ -5,11 +5,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use winverbs_abi::{Counter, CounterList, DeviceList, Status};
+use winverbs_abi::{CounterList, DeviceList, Status};
 
 use crate::host::{self, Host};
 use crate::session::Session;
-use crate::{Device, Endpoint, Error, HostKind, ListenOptions, Listener, Result};
+use crate::{Counters, Device, Endpoint, Error, HostKind, ListenOptions, Listener, Result};
 
 /// An open handle to the driver. Clones share it, and it closes when its last object is dropped.
 #[derive(Clone)]
@@ -41,17 +41,6 @@ pub struct Limits {
     pub message_bytes: usize,
     /// Connection requests that wait unseen at one listener.
     pub backlog: usize,
-}
-
-/// The driver's counters at one moment.
-#[derive(Clone, Debug)]
-pub struct Counters(Vec<u64>);
-
-impl Counters {
-    /// The value of one counter.
-    pub fn get(&self, counter: Counter) -> u64 {
-        self.0.get(counter as usize).copied().unwrap_or(0)
-    }
 }
 
 impl Provider {
@@ -94,9 +83,7 @@ impl Provider {
 
     /// Reads the driver's counters.
     pub fn counters(&self) -> Result<Counters> {
-        let values =
-            self.session.list("read the counters", CounterList::default(), Counter::COUNT)?;
-        Ok(Counters(values.iter().map(|counter| counter.value).collect()))
+        Counters::read(&self.session, CounterList::default())
     }
 
     /// One device for each network interface that is up or has been, loopback first.

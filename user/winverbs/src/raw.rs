@@ -21,10 +21,11 @@ use std::fmt;
 use std::ptr::NonNull;
 
 pub use winverbs_abi::ring::Segment;
-use winverbs_abi::{Access, Status};
+use winverbs_abi::ring::{SendOpcode, ZERO_BASED};
+use winverbs_abi::{Access, MrQuery, Status};
 
 use crate::memory::{Pages, REGISTER, Registered, Source};
-use crate::{Error, Memory, ProtectionDomain, RemoteMemory, Result};
+use crate::{Error, Memory, ProtectionDomain, RemoteMemory, Result, SendWork};
 
 /// The application's own memory, registered. Once it is dropped the driver makes no further
 /// access, and work that still names it fails.
@@ -65,7 +66,37 @@ pub unsafe fn segments(segments: &[Segment]) -> Memory<'_> {
     Memory(Source::Raw(segments))
 }
 
+/// A part of a region, for a window to show.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct WindowRange {
+    /// The region's local key.
+    pub region_key: u32,
+    /// The first byte, as the region names it.
+    pub address: u64,
+    /// 0 unbinds a window of type 1.
+    pub length: u64,
+    /// The peer names the first byte by 0. For type 2 only.
+    pub is_zero_based: bool,
+}
+
+/// Work that binds the window whose key differs from `new_key` in the low byte at most.
+pub fn bind(new_key: u32, range: WindowRange, access: Access) -> SendWork<'static> {
+    let remote = RemoteMemory { address: range.address, key: new_key };
+    SendWork {
+        operand: access.bits() | if range.is_zero_based { ZERO_BASED } else { 0 },
+        compare: range.length,
+        swap_or_add: range.region_key.into(),
+        ..SendWork::new(SendOpcode::BindWindow, Memory::default(), remote)
+    }
+}
+
 impl Registration {
+    /// Asks the driver how many windows are bound to it. Dropping it unbinds them.
+    pub fn bound_windows(&self) -> Result<usize> {
+        let (session, region) = (&self.0.object.session, self.0.object.handle);
+        Ok(session.call("query the region", MrQuery { region })?.bound_windows as usize)
+    }
+
     /// The key for [`Segment`]s.
     pub fn local_key(&self) -> u32 {
         self.0.local_key

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use winverbs_abi::ring::Shape;
-use winverbs_abi::{SrqCreate, SrqNotify};
+use winverbs_abi::{QpKind, SrqCreate, SrqNotify, SrqQuery, SrqResize, Status};
 
-use crate::entries::{Bounds, Work, sized};
-use crate::memory::{Held, Pages, Source};
-use crate::session::Object;
+use crate::entries::{Bounds, Work, indexes, sized};
+use crate::memory::{Held, Pages};
+use crate::session::{Object, Session};
 use crate::{Error, ErrorKind, Pending, PostError, ProtectionDomain, ReceiveWork, Result};
 
 /// Receives that any of several queue pairs may take, oldest first. Clones share the queue.
@@ -25,8 +25,6 @@ pub struct SharedReceiveQueue(Arc<Inner>);
 struct Inner {
     object: Object,
     posted: Mutex<Posted>,
-    pages: Pages,
-    shape: Shape,
     max_segments: usize,
     pd: ProtectionDomain,
 }
@@ -36,22 +34,33 @@ struct Inner {
 struct Posted {
     count: u32,
     memory: foldhash::HashMap<u32, Held>,
+    pages: Pages,
+    shape: Shape,
+}
+
+fn allocate(
+    session: &Arc<Session>,
+    action: &'static str,
+    depth: usize,
+    max_segments: usize,
+) -> Result<(Pages, Shape)> {
+    let limits = &session.limits;
+    Error::check_limit(action, "its depth", depth, limits.max_queue_depth as usize)?;
+    Error::check_limit(
+        action,
+        "the count of segments",
+        max_segments,
+        limits.max_segments as usize,
+    )?;
+    let shape = Shape::receives(depth.next_power_of_two() as u32, max_segments as u16);
+    Ok((Pages::allocate(session, action, shape.bytes() as usize)?, shape))
 }
 
 impl SharedReceiveQueue {
     pub(crate) fn new(pd: &ProtectionDomain, depth: usize, max_segments: usize) -> Result<Self> {
         const ACTION: &str = "create a shared receive queue";
         let Object { session, handle } = pd.object();
-        let limits = &session.limits;
-        Error::check_limit(ACTION, "its depth", depth, limits.max_queue_depth as usize)?;
-        Error::check_limit(
-            ACTION,
-            "the count of segments",
-            max_segments,
-            limits.max_segments as usize,
-        )?;
-        let shape = Shape::receives(depth.next_power_of_two() as u32, max_segments as u16);
-        let pages = Pages::allocate(session, ACTION, shape.bytes() as usize)?;
+        let (pages, shape) = allocate(session, ACTION, depth, max_segments)?;
         let ring = pages.ring_place(0, shape);
         let create =
             SrqCreate { pd: *handle, ring, max_segments: max_segments as u16, ..<_>::default() };
@@ -59,8 +68,8 @@ impl SharedReceiveQueue {
         // Half empty, the table reuses its places and never grows.
         let mut memory = foldhash::HashMap::default();
         memory.reserve(2 * shape.entries as usize);
-        let posted = Mutex::new(Posted { count: 0, memory });
-        Ok(Self(Arc::new(Inner { object, posted, pages, shape, max_segments, pd: pd.clone() })))
+        let posted = Mutex::new(Posted { count: 0, memory, pages, shape });
+        Ok(Self(Arc::new(Inner { object, posted, max_segments, pd: pd.clone() })))
     }
 
     /// Its domain.
@@ -70,7 +79,38 @@ impl SharedReceiveQueue {
 
     /// Receives that can be posted and not yet polled.
     pub fn depth(&self) -> usize {
-        self.0.shape.entries as usize
+        self.0.posted.lock().shape.entries as usize
+    }
+
+    /// Gives it room for at least `depth` receives, while it is in use. It fails, and changes
+    /// nothing, if more than the new room are posted and not yet polled.
+    pub fn resize(&self, depth: usize) -> Result<()> {
+        const ACTION: &str = "resize the shared receive queue";
+        let Object { session, handle } = self.object();
+        let (pages, shape) = allocate(session, ACTION, depth, self.0.max_segments)?;
+        let mut posted = self.0.posted.lock();
+        let held = posted.memory.len() as u32;
+        if held > shape.entries {
+            return Err(Error::driver(ACTION, Status::QUEUE_TOO_SMALL));
+        }
+        let (old, new) = (posted.pages.ring(0, posted.shape), pages.ring(0, shape));
+        let mut entry = vec![0; shape.entry_bytes as usize];
+        for index in indexes(posted.count.wrapping_sub(held), posted.count) {
+            sized(old.entry(index).and_then(|from| from.copy_out(0, &mut entry)));
+            sized(new.entry(index).and_then(|to| to.copy_in(0, &entry)));
+        }
+        new.producer.store(posted.count, Release);
+        session.call(ACTION, SrqResize { srq: *handle, ring: pages.ring_place(0, shape) })?;
+        posted.memory.reserve((2 * shape.entries - held) as usize);
+        (posted.pages, posted.shape) = (pages, shape);
+        Ok(())
+    }
+
+    /// Asks the driver for the limit that is [waited for](Self::wait_for_limit), if any.
+    pub fn limit(&self) -> Result<Option<usize>> {
+        let Object { session, handle } = self.object();
+        let info = session.call("query the shared receive queue", SrqQuery { srq: *handle })?;
+        Ok((info.limit != 0).then_some(info.limit as usize))
     }
 
     /// Posts a receive.
@@ -78,25 +118,22 @@ impl SharedReceiveQueue {
         &self,
         work: ReceiveWork<'a>,
     ) -> Result<(), PostError<ReceiveWork<'a>>> {
-        let Inner { pages, shape, max_segments, pd, .. } = &*self.0;
-        let (ring, mut posted) = (pages.ring(0, *shape), self.0.posted.lock());
-        let index = posted.count;
+        let &Inner { max_segments, ref pd, .. } = &*self.0;
+        let Posted { count, memory, pages, shape } = &mut *self.0.posted.lock();
+        let (ring, index) = (pages.ring(0, *shape), *count);
         // The indexes can wrap while one receive stays unpolled.
-        let written = if posted.memory.len() == self.depth() || posted.memory.contains_key(&index) {
+        let written = if memory.len() == shape.entries as usize || memory.contains_key(&index) {
             Err(ReceiveWork::queue_is_full())
         } else {
-            work.write(
-                &Bounds { pd, max_segments: *max_segments, max_inline: 0 },
-                sized(ring.entry(index)),
-            )
+            let bounds = Bounds { pd, kind: QpKind::Reliable, max_segments, max_inline: 0 };
+            work.write(&bounds, sized(ring.entry(index)))
         };
         if let Err(error) = written {
             return Err(PostError { error, work });
         }
-        let memory = if let Source::Held(memory) = work.memory.0 { memory } else { Held::Nothing };
-        posted.memory.insert(index, memory);
-        posted.count = index.wrapping_add(1);
-        ring.producer.store(posted.count, Release);
+        memory.insert(index, work.memory.into_held());
+        *count = index.wrapping_add(1);
+        ring.producer.store(*count, Release);
         Ok(())
     }
 

@@ -2,9 +2,10 @@
 
 use winverbs_abi::ring::{SendFlags, SendOpcode};
 
-use crate::{Memory, RemoteMemory};
+use crate::{AddressHandle, Memory, RemoteMemory};
 
-/// A send, an RDMA write or read, or an atomic. It is signalled unless it says otherwise.
+/// A send, an RDMA write or read, an atomic, or a change to a window. It is signalled unless it
+/// says otherwise.
 ///
 /// ```
 /// # use winverbs::*;
@@ -21,6 +22,10 @@ pub struct SendWork<'a> {
     pub(crate) flags: SendFlags,
     pub(crate) remote: RemoteMemory,
     pub(crate) immediate: Option<u32>,
+    /// What takes the place of immediate data: a key to invalidate, or a window's rights.
+    pub(crate) operand: u32,
+    pub(crate) invalidates: bool,
+    pub(crate) address: Option<AddressHandle>,
     pub(crate) compare: u64,
     pub(crate) swap_or_add: u64,
 }
@@ -57,7 +62,15 @@ impl<'a> SendWork<'a> {
         Self { compare, swap_or_add: swap, ..Self::new(SendOpcode::CompareSwap, old.into(), word) }
     }
 
-    fn new(opcode: SendOpcode, memory: Memory<'a>, remote: RemoteMemory) -> Self {
+    /// Unbinds a window of [type 2](crate::WindowKind::Two). Once it has completed, no access with
+    /// the key is in progress.
+    pub fn invalidate(key: u32) -> Self {
+        let work =
+            Self::new(SendOpcode::LocalInvalidate, Memory::default(), RemoteMemory::default());
+        Self { operand: key, ..work }
+    }
+
+    pub(crate) fn new(opcode: SendOpcode, memory: Memory<'a>, remote: RemoteMemory) -> Self {
         Self {
             memory,
             id: 0,
@@ -65,6 +78,9 @@ impl<'a> SendWork<'a> {
             flags: SendFlags::SIGNALLED,
             remote,
             immediate: None,
+            operand: 0,
+            invalidates: false,
+            address: None,
             compare: 0,
             swap_or_add: 0,
         }
@@ -79,6 +95,20 @@ impl<'a> SendWork<'a> {
     /// an atomic cannot have one.
     pub fn immediate(self, value: u32) -> Self {
         Self { immediate: Some(value), ..self }
+    }
+
+    /// Has a send on a reliable connection unbind the peer's window of type 2 as it arrives. It
+    /// cannot have immediate data too.
+    pub fn invalidating(self, key: u32) -> Self {
+        Self { operand: key, invalidates: true, ..self }
+    }
+
+    /// Addresses a send on a datagram queue pair. For a group, `qp` is
+    /// [`MULTICAST_QP`](crate::MULTICAST_QP). A `qkey` with the top bit set stands for the sender's
+    /// own.
+    pub fn to(self, address: &AddressHandle, qp: u32, qkey: u32) -> Self {
+        let remote = RemoteMemory { address: address.object().handle.0, key: qkey };
+        Self { remote, compare: qp.into(), address: Some(address.clone()), ..self }
     }
 
     /// No completion unless it fails. Its place in the queue comes back when the completion of
@@ -113,7 +143,7 @@ pub struct ReceiveWork<'a> {
 }
 
 impl<'a> ReceiveWork<'a> {
-    /// A longer message fails, and ends the connection.
+    /// A longer message fails, and ends a reliable connection.
     pub fn new(into: impl Into<Memory<'a>>) -> Self {
         Self { memory: into.into(), id: 0 }
     }

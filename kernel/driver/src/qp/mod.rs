@@ -1,14 +1,17 @@
 //! Queue pairs: their making and their end.
 
+mod events;
 mod modify;
 mod queues;
+mod segments;
 mod service;
+mod unreliable;
 
 use core::net::IpAddr;
 
 use winverbs_abi::ring::Shape;
 use winverbs_abi::{
-    Handle, QpAttributes, QpCreate, QpCreated, QpKind, QpQuery, QpState, Status, limits,
+    Handle, QpAttributes, QpCreate, QpCreated, QpEvents, QpKind, QpQuery, QpState, Status, limits,
 };
 use winverbs_framework::heap::{self, Map};
 use winverbs_framework::network::Network;
@@ -16,22 +19,31 @@ use winverbs_framework::{Lock, Passive, Platform, Shared, Timer};
 use winverbs_roce::rc::Transport;
 
 use crate::adapter::Adapter;
+use crate::address_handle::AddressHandles;
+use crate::counters::QpCounters;
 use crate::cq::Cq;
 use crate::destination::Lease;
 use crate::dispatch::Serve;
 use crate::engine::Wake;
+use crate::keys::Domain;
 use crate::objects::Object;
-use crate::region::Domain;
 use crate::ring::{MappedRing, WorkRing};
 use crate::srq::Srq;
+use crate::waiters::Waiters;
 use crate::{Driver, Provider};
-use queues::{Queues, Receives, Ticket};
+use queues::{Queues, Receives};
+use segments::Ticket;
+pub(crate) use service::Arrived;
+use unreliable::{Peer, Unreliable};
 
 pub(crate) struct Qp<P: Platform> {
     /// Its top byte is the instance of the driver.
     pub(crate) number: u32,
     pub(crate) handle: Handle,
     pub(crate) adapter: Shared<Adapter<P>>,
+    pub(crate) kind: QpKind,
+    pub(crate) waiters: Waiters<P>,
+    addresses: Shared<AddressHandles<P>>,
     cqs: [Shared<Cq<P>>; 2],
     srq: Option<Shared<Srq<P>>>,
     inner: Lock<P, Inner<P>>,
@@ -41,8 +53,11 @@ struct Inner<P: Platform> {
     state: QpState,
     attributes: QpAttributes,
     queues: Queues<P>,
-    /// From "ready to receive" until reset.
+    /// From "ready to receive" until reset, a queue pair has one of these two, by its kind.
     link: Option<Link<P>>,
+    unreliable: Option<Unreliable<P>>,
+    /// The events that come once in a state, and have.
+    reported: QpEvents,
     timer: Timer,
     /// A thread is sending a batch, and will look for more afterwards. Only one may, to keep order.
     is_transmitting: bool,
@@ -111,6 +126,14 @@ impl<P: Platform> Qp<P> {
             driver.timers.destroy(&mut inner.timer);
             Some(QpState::Reset)
         });
+        if self.kind == QpKind::Datagram {
+            driver.groups.lock().remove(self, |_| true);
+        }
+        self.waiters.end(Status::CANCELLED);
+    }
+
+    pub(crate) fn check_alive(&self) -> Result<(), Status> {
+        if self.inner.lock().is_destroyed { Err(Status::NOT_FOUND) } else { Ok(()) }
     }
 }
 
@@ -123,7 +146,7 @@ impl<P: Platform> Serve<P> for QpCreate {
         if cqs.iter().any(|cq| !Shared::ptr_eq(&cq.adapter, &adapter)) {
             return Err(Status::DIFFERENT_DEVICE);
         }
-        QpKind::from_code(self.kind).ok_or(Status::INVALID_PARAMETER)?;
+        let kind = QpKind::from_code(self.kind).ok_or(Status::INVALID_PARAMETER)?;
         if u32::from(self.max_send_segments.max(self.max_receive_segments)) > limits::SEGMENTS {
             return Err(Status::SEGMENT_LIMIT);
         }
@@ -144,8 +167,10 @@ impl<P: Platform> Serve<P> for QpCreate {
             Some(_) => return Err(Status::INVALID_PARAMETER),
         };
         let domain = Domain::new(provider.keys.clone(), self.pd);
-        let mut queues =
-            Queues::new(&self, ring(self.send_ring, sends)?, receives, cqs.clone(), domain)?;
+        let (sends, waiters) = (ring(self.send_ring, sends)?, Waiters::new(&provider.session)?);
+        let counters = QpCounters::new(adapter.clone(), driver.counters.clone());
+        let mut queues = Queues::new(&self, sends, receives, cqs.clone(), domain, counters)?;
+        let addresses = provider.addresses.clone();
 
         let mut number = 0;
         let handle =
@@ -158,12 +183,15 @@ impl<P: Platform> Serve<P> for QpCreate {
                     attributes: QpAttributes::default(),
                     queues,
                     link: None,
+                    unreliable: None,
+                    reported: QpEvents::empty(),
                     timer: Timer::UNREGISTERED,
                     is_transmitting: false,
                     is_destroyed: false,
                     awaiting_first_packet: None,
                 });
-                let qp = heap::share(Qp { number, handle, adapter, cqs, srq, inner })?;
+                let qp = Qp { number, handle, adapter, kind, waiters, addresses, cqs, srq, inner };
+                let qp = heap::share(qp)?;
                 qp.inner.lock().timer = driver.timers.create(Wake::Qp { number })?;
                 // `free_number` has reserved the room.
                 table.qps.insert(number, qp.clone())?;
@@ -182,6 +210,16 @@ impl<P: Platform> Serve<P> for QpQuery {
             let (receive, send) = link.transport.sequence_numbers();
             attributes.receive_psn = receive.value();
             attributes.send_psn = send.map_or(attributes.send_psn, |psn| psn.value());
+        }
+        if let Some(sender) = inner.unreliable_sender() {
+            attributes.send_psn = sender.next_psn().value();
+        }
+        match &inner.unreliable {
+            Some(Unreliable { peer: Peer::One { receiver, .. }, .. }) => {
+                attributes.receive_psn = receiver.expected().value();
+            }
+            Some(_) => attributes.mtu = qp.adapter.mtu().bytes() as u16,
+            None => {}
         }
         Ok(attributes)
     }

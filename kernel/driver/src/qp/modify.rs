@@ -2,12 +2,16 @@
 
 use core::net::IpAddr;
 
-use winverbs_abi::{Access, Nothing, QpAttributes, QpMask, QpModify, QpState, Status, limits};
+use winverbs_abi::{
+    Access, Nothing, QpAttributes, QpEvents, QpKind, QpMask, QpModify, QpState, Status, limits,
+};
 use winverbs_framework::network::{Network, Recipient};
 use winverbs_framework::{Passive, Platform};
-use winverbs_roce::rc::{Path, RetryPolicy, Transport};
+use winverbs_roce::rc::{Path, RetryPolicy, Transport, WorkQueues};
+use winverbs_roce::unreliable::Sender;
 use winverbs_roce::{Mtu, Psn};
 
+use super::unreliable::{CONTROLLED_QKEY, Peer, Unreliable};
 use super::{Inner, Link, Qp, WindowTurn};
 use crate::adapter::PORT;
 use crate::dispatch::Serve;
@@ -24,6 +28,7 @@ impl<P: Platform> Qp<P> {
         local_address: IpAddr,
         connection: u32,
     ) -> Result<(), Status> {
+        self.check_reliable()?;
         let is_ours = |link: &Link<P>| link.made_for == Some(connection);
         if self.inner.lock().is_ready_to_send_on(is_ours) {
             return Ok(());
@@ -44,8 +49,13 @@ impl<P: Platform> Qp<P> {
     }
 
     pub(crate) fn check_connectable(&self) -> Result<(), Status> {
+        self.check_reliable()?;
         let is_unused = matches!(self.inner.lock().state, QpState::Reset | QpState::Init);
         if is_unused { Ok(()) } else { Err(Status::QP_TRANSITION_ILLEGAL) }
+    }
+
+    fn check_reliable(&self) -> Result<(), Status> {
+        if self.kind == QpKind::Reliable { Ok(()) } else { Err(Status::WRONG_QP_KIND) }
     }
 
     /// Has the next packet reported as proof that the connection is established.
@@ -58,11 +68,15 @@ impl<P: Platform> Qp<P> {
     }
 
     pub(crate) fn handle_adapter_change(&self, irql: &Passive, driver: &Driver<P>) {
-        let address = self.inner.lock().link.as_ref().map(|link| link.local_address);
+        let address = self.inner.lock().local_address();
         let has_lost_address = address.is_some_and(|address| !self.adapter.has_address(address));
-        if has_lost_address || self.adapter.check_present().is_err() {
-            self.fail(irql, driver);
+        if !has_lost_address && self.adapter.check_present().is_ok() {
+            return self.refresh_sockets(irql, driver);
         }
+        self.stop(irql, driver, |inner| {
+            let is_in_use = !matches!(inner.state, QpState::Reset | QpState::Error);
+            is_in_use.then(|| inner.queues.report(QpEvents::FATAL)).map(|()| QpState::Error)
+        });
     }
 
     fn modify(
@@ -72,28 +86,46 @@ impl<P: Platform> Qp<P> {
         mask: QpMask,
         given: &QpAttributes,
     ) -> Result<(), Status> {
-        let (to, attributes) = self.inner.lock().plan(mask, given)?;
+        let (to, attributes) = self.inner.lock().plan(self.kind, mask, given)?;
         if matches!(to, QpState::Reset | QpState::Error) {
             let mut planned = Ok(());
             self.stop(irql, driver, |inner| {
-                planned = inner.plan(mask, given).map(drop);
+                planned = inner.plan(self.kind, mask, given).map(drop);
                 planned.ok().map(|()| to)
             });
             return planned;
         }
         self.adapter.check_present()?;
         // Finding the route may sleep, so the plan is made again under the lock.
-        let mut link = None;
-        if to == QpState::ReadyToReceive {
-            let local = self.adapter.gid(attributes.gid_index).ok_or(Status::INVALID_ADDRESS)?;
+        let (mut link, mut unreliable) = (None, None);
+        if to == QpState::ReadyToReceive && self.kind == QpKind::Reliable {
+            let local = self.local_address(&attributes)?;
             link = Some(self.new_link(irql, driver, &attributes, local)?);
+        } else if to == QpState::ReadyToReceive {
+            unreliable = Some(self.new_unreliable(irql, driver, &attributes)?);
         }
         let mut inner = self.inner.lock();
-        let (to, attributes) = inner.plan(mask, given)?;
+        let (to, attributes) = inner.plan(self.kind, mask, given)?;
         inner.advance(to, attributes, link)?;
+        if unreliable.is_some() {
+            inner.unreliable = unreliable;
+        }
         drop(inner);
         self.serve(irql, driver);
         Ok(())
+    }
+
+    pub(super) fn local_address(&self, attributes: &QpAttributes) -> Result<IpAddr, Status> {
+        self.adapter.gid(attributes.gid_index).ok_or(Status::INVALID_ADDRESS)
+    }
+
+    /// Checks the path of a connection, and returns its MTU.
+    pub(super) fn path_mtu(&self, attributes: &QpAttributes) -> Result<Mtu, Status> {
+        let mtu = Mtu::from_bytes(attributes.mtu).ok_or(Status::INVALID_PARAMETER)?;
+        if attributes.peer_gid.address().is_multicast() {
+            return Err(Status::NETWORK_UNREACHABLE);
+        }
+        if mtu > self.adapter.mtu() { Err(Status::MTU_LIMIT) } else { Ok(mtu) }
     }
 
     fn new_link(
@@ -103,10 +135,7 @@ impl<P: Platform> Qp<P> {
         attributes: &QpAttributes,
         local_address: IpAddr,
     ) -> Result<Link<P>, Status> {
-        let mtu = Mtu::from_bytes(attributes.mtu).ok_or(Status::INVALID_PARAMETER)?;
-        if mtu > self.adapter.mtu() {
-            return Err(Status::MTU_LIMIT);
-        }
+        let mtu = self.path_mtu(attributes)?;
         let (peer, peer_qp) = (attributes.peer_gid.address(), attributes.peer_qp);
         let recipient = Recipient::Instance((peer_qp >> 16) as u8);
         let interface = self.adapter.interface;
@@ -130,21 +159,40 @@ impl<P: Platform> Inner<P> {
         self.state == QpState::ReadyToSend && self.link.as_ref().is_some_and(wanted)
     }
 
+    fn local_address(&self) -> Option<IpAddr> {
+        match &self.unreliable {
+            Some(Unreliable { peer: Peer::One { way, .. }, .. }) => Some(way.addresses.source),
+            _ => self.link.as_ref().map(|link| link.local_address),
+        }
+    }
+
     /// Checks a change, and returns the state and the attributes that it leads to.
-    fn plan(&self, mask: QpMask, given: &QpAttributes) -> Result<(QpState, QpAttributes), Status> {
+    fn plan(
+        &self,
+        kind: QpKind,
+        mask: QpMask,
+        given: &QpAttributes,
+    ) -> Result<(QpState, QpAttributes), Status> {
         let to = match mask.contains(QpMask::STATE) {
             true => QpState::from_code(given.state).ok_or(Status::INVALID_PARAMETER)?,
             false => self.state,
         };
         let (required, optional) =
-            QpMask::for_transition(self.state, to).ok_or(Status::QP_TRANSITION_ILLEGAL)?;
+            QpMask::for_kind(kind, self.state, to).ok_or(Status::QP_TRANSITION_ILLEGAL)?;
         if !mask.contains(required) {
             return Err(Status::QP_ATTRIBUTE_MISSING);
         }
         if !(required | optional).contains(mask) {
             return Err(Status::QP_ATTRIBUTE_UNEXPECTED);
         }
+        let is_unexpected =
+            mask.contains(QpMask::EXPECTED_STATE) && given.expected_state != self.state as u8;
+        if is_unexpected || (to == QpState::SendDrained && self.attributes.is_draining != 0) {
+            return Err(Status::INVALID_DEVICE_STATE);
+        }
         let mut new = self.attributes;
+        new.is_draining =
+            u8::from((self.state, to) == (QpState::ReadyToSend, QpState::SendDrained));
         macro_rules! take {
             ($($bit:ident $field:ident $(<= $most:expr => $status:ident)?,)*) => {$(
                 if mask.contains(QpMask::$bit) {
@@ -157,6 +205,8 @@ impl<P: Platform> Inner<P> {
             ACCESS access <= Access::all().bits() => INVALID_PARAMETER,
             PKEY_INDEX pkey_index <= limits::PKEYS - 1 => INVALID_PARAMETER_2,
             PORT port,
+            QKEY qkey,
+            NOTIFY_WHEN_DRAINED notify_when_drained <= 1 => INVALID_PARAMETER,
             PATH peer_gid,
             PATH gid_index,
             MTU mtu,
@@ -186,18 +236,25 @@ impl<P: Platform> Inner<P> {
         if self.is_destroyed {
             return Err(Status::NOT_FOUND);
         }
+        let is_starting = to == QpState::ReadyToSend
+            && matches!(self.state, QpState::Reset | QpState::Init | QpState::ReadyToReceive);
+        let first = Psn::new(attributes.send_psn);
         if let Some(link) = new_link.as_mut().or(self.link.as_mut()) {
-            if to == QpState::ReadyToSend && self.state != to {
+            // A drained requester holds nothing but its next number, so it can be made anew.
+            if is_starting || (self.state, to) == (QpState::SendDrained, QpState::SendDrained) {
                 let QpAttributes { ack_timeout, retry_count, rnr_retry_count, .. } = attributes;
                 link.transport.start_sending(
-                    Psn::new(attributes.send_psn),
+                    link.transport.sequence_numbers().1.unwrap_or(first),
                     RetryPolicy { ack_timeout, retry_count, rnr_retry_count },
                     attributes.initiator_depth,
                     link.destination
                         .read_packets(link.transport.path.mtu, attributes.initiator_depth),
                 )?;
             }
-            link.transport.set_rnr_timer(attributes.rnr_timer);
+            link.transport.set_responding(attributes.responder_resources, attributes.rnr_timer);
+        }
+        if let Some(unreliable) = self.unreliable.as_mut().filter(|_| is_starting) {
+            unreliable.sender = Some(Sender::new(first)?);
         }
         if new_link.is_some() {
             self.link = new_link;
@@ -213,6 +270,11 @@ impl<P: Platform> Serve<P> for QpModify {
         let mask = QpMask::from_bits(self.mask).ok_or(Status::QP_ATTRIBUTE_UNEXPECTED)?;
         if self.attributes.reserved != [0; _] {
             return Err(Status::INVALID_PARAMETER);
+        }
+        let is_controlled =
+            mask.contains(QpMask::QKEY) && self.attributes.qkey & CONTROLLED_QKEY != 0;
+        if is_controlled && !provider.is_privileged {
+            return Err(Status::ACCESS_DENIED);
         }
         provider.objects.qp(self.qp)?.modify(irql, &provider.driver, mask, &self.attributes)?;
         Ok(Nothing {})

@@ -1,7 +1,6 @@
 //! A queue pair's rings, memory and completion queues, as the transport uses them.
 
 use alloc::vec::Vec;
-use core::ops::Range;
 use core::sync::atomic::Ordering::SeqCst;
 
 use winverbs_abi::ring::{
@@ -9,21 +8,31 @@ use winverbs_abi::ring::{
     WorkStatus,
 };
 use winverbs_abi::{
-    Access, Handle, OutOfBounds, QpAttributes, QpCreate, QpState, Span, Status, limits,
+    Access, Counter, Handle, QpAttributes, QpCreate, QpEvents, QpKind, QpState, Status, limits,
 };
 use winverbs_framework::{Platform, Shared, heap};
 use winverbs_roce::rc::{Received, SendWork, WorkQueues, WorkResult};
 use winverbs_roce::wire::Reth;
 
+use super::segments::{Source, Ticket, for_each_piece, place, send_segment, send_segments};
+use crate::counters::QpCounters;
 use crate::cq::Cq;
-use crate::region::Domain;
+use crate::keys::Domain;
 use crate::ring::{Receive, WorkRing};
 use crate::srq::Srq;
+use crate::window::Asker;
 
 /// Entries of each ring flushed in one hold of the lock.
 const FLUSH_BATCH: usize = 128;
 
 pub(super) struct Queues<P: Platform> {
+    pub(super) counters: QpCounters<P>,
+    pub(super) events: QpEvents,
+    /// Some of `events` have come since a waiter was last looked for.
+    pub(super) has_news: bool,
+    kind: QpKind,
+    /// No send may begin.
+    is_paused: bool,
     sends: WorkRing<P>,
     receives: Receives<P>,
     send_cq: Shared<Cq<P>>,
@@ -42,21 +51,6 @@ pub(super) struct Queues<P: Platform> {
     is_broken: bool,
 }
 
-pub(super) struct Ticket {
-    id: u64,
-    index: u32,
-    source: Source,
-}
-
-/// Lists and inline data stay in the ring, so that the driver's memory does not grow with a
-/// queue's depth. They are copied out and checked again at each use.
-#[derive(Clone, Copy)]
-enum Source {
-    Inline,
-    One(Segment),
-    List { count: u32 },
-}
-
 /// Where a queue pair's receives come from.
 pub(super) enum Receives<P: Platform> {
     Own(WorkRing<P>),
@@ -70,6 +64,7 @@ impl<P: Platform> Queues<P> {
         receives: Receives<P>,
         [send_cq, receive_cq]: [Shared<Cq<P>>; 2],
         domain: Domain<P>,
+        counters: QpCounters<P>,
     ) -> Result<Self, Status> {
         let mut receive_segments = Vec::new();
         let max_receive_segments = match &receives {
@@ -81,6 +76,11 @@ impl<P: Platform> Queues<P> {
             .map_err(heap::exhausted)?;
         sends.want_doorbell(true);
         Ok(Self {
+            counters,
+            events: QpEvents::empty(),
+            has_news: false,
+            kind: QpKind::from_code(create.kind).ok_or(Status::INVALID_PARAMETER)?,
+            is_paused: false,
             sends,
             receives,
             send_cq,
@@ -99,6 +99,15 @@ impl<P: Platform> Queues<P> {
 
     pub(super) fn name(&mut self, handle: Handle, number: u32) {
         (self.template.qp, self.template.qp_number) = (handle, number);
+        self.domain.qp = handle;
+    }
+
+    pub(super) fn pd(&self) -> Handle {
+        self.domain.pd
+    }
+
+    pub(super) fn shares_receives(&self) -> bool {
+        matches!(self.receives, Receives::Shared(_))
     }
 
     pub(super) fn is_broken(&self) -> bool {
@@ -107,6 +116,7 @@ impl<P: Platform> Queues<P> {
 
     pub(super) fn configure(&mut self, state: QpState, attributes: &QpAttributes) {
         self.peer_rights = Access::from_bits_truncate(attributes.access);
+        self.is_paused = state == QpState::SendDrained;
         self.template.peer_qp = attributes.peer_qp;
         self.template.pkey_index = attributes.pkey_index;
         self.sends.publish_state(state as u32);
@@ -131,15 +141,15 @@ impl<P: Platform> Queues<P> {
             Receives::Shared(_) => self.complete_receive(Err(WorkStatus::Flushed)),
         }
         self.sends.want_doorbell(true);
-        (self.receive, self.is_broken) = (None, false);
+        (self.receive, self.is_broken, self.events) = (None, false, QpEvents::empty());
     }
 
     /// Completes some posted work as flushed, and tells whether there may be more.
-    pub(super) fn flush(&mut self) -> bool {
+    pub(super) fn flush(&mut self, receives_too: bool) -> bool {
         for _ in 0..FLUSH_BATCH {
             let send = self.next_send().map(|work| self.complete_send(work, WorkStatus::Flushed));
-            let owns_receives = matches!(self.receives, Receives::Own(_));
-            if self.receive.is_some() || (owns_receives && self.begin_receive()) {
+            let may_begin = self.receive.is_some() || !self.shares_receives();
+            if receives_too && may_begin && self.begin_receive() {
                 self.complete_receive(Err(WorkStatus::Flushed));
             } else if send.is_none() {
                 return false;
@@ -151,6 +161,7 @@ impl<P: Platform> Queues<P> {
     #[inline]
     fn pop_send(&mut self) -> Option<SendWork<Ticket>> {
         let (max_segments, max_inline) = (self.max_send_segments, self.max_inline_bytes);
+        let kind = self.kind;
         let popped = self.sends.pop(|index, slot| {
             let entry: SendEntry = slot.read(0)?;
             let mut work = SendWork {
@@ -169,8 +180,11 @@ impl<P: Platform> Queues<P> {
             if (work.opcode as u8, work.flags.bits()) != (entry.opcode, entry.flags)
                 || entry.count > if is_inline { max_inline } else { max_segments }
                 || (is_inline && work.opcode.fetches())
+                || !work.opcode.suits(kind)
             {
                 work.fault = Some(WorkStatus::LocalOperation);
+            } else if work.opcode.is_local() {
+                // It has no memory of its own, whatever the entry says.
             } else if is_inline {
                 work.length = entry.count;
             } else if entry.count == 1 {
@@ -201,73 +215,14 @@ impl<P: Platform> Queues<P> {
     }
 }
 
-fn send_segment(slot: Span<'_>, position: u32) -> Result<Segment, OutOfBounds> {
-    slot.read(size_of::<SendEntry>() + position as usize * size_of::<Segment>())
-}
-
-#[inline]
-fn send_segments<P: Platform>(
-    ring: &WorkRing<P>,
-    ticket: &Ticket,
-) -> impl Iterator<Item = Result<Segment, WorkStatus>> {
-    let count = match ticket.source {
-        Source::Inline => 0,
-        Source::One(_) => 1,
-        Source::List { count } => count,
-    };
-    (0..count).map(|position| match ticket.source {
-        Source::One(segment) => Ok(segment),
-        _ => ring
-            .revisit(ticket.index, |slot| send_segment(slot, position))
-            .map_err(|_| WorkStatus::LocalOperation),
-    })
-}
-
-/// Lends the memory behind `length` bytes at `offset` of a segment list, piece by piece, each
-/// with its range within those bytes.
-#[inline]
-fn for_each_piece<P: Platform>(
-    domain: &mut Domain<P>,
-    mut segments: impl Iterator<Item = Result<Segment, WorkStatus>>,
-    (mut offset, length): (u32, usize),
-    rights: Access,
-    mut copy: impl FnMut(Span<'_>, Range<usize>) -> Option<Result<(), OutOfBounds>>,
-) -> WorkResult {
-    let mut done = 0;
-    while done < length {
-        let segment = segments.next().ok_or(WorkStatus::LocalLength)??;
-        if offset >= segment.length {
-            offset -= segment.length;
-            continue;
-        }
-        let piece = ((segment.length - offset) as usize).min(length - done);
-        let address = segment.address.checked_add(offset.into());
-        let address = address.ok_or(WorkStatus::LocalProtection)?;
-        domain.access(segment.key, address, piece, rights, |memory| {
-            copy(memory, done..done + piece).ok_or(OutOfBounds)?
-        })?;
-        (done, offset) = (done + piece, 0);
-    }
-    Ok(())
-}
-
-#[inline]
-fn place<P: Platform>(
-    domain: &mut Domain<P>,
-    segments: impl Iterator<Item = Result<Segment, WorkStatus>>,
-    offset: u32,
-    from: &[u8],
-) -> WorkResult {
-    for_each_piece(domain, segments, (offset, from.len()), Access::LOCAL_WRITE, |memory, range| {
-        Some(memory.place(0, from.get(range)?))
-    })
-}
-
 impl<P: Platform> WorkQueues for Queues<P> {
     type Ticket = Ticket;
 
     #[inline]
     fn next_send(&mut self) -> Option<SendWork<Ticket>> {
+        if self.is_paused {
+            return None;
+        }
         let mut work = match self.pop_send() {
             None if self.sends.want_doorbell(true) => self.pop_send(),
             popped => popped,
@@ -307,6 +262,8 @@ impl<P: Platform> WorkQueues for Queues<P> {
             SendOpcode::Read => CompletionKind::Read,
             SendOpcode::CompareSwap => CompletionKind::CompareSwap,
             SendOpcode::FetchAdd => CompletionKind::FetchAdd,
+            SendOpcode::BindWindow => CompletionKind::BindWindow,
+            SendOpcode::LocalInvalidate => CompletionKind::LocalInvalidate,
             _ => CompletionKind::Send,
         };
         let entry = CompletionEntry {
@@ -320,8 +277,18 @@ impl<P: Platform> WorkQueues for Queues<P> {
         self.is_broken |= self.send_cq.push(&entry, false).is_err();
     }
 
+    fn work_locally(&mut self, work: &SendWork<Ticket>) -> WorkResult {
+        match work.opcode {
+            SendOpcode::BindWindow => self.domain.bind(work),
+            _ => self.domain.invalidate(work.immediate, Asker::Owner),
+        }
+    }
+
     #[inline]
     fn begin_receive(&mut self) -> bool {
+        if self.receive.is_some() {
+            return true;
+        }
         let (segments, most) = (&mut self.receive_segments, self.max_receive_segments);
         let popped = match &mut self.receives {
             Receives::Own(ring) => ring.pop_receive(segments, most),
@@ -351,9 +318,13 @@ impl<P: Platform> WorkQueues for Queues<P> {
                 if received.by_write {
                     entry.kind = CompletionKind::ReceiveWrite as u32;
                 }
-                if let Some(immediate) = received.immediate {
-                    (entry.flags, entry.immediate) = (CompletionFlags::IMMEDIATE.bits(), immediate);
-                }
+                let mut flags = CompletionFlags::empty();
+                flags.set(CompletionFlags::IMMEDIATE, received.immediate.is_some());
+                flags.set(CompletionFlags::INVALIDATED, received.invalidated.is_some());
+                flags.set(CompletionFlags::ROUTING_HEADER, received.source_qp.is_some());
+                entry.flags = flags.bits();
+                entry.immediate = received.immediate.or(received.invalidated).unwrap_or(0);
+                entry.peer_qp = received.source_qp.unwrap_or(entry.peer_qp);
             }
             Err(status) => entry.status = *status as u32,
         }
@@ -391,5 +362,17 @@ impl<P: Platform> WorkQueues for Queues<P> {
             let (Ok(old) | Err(old)) = memory.double_word(0)?.fetch_update(SeqCst, SeqCst, update);
             Ok(old)
         })
+    }
+
+    fn invalidate_remote(&mut self, key: u32) -> WorkResult {
+        self.domain.invalidate(key, Asker::Peer)
+    }
+
+    fn count(&mut self, counter: Counter) {
+        self.counters.add(counter, 1);
+    }
+
+    fn report(&mut self, event: QpEvents) {
+        (self.events, self.has_news) = (self.events | event, true);
     }
 }

@@ -2,44 +2,65 @@
 
 use core::time::Duration;
 
-use winverbs_abi::{Counter, Nothing, QpDoorbell, QpState, Status};
+use winverbs_abi::{Counter, Nothing, QpDoorbell, QpEvents, QpKind, QpState, Status};
 use winverbs_framework::network::{Flow, Network};
 use winverbs_framework::{Instant, Passive, Platform, Shared};
-use winverbs_roce::rc::{Failed, Pause};
-use winverbs_roce::wire::{Batch, Packet, Transport};
+use winverbs_roce::rc::{Failed, Pause, WorkQueues};
+use winverbs_roce::wire::{Batch, Envelope, Packet, Transport};
 
+use super::unreliable::Unreliable;
 use super::{Inner, Qp, WindowTurn};
 use crate::destination::Destination;
 use crate::dispatch::Serve;
 use crate::{Driver, Provider};
 
 /// Batches in one call; the engine takes over after that.
-const BATCH_BUDGET: usize = 32;
+pub(super) const BATCH_BUDGET: usize = 32;
 const OUT_OF_MEMORY_PAUSE: Duration = Duration::from_millis(1);
+
+/// A packet whose ICRC is right.
+pub(crate) struct Arrived<'a> {
+    pub(crate) now: Instant,
+    pub(crate) flow: &'a Flow,
+    /// Those of the flow, unless the packet came in an envelope.
+    pub(crate) addresses: Envelope,
+    pub(crate) identification: u16,
+    pub(crate) bytes: usize,
+    pub(crate) packet: Packet<'a>,
+}
 
 impl<P: Platform> Qp<P> {
     /// Returns the connection that this packet establishes, if it does. The caller must
     /// [`serve`](Self::serve) the queue pair afterwards.
     #[inline]
-    pub(crate) fn handle_packet(
-        &self,
-        now: Instant,
-        flow: &Flow,
-        packet: &Packet<'_>,
-    ) -> Result<Option<u32>, Counter> {
+    pub(crate) fn handle_packet(&self, arrived: &Arrived<'_>) -> Result<Option<u32>, Counter> {
         let inner = &mut *self.inner.lock();
-        let is_ready = matches!(inner.state, QpState::ReadyToReceive | QpState::ReadyToSend);
+        inner.queues.counters.add_own(Counter::PacketsReceived, 1);
+        let state = inner.state;
+        match (state, self.kind) {
+            (QpState::Error, _) => Err(Counter::Misdirected),
+            (_, QpKind::Reliable) => self.take_reliable(inner, arrived),
+            _ => self.take_unreliable(inner, arrived),
+        }
+        .inspect_err(|reason| inner.queues.counters.add_own(*reason, 1))?;
+        if state == QpState::ReadyToReceive && self.kind != QpKind::Datagram {
+            inner.report_once(QpEvents::ESTABLISHED);
+        }
+        Ok(inner.awaiting_first_packet.take())
+    }
+
+    #[inline]
+    fn take_reliable(&self, inner: &mut Inner<P>, arrived: &Arrived<'_>) -> Result<(), Counter> {
+        let Arrived { now, flow, packet, .. } = arrived;
         let link = inner.link.as_mut().filter(|link| {
-            let ours = &link.destination.route.flow;
-            is_ready
-                && (flow.source, flow.destination) == (ours.destination, ours.source)
+            link.destination.is_source_of(flow)
                 && packet.headers.opcode.transport == Transport::Reliable
         });
         let link = link.ok_or(Counter::Misdirected)?;
         self.adapter.check_pkey(inner.attributes.pkey_index, packet.headers.pkey)?;
-        let result = link.transport.handle_packet(now, packet, &mut inner.queues);
+        let result = link.transport.handle_packet(*now, packet, &mut inner.queues);
         inner.fail_if(result.err());
-        Ok(inner.awaiting_first_packet.take())
+        Ok(())
     }
 
     pub(crate) fn handle_timer(&self, irql: &Passive, driver: &Driver<P>, now: Instant) {
@@ -66,9 +87,11 @@ impl<P: Platform> Qp<P> {
 
     /// Returns the destination if it has room for a queue pair that waits.
     fn transmit(&self, irql: &Passive, driver: &Driver<P>) -> Option<Shared<Destination<P>>> {
-        let buffers = &driver.batch_buffers;
-        let preferred = self.number as usize % buffers.len().max(1);
-        let mut buffer = buffers.iter().skip(preferred).chain(buffers).find_map(|b| b.try_take());
+        if self.kind != QpKind::Reliable {
+            self.transmit_unreliable(irql, driver);
+            return None;
+        }
+        let mut buffer = driver.take_batch_buffer(self.number);
         let mut inner = self.inner.lock();
         let mut resting_until = None;
         let rounds = if inner.is_transmitting { 0 } else { BATCH_BUDGET };
@@ -86,7 +109,8 @@ impl<P: Platform> Qp<P> {
                 resting_until = Some(inner.come_to_rest(now, self.number, pause));
                 break;
             }
-            inner.account(driver);
+            inner.account();
+            inner.queues.counters.add_own(Counter::PacketsSent, batch.packets() as u64);
             inner.is_transmitting = true;
             drop(inner);
             if let Some(destination) = destination {
@@ -96,15 +120,14 @@ impl<P: Platform> Qp<P> {
             inner.is_transmitting = false;
         }
         if rounds > 0 {
-            inner.account(driver);
+            inner.account();
             let wake_at = resting_until.unwrap_or_else(|| driver.host.now());
             driver.timers.set(&driver.host, &mut inner.timer, wake_at);
         }
         let destination = inner.link.as_ref().map(|link| &*link.destination);
         let with_room = destination.filter(|to| to.has_turn_to_give()).cloned();
-        drop((inner, buffer));
-        self.cqs.iter().for_each(|cq| cq.deliver());
-        self.srq.iter().for_each(|srq| srq.deliver());
+        drop(buffer);
+        self.deliver(inner);
         with_room
     }
 
@@ -175,7 +198,27 @@ impl<P: Platform> Inner<P> {
             pause = result.unwrap_or(Pause::BatchFull);
             self.fail_if(result.err());
         }
-        if self.state == QpState::Error && self.queues.flush() { Pause::BatchFull } else { pause }
+        if self.state == QpState::Error && self.flush() { Pause::BatchFull } else { pause }
+    }
+
+    /// Flushes some work in either error state, and tells whether there may be more.
+    pub(super) fn flush(&mut self) -> bool {
+        if let Some(Unreliable { sender: Some(sender), .. }) = &mut self.unreliable {
+            sender.flush(&mut self.queues);
+        }
+        let receives_too = self.state == QpState::Error;
+        let has_more = self.queues.flush(receives_too);
+        if receives_too && !has_more && self.queues.shares_receives() {
+            self.report_once(QpEvents::LAST_RECEIVE);
+        }
+        has_more
+    }
+
+    fn report_once(&mut self, event: QpEvents) {
+        if !self.reported.contains(event) {
+            self.reported |= event;
+            self.queues.report(event);
+        }
     }
 
     /// Nothing more can be sent now. Returns when to look again.
@@ -198,18 +241,22 @@ impl<P: Platform> Inner<P> {
     }
 
     #[inline]
-    fn account(&mut self, driver: &Driver<P>) {
+    fn account(&mut self) {
         if let Some(link) = &mut self.link {
             let (mtu, feedback) = (link.transport.path.mtu, link.transport.take_feedback());
             link.destination.adapt(feedback, mtu);
             link.destination.charge(&mut link.charged, link.transport.in_flight(), mtu);
-            driver.counters.add(Counter::Retransmissions, feedback.retransmitted.into());
+            self.queues.counters.add(Counter::Retransmissions, feedback.retransmitted.into());
         }
     }
 
     #[inline]
-    fn fail_if(&mut self, failed: Option<Failed>) {
-        if failed.is_some() || (self.queues.is_broken() && self.state != QpState::Error) {
+    pub(super) fn fail_if(&mut self, failed: Option<Failed>) {
+        let has_broken = self.queues.is_broken() && self.state != QpState::Error;
+        if has_broken {
+            self.queues.report(QpEvents::FATAL);
+        }
+        if failed.is_some() || has_broken {
             self.enter(QpState::Error);
             if let Some(link) = &mut self.link {
                 link.transport.halt(&mut self.queues);
@@ -222,6 +269,7 @@ impl<P: Platform> Inner<P> {
             link.destination.charge(&mut link.charged, 0, link.transport.path.mtu);
         }
         (self.attributes, self.awaiting_first_packet) = (<_>::default(), None);
+        (self.unreliable, self.reported) = (None, QpEvents::empty());
         self.queues.reset();
         self.enter(QpState::Reset);
     }
@@ -235,6 +283,7 @@ impl<P: Platform> Inner<P> {
         let link = self.link.as_mut()?;
         // An ACK in another thread's batch might leave after the disconnect request, or never.
         let ack = link.transport.final_ack(self.is_transmitting)?;
+        self.queues.counters.add_own(Counter::PacketsSent, 1);
         Some((Shared::clone(&link.destination), ack))
     }
 }

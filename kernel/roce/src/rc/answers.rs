@@ -13,7 +13,7 @@ pub(super) struct Answers {
     waiting: heapless::Deque<Answer, DEPTH>,
     /// What the latest atomics found. A requester can still be waiting only for these.
     results: heapless::Deque<(Psn, u64), DEPTH>,
-    resources: u8,
+    pub(super) resources: u8,
 }
 
 struct Answer {

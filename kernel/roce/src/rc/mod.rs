@@ -6,90 +6,15 @@ mod requester;
 mod responder;
 mod retry;
 
-use winverbs_abi::ring::{SendFlags, SendOpcode, WorkStatus};
-use winverbs_abi::{Access, Status};
+use winverbs_abi::Status;
 use winverbs_framework::Instant;
 
-use crate::wire::{Batch, Headers, Opcode, Packet, Reth};
-use crate::{Mtu, Psn};
+use crate::Psn;
+use crate::wire::{Batch, Headers, Packet};
+pub use crate::work::{Failed, Path, Pause, Received, SendWork, WorkQueues, WorkResult};
 use requester::Requester;
 use responder::Responder;
 pub use retry::RetryPolicy;
-
-/// What the transport needs from its queue pair. Every access checks its key again.
-pub trait WorkQueues {
-    /// What the queue pair wants back with each send.
-    type Ticket;
-
-    fn next_send(&mut self) -> Option<SendWork<Self::Ticket>>;
-
-    fn gather(&mut self, work: &Self::Ticket, offset: u32, into: &mut [u8]) -> WorkResult;
-
-    /// Places the response to a read or an atomic.
-    fn scatter(&mut self, work: &Self::Ticket, offset: u32, from: &[u8]) -> WorkResult;
-
-    fn complete_send(&mut self, work: SendWork<Self::Ticket>, status: WorkStatus);
-
-    /// Takes the next posted receive, if there is one, for the calls below.
-    fn begin_receive(&mut self) -> bool;
-
-    fn place_receive(&mut self, offset: u32, from: &[u8]) -> WorkResult;
-
-    fn complete_receive(&mut self, outcome: Result<Received, WorkStatus>);
-
-    /// Whether the queue pair lets its peer use this right at all.
-    fn allows(&self, right: Access) -> bool;
-
-    fn check_remote(&mut self, range: Reth, right: Access) -> WorkResult;
-
-    fn write_remote(&mut self, address: u64, key: u32, from: &[u8]) -> WorkResult;
-
-    fn read_remote(&mut self, address: u64, key: u32, into: &mut [u8]) -> WorkResult;
-
-    /// Changes a word in one step, and returns what it held.
-    fn update_remote(
-        &mut self,
-        address: u64,
-        key: u32,
-        update: impl Fn(u64) -> Option<u64>,
-    ) -> Result<u64, WorkStatus>;
-}
-
-pub type WorkResult = Result<(), WorkStatus>;
-
-pub struct SendWork<Ticket> {
-    pub ticket: Ticket,
-    pub opcode: SendOpcode,
-    pub flags: SendFlags,
-    pub length: u32,
-    pub remote_address: u64,
-    pub remote_key: u32,
-    pub immediate: u32,
-    pub compare: u64,
-    pub swap_or_add: u64,
-    /// Why the work cannot be done. It fails in its turn, after those before it have completed.
-    pub fault: Option<WorkStatus>,
-}
-
-pub struct Received {
-    pub length: u32,
-    pub immediate: Option<u32>,
-    pub solicited: bool,
-    /// The message was an RDMA write, so the receive's own buffer is untouched.
-    pub by_write: bool,
-}
-
-/// The queue pair must go to the error state. The work at fault has been completed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Failed;
-
-/// What every packet to the peer has in common.
-#[derive(Clone, Copy, Debug)]
-pub struct Path {
-    pub peer_qp: u32,
-    pub pkey: u16,
-    pub mtu: Mtu,
-}
 
 /// The share of the destination's window that one call may use.
 #[derive(Clone, Copy, Debug)]
@@ -97,15 +22,6 @@ pub struct Allowance {
     pub packets: u32,
     /// Ask for an ACK at least this often.
     pub ack_every: u32,
-}
-
-/// Why [`Transport::poll_transmit`] stopped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Pause {
-    /// Nothing more can leave until new work, a packet or a deadline comes.
-    Idle,
-    WindowClosed,
-    BatchFull,
 }
 
 /// What congestion control needs to know.
@@ -123,12 +39,6 @@ pub struct Transport<Ticket> {
     requester: Option<Requester<Ticket>>,
     /// Alternates, so that neither long reads nor long requests starve the other.
     requests_first: bool,
-}
-
-impl Path {
-    fn headers(&self, opcode: Opcode, psn: Psn) -> Headers {
-        Headers::new(opcode, self.pkey, self.peer_qp, psn)
-    }
 }
 
 impl<Ticket> Transport<Ticket> {
@@ -151,8 +61,13 @@ impl<Ticket> Transport<Ticket> {
         Ok(())
     }
 
-    pub fn set_rnr_timer(&mut self, code: u8) {
-        self.responder.rnr_timer = code;
+    pub fn set_responding(&mut self, responder_resources: u8, rnr_timer: u8) {
+        self.responder.configure(responder_resources, rnr_timer);
+    }
+
+    /// Whether some send has begun and not completed.
+    pub fn is_sending(&self) -> bool {
+        self.requester.as_ref().is_some_and(Requester::is_busy)
     }
 
     /// The sequence numbers that come next from the peer and from us.

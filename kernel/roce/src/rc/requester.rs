@@ -5,15 +5,17 @@
 use alloc::collections::VecDeque;
 
 use winverbs_abi::ring::{SendFlags, SendOpcode, WorkStatus};
-use winverbs_abi::{Status, limits};
+use winverbs_abi::{Counter, Status, limits};
 use winverbs_framework::{Instant, heap};
 
 use super::retry::{Expiry, Retry, RetryPolicy};
 use super::{Allowance, Failed, Feedback, Path, Pause, SendWork, WorkQueues};
-use crate::wire::{
-    Atomic, Batch, Headers, Nak, Opcode, Operation, Packet, Position, Reth, Syndrome, Trailer,
-};
+use crate::wire::{Batch, Nak, Operation, Packet, Syndrome, Transport};
 use crate::{Mtu, Psn};
+
+/// Local work takes no room in the window, so this bounds how much of it one call does, and how
+/// much waits to complete behind other work.
+const LOCAL_WORK_AT_ONCE: usize = 128;
 
 /// Invariant: `oldest <= next <= frontier`, and `next` lies in `active[cursor]` if that exists.
 pub(super) struct Requester<Ticket> {
@@ -42,6 +44,7 @@ pub(super) struct Requester<Ticket> {
     feedback: Feedback,
 }
 
+/// Local work that has been done has no packets.
 struct Active<Ticket> {
     work: SendWork<Ticket>,
     start: u64,
@@ -57,38 +60,6 @@ impl<Ticket> Active<Ticket> {
     fn bytes_at(&self, packet: u64, count: u32, mtu: Mtu) -> (u32, u32) {
         let offset = (packet - self.start) as u32 * mtu.bytes();
         (offset, (self.work.length - offset).min(count.saturating_mul(mtu.bytes())))
-    }
-
-    fn headers(&self, path: &Path, packet: u64, offset: u32, length: u32) -> Headers {
-        let work = &self.work;
-        let mut position = Position::new(packet == self.start, packet + 1 == self.end);
-        let (operation, trailer) = match work.opcode {
-            SendOpcode::Send => (Operation::Send, Trailer::None),
-            SendOpcode::SendImmediate => (Operation::Send, Trailer::Immediate),
-            SendOpcode::Write => (Operation::Write, Trailer::None),
-            SendOpcode::WriteImmediate => (Operation::Write, Trailer::Immediate),
-            SendOpcode::CompareSwap => (Operation::CompareSwap, Trailer::None),
-            SendOpcode::FetchAdd => (Operation::FetchAdd, Trailer::None),
-            _ => {
-                position = Position::Only;
-                (Operation::ReadRequest, Trailer::None)
-            }
-        };
-        let opcode = Opcode { trailer, ..Opcode::reliable(operation, position) };
-        let mut headers = path.headers(opcode, psn_of(packet));
-        let takes_receive = operation == Operation::Send || trailer == Trailer::Immediate;
-        headers.solicited =
-            takes_receive && position.is_last() && work.flags.contains(SendFlags::SOLICITED);
-        headers.reth = Reth {
-            address: work.remote_address.wrapping_add(offset.into()),
-            key: work.remote_key,
-            length: if self.fetches() { length } else { work.length },
-        };
-        let (Reth { address, key, .. }, SendWork { compare, swap_or_add, .. }) =
-            (headers.reth, work);
-        headers.atomic = Atomic { address, key, swap_or_add: *swap_or_add, compare: *compare };
-        headers.trailer = work.immediate;
-        headers
     }
 }
 
@@ -130,6 +101,10 @@ impl<Ticket> Requester<Ticket> {
         psn_of(self.frontier)
     }
 
+    pub(super) fn is_busy(&self) -> bool {
+        !self.active.is_empty()
+    }
+
     /// A probe does not count, so that connections to a dead peer cannot fill the window.
     pub(super) fn in_flight(&self) -> u32 {
         if self.is_probing { 0 } else { (self.next - self.oldest) as u32 }
@@ -152,6 +127,7 @@ impl<Ticket> Requester<Ticket> {
         queues: &mut impl WorkQueues<Ticket = Ticket>,
         batch: &mut Batch<'_>,
     ) -> Result<Pause, Failed> {
+        let mut local_work = 0;
         loop {
             if self.retry.is_waiting_for_receiver() || (self.is_probing && self.next > self.oldest)
             {
@@ -160,7 +136,12 @@ impl<Ticket> Requester<Ticket> {
             if self.cursor == self.active.len() {
                 self.take_work(path.mtu, queues);
             }
+            let is_crowded = self.active.len() > LOCAL_WORK_AT_ONCE;
             let Some(active) = self.active.get_mut(self.cursor) else { return Ok(Pause::Idle) };
+            if active.start == active.end {
+                self.cursor += 1;
+                continue;
+            }
             match active.work.fault {
                 Some(status) if self.cursor == 0 => return Err(self.fail(status, queues)),
                 Some(_) => return Ok(Pause::Idle),
@@ -173,6 +154,18 @@ impl<Ticket> Requester<Ticket> {
             {
                 return Ok(Pause::Idle);
             }
+            if active.work.opcode.is_local() {
+                local_work += 1;
+                if is_crowded || local_work > LOCAL_WORK_AT_ONCE {
+                    return Ok(if is_crowded { Pause::Idle } else { Pause::BatchFull });
+                }
+                match queues.work_locally(&active.work) {
+                    Ok(()) => active.end = active.start,
+                    Err(status) => active.work.fault = Some(status),
+                }
+                self.complete_through(self.oldest, queues);
+                continue;
+            }
             if allowance.packets == 0 && !self.is_probing {
                 return Ok(Pause::WindowClosed);
             }
@@ -182,7 +175,8 @@ impl<Ticket> Requester<Ticket> {
             let piece = self.read_packets - (self.next - active.start) as u32 % self.read_packets;
             let count = if fetches { piece.min((end - self.next) as u32) } else { 1 };
             let (offset, length) = active.bytes_at(self.next, count, path.mtu);
-            let mut headers = active.headers(path, self.next, offset, length);
+            let way = (Transport::Reliable, path);
+            let mut headers = active.work.headers(way, psn_of(self.next), (offset, length));
             headers.ack_request = headers.opcode.position.is_last()
                 || self.is_probing
                 || allowance.packets == 1
@@ -248,6 +242,11 @@ impl<Ticket> Requester<Ticket> {
         let number = ahead.ok().map(|ahead| self.oldest + ahead);
         let Some(number) = number.filter(|number| *number < self.frontier) else { return Ok(()) };
 
+        match headers.aeth.syndrome {
+            Syndrome::Ack => {}
+            Syndrome::NotReady { .. } => queues.count(Counter::RnrNaksReceived),
+            Syndrome::Nak(_) => queues.count(Counter::NaksReceived),
+        }
         let is_ack = headers.opcode.operation == Operation::Acknowledge;
         let acknowledges_itself = is_ack && headers.aeth.syndrome == Syndrome::Ack;
         if !self.acknowledge(now, number + u64::from(acknowledges_itself), queues) {
@@ -326,10 +325,7 @@ impl<Ticket> Requester<Ticket> {
         self.feedback.acknowledged += (to - self.oldest) as u32;
         (self.oldest, self.next) = (to, self.next.max(to));
         (self.is_probing, self.is_recovering) = (false, false);
-        while let Some(done) = self.active.pop_front_if(|active| active.end <= to) {
-            self.cursor = self.cursor.saturating_sub(1);
-            queues.complete_send(done.work, WorkStatus::Success);
-        }
+        self.complete_through(to, queues);
         while self.reads.front().is_some_and(|end| *end <= to) {
             self.reads.pop_front();
         }
@@ -337,6 +333,14 @@ impl<Ticket> Requester<Ticket> {
             self.retry.note_round_trip(now.since(sent));
         }
         self.retry.note_progress(now, to < self.frontier);
+    }
+
+    #[inline]
+    fn complete_through(&mut self, end: u64, queues: &mut impl WorkQueues<Ticket = Ticket>) {
+        while let Some(done) = self.active.pop_front_if(|active| active.end <= end) {
+            self.cursor = self.cursor.saturating_sub(1);
+            queues.complete_send(done.work, WorkStatus::Success);
+        }
     }
 
     fn handle_loss(&mut self, now: Instant) {
@@ -361,6 +365,9 @@ impl<Ticket> Requester<Ticket> {
         match self.retry.expire(now) {
             None => Ok(()),
             Some(Expiry::Probe) if !gone => {
+                if !was_refused {
+                    queues.count(Counter::Timeouts);
+                }
                 self.feedback.lost |= !was_refused && !self.is_probing;
                 self.is_probing = true;
                 self.go_back(self.frontier);

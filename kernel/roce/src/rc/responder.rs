@@ -1,19 +1,19 @@
 //! The half that carries out the peer's requests.
 
-use winverbs_abi::ring::WorkStatus;
-use winverbs_abi::{Access, limits};
+use winverbs_abi::{Access, Counter, QpEvents};
 use winverbs_framework::Instant;
 
 use super::acknowledger::Acknowledger;
 use super::answers::Answers;
-use super::{Failed, Path, Pause, Received, WorkQueues};
+use super::{Failed, Path, Pause, WorkQueues};
+use crate::placement::{Message, Refusal, check};
 use crate::wire::{
-    Aeth, Atomic, Batch, Headers, Nak, Opcode, Operation, Packet, Position, Reth, Syndrome, Trailer,
+    Aeth, Atomic, Batch, Headers, Nak, Opcode, Operation, Packet, Position, Syndrome,
 };
 use crate::{Mtu, Psn};
 
 pub(super) struct Responder {
-    pub(super) rnr_timer: u8,
+    rnr_timer: u8,
     expected: Psn,
     completed_messages: u32,
     message: Message,
@@ -24,14 +24,6 @@ pub(super) struct Responder {
     ack_is_overdue: bool,
 }
 
-/// The message that has begun and not ended.
-#[derive(Clone, Copy)]
-enum Message {
-    None,
-    Send { placed: u32 },
-    Write { range: Reth, placed: u32 },
-}
-
 /// Why packets beyond the expected one are being dropped.
 #[derive(Clone, Copy)]
 enum Gap {
@@ -39,15 +31,6 @@ enum Gap {
     Reported { newest: Psn },
     NotReady,
 }
-
-/// Why the expected packet was not carried out.
-enum Refusal {
-    NotReady,
-    Fatal(Nak),
-}
-
-const INVALID: Refusal = Refusal::Fatal(Nak::InvalidRequest);
-const DENIED: Refusal = Refusal::Fatal(Nak::RemoteAccess);
 
 impl Responder {
     pub(super) fn new(expected: Psn, resources: u8, rnr_timer: u8) -> Self {
@@ -63,6 +46,10 @@ impl Responder {
         }
     }
 
+    pub(super) fn configure(&mut self, resources: u8, rnr_timer: u8) {
+        (self.answers.resources, self.rnr_timer) = (resources, rnr_timer);
+    }
+
     pub(super) fn expected(&self) -> Psn {
         self.expected
     }
@@ -76,35 +63,53 @@ impl Responder {
         queues: &mut impl WorkQueues,
     ) -> Result<(), Failed> {
         match packet.headers.psn.ahead_of(self.expected) {
-            1.. => self.report_gap(packet.headers.psn),
+            1.. => self.report_gap(packet.headers.psn, queues),
             ..0 => self.handle_duplicate(&packet.headers, mtu, queues),
             0 => match self.execute(now, packet, mtu, queues) {
                 Ok(()) => self.gap = Gap::None,
-                Err(Refusal::NotReady) => {
-                    self.gap = Gap::NotReady;
-                    self.acknowledger.owe_at_once(Syndrome::NotReady { timer: self.rnr_timer });
-                }
-                Err(Refusal::Fatal(nak)) => {
-                    self.acknowledger.owe_at_once(Syndrome::Nak(nak));
-                    return Err(Failed);
-                }
+                Err(refusal) => return self.refuse(refusal, queues),
             },
         }
         Ok(())
     }
 
+    fn refuse(&mut self, refusal: Refusal, queues: &mut impl WorkQueues) -> Result<(), Failed> {
+        let (nak, event) = match refusal {
+            Refusal::NotReady => {
+                self.gap = Gap::NotReady;
+                self.acknowledger.owe_at_once(Syndrome::NotReady { timer: self.rnr_timer });
+                queues.count(Counter::RnrNaksSent);
+                return Ok(());
+            }
+            Refusal::Invalid => (Nak::InvalidRequest, QpEvents::REQUEST_ERROR),
+            Refusal::Denied => (Nak::RemoteAccess, QpEvents::ACCESS_ERROR),
+            Refusal::Unacceptable => (Nak::InvalidRequest, QpEvents::empty()),
+            Refusal::FaultyReceive => (Nak::RemoteOperation, QpEvents::empty()),
+        };
+        self.nak(nak, queues);
+        queues.report(event);
+        Err(Failed)
+    }
+
+    fn nak(&mut self, nak: Nak, queues: &mut impl WorkQueues) {
+        self.acknowledger.owe_at_once(Syndrome::Nak(nak));
+        queues.count(Counter::NaksSent);
+    }
+
     /// One NAK for each pass of the requester: if the numbers fall back and the gap is still
     /// there, the retransmission was lost too, and waiting for a timeout would be slow.
-    fn report_gap(&mut self, psn: Psn) {
+    fn report_gap(&mut self, psn: Psn, queues: &mut impl WorkQueues) {
+        queues.count(Counter::OutOfSequence);
         match self.gap {
             Gap::NotReady => return,
             Gap::Reported { newest } if psn.ahead_of(newest) >= 0 => {}
-            _ => self.acknowledger.owe_at_once(Syndrome::Nak(Nak::Sequence)),
+            _ => self.nak(Nak::Sequence, queues),
         }
         self.gap = Gap::Reported { newest: psn };
     }
 
-    fn handle_duplicate(&mut self, headers: &Headers, mtu: Mtu, queues: &impl WorkQueues) {
+    fn handle_duplicate(&mut self, headers: &Headers, mtu: Mtu, queues: &mut impl WorkQueues) {
+        queues.count(Counter::Duplicates);
         let (psn, range) = (headers.psn, headers.reth);
         match headers.opcode.operation {
             Operation::ReadRequest => {
@@ -127,37 +132,10 @@ impl Responder {
         queues: &mut impl WorkQueues,
     ) -> Result<(), Refusal> {
         let Headers { opcode, ack_request, .. } = packet.headers;
-        let length = packet.payload.len() as u32;
-        let has_right_length = match opcode.position {
-            Position::First | Position::Middle => length == mtu.bytes(),
-            Position::Last => (1..=mtu.bytes()).contains(&length),
-            Position::Only => length <= mtu.bytes(),
-        };
-        if !has_right_length || opcode.trailer == Trailer::Invalidate {
-            return Err(INVALID);
+        if !matches!(opcode.operation, Operation::Send | Operation::Write) {
+            return self.answer(&packet.headers, mtu, queues);
         }
-        self.message = match (self.message, opcode.operation, opcode.position.is_first()) {
-            (Message::None, Operation::Send, true) if !queues.begin_receive() => {
-                return Err(Refusal::NotReady);
-            }
-            (Message::None, Operation::Send, true) => receive(packet, 0, queues)?,
-            (Message::Send { placed }, Operation::Send, false) => receive(packet, placed, queues)?,
-            (Message::None, Operation::Write, true) => {
-                check(packet.headers.reth, Access::REMOTE_WRITE, queues)?;
-                write(packet, packet.headers.reth, 0, queues)?
-            }
-            (Message::Write { range, placed }, Operation::Write, false) => {
-                write(packet, range, placed, queues)?
-            }
-            (
-                Message::None,
-                Operation::ReadRequest | Operation::CompareSwap | Operation::FetchAdd,
-                _,
-            ) => {
-                return self.answer(&packet.headers, mtu, queues);
-            }
-            _ => return Err(INVALID),
-        };
+        self.message = self.message.take(packet, mtu, queues)?;
         let ends_message = opcode.position.is_last();
         self.expected = self.expected.after(1);
         self.completed_messages = self.completed_messages.wrapping_add(ends_message.into());
@@ -172,8 +150,8 @@ impl Responder {
         mtu: Mtu,
         queues: &mut impl WorkQueues,
     ) -> Result<(), Refusal> {
-        if !self.answers.has_room() {
-            return Err(INVALID);
+        if !matches!(self.message, Message::None) || !self.answers.has_room() {
+            return Err(Refusal::Invalid);
         }
         let packets = if headers.opcode.operation == Operation::ReadRequest {
             check(headers.reth, Access::REMOTE_READ, queues)?;
@@ -199,7 +177,8 @@ impl Responder {
     ) -> Result<Pause, Failed> {
         self.answers.poll_transmit(path, self.completed_messages, queues, batch).map_err(|psn| {
             self.expected = psn;
-            self.acknowledger.owe_at_once(Syndrome::Nak(Nak::RemoteAccess));
+            self.nak(Nak::RemoteAccess, queues);
+            queues.report(QpEvents::ACCESS_ERROR);
             Failed
         })
     }
@@ -253,77 +232,11 @@ impl Responder {
 fn execute_atomic(headers: &Headers, queues: &mut impl WorkQueues) -> Result<u64, Refusal> {
     let Atomic { address, key, swap_or_add, compare } = headers.atomic;
     if !queues.allows(Access::REMOTE_ATOMIC) || !address.is_multiple_of(8) {
-        return Err(INVALID);
+        return Err(Refusal::Invalid);
     }
     let update = |old: u64| match headers.opcode.operation {
         Operation::FetchAdd => Some(old.wrapping_add(swap_or_add)),
         _ => (old == compare).then_some(swap_or_add),
     };
-    queues.update_remote(address, key, update).map_err(|_| DENIED)
-}
-
-/// An empty range needs the queue pair's right, but no key.
-fn check(range: Reth, right: Access, queues: &mut impl WorkQueues) -> Result<(), Refusal> {
-    if !queues.allows(right) || range.length > limits::MESSAGE_BYTES {
-        return Err(INVALID);
-    }
-    if range.length == 0 { Ok(()) } else { queues.check_remote(range, right).map_err(|_| DENIED) }
-}
-
-#[inline]
-fn receive(
-    packet: &Packet<'_>,
-    offset: u32,
-    queues: &mut impl WorkQueues,
-) -> Result<Message, Refusal> {
-    let placed = offset.saturating_add(packet.payload.len() as u32);
-    let result = match placed {
-        ..=limits::MESSAGE_BYTES => queues.place_receive(offset, packet.payload),
-        _ => Err(WorkStatus::LocalLength),
-    };
-    if let Err(status) = result {
-        queues.complete_receive(Err(status));
-        let too_long = status == WorkStatus::LocalLength;
-        return Err(if too_long { INVALID } else { Refusal::Fatal(Nak::RemoteOperation) });
-    }
-    if !packet.headers.opcode.position.is_last() {
-        return Ok(Message::Send { placed });
-    }
-    queues.complete_receive(Ok(received(&packet.headers, placed)));
-    Ok(Message::None)
-}
-
-#[inline]
-fn write(
-    packet: &Packet<'_>,
-    range: Reth,
-    offset: u32,
-    queues: &mut impl WorkQueues,
-) -> Result<Message, Refusal> {
-    let opcode = packet.headers.opcode;
-    let placed = offset.saturating_add(packet.payload.len() as u32);
-    if placed > range.length || (placed == range.length) != opcode.position.is_last() {
-        return Err(INVALID);
-    }
-    let takes_receive = opcode.trailer == Trailer::Immediate;
-    if takes_receive && !queues.begin_receive() {
-        return Err(Refusal::NotReady);
-    }
-    if !packet.payload.is_empty() {
-        let address = range.address.wrapping_add(offset.into());
-        queues.write_remote(address, range.key, packet.payload).map_err(|_| DENIED)?;
-    }
-    if takes_receive {
-        queues.complete_receive(Ok(received(&packet.headers, placed)));
-    }
-    Ok(if opcode.position.is_last() { Message::None } else { Message::Write { range, placed } })
-}
-
-fn received(headers: &Headers, length: u32) -> Received {
-    Received {
-        length,
-        immediate: (headers.opcode.trailer == Trailer::Immediate).then_some(headers.trailer),
-        solicited: headers.solicited,
-        by_write: headers.opcode.operation == Operation::Write,
-    }
+    queues.update_remote(address, key, update).map_err(|_| Refusal::Denied)
 }

@@ -3,11 +3,15 @@
 mod batch;
 mod headers;
 pub mod icrc;
+mod local;
 mod opcode;
+mod routing;
 
 pub use batch::Batch;
 pub use headers::{Aeth, Atomic, Deth, Headers, Nak, Packet, Reth, Syndrome};
+pub use local::{Envelope, Tally};
 pub use opcode::{Opcode, Operation, Position, Trailer, Transport};
+pub use routing::routing_header;
 
 /// Why bytes are not a packet or a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

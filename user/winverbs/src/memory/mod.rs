@@ -44,9 +44,14 @@ impl<'a> Memory<'a> {
 
     /// The buffers in it.
     pub fn into_buffers(self) -> Vec<Buffer> {
+        self.into_held().into_buffers()
+    }
+
+    #[inline]
+    pub(crate) fn into_held(self) -> Held {
         match self.0 {
-            Source::Held(held) => held.into_buffers(),
-            Source::Inline(_) | Source::Raw(_) => Vec::new(),
+            Source::Held(held) => held,
+            Source::Inline(_) | Source::Raw(_) => Held::Nothing,
         }
     }
 }

@@ -121,7 +121,7 @@ impl Drop for Pages {
 
 /// A memory region in the driver.
 pub(crate) struct Registered {
-    _object: Object,
+    pub(crate) object: Object,
     pub(crate) pages: Pages,
     pub(crate) pd: ProtectionDomain,
     pub(crate) address: u64,
@@ -152,7 +152,7 @@ impl Registered {
         };
         let region = session.call(REGISTER, register)?;
         Ok(Self {
-            _object: session.own(region.handle),
+            object: session.own(region.handle),
             pages,
             pd: pd.clone(),
             address,

@@ -132,6 +132,13 @@ impl Region {
     }
 }
 
+impl Slice {
+    /// Its address, its region's local key, and its length.
+    pub(crate) fn place(&self) -> (u64, u32, usize) {
+        (self.region.address + self.offset as u64, self.region.local_key, self.length)
+    }
+}
+
 impl fmt::Debug for Region {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "Region({} bytes at {:#x})", self.len(), self.0.address)

@@ -2,16 +2,18 @@
 
 use std::net::IpAddr;
 
-use winverbs_abi::{self as abi, Access, QpMask, QpState};
+use winverbs_abi::{self as abi, Access, QpKind, QpMask, QpState};
 
 /// A transition of a queue pair, for programs that connect without the connection manager.
 ///
-/// | To | Needs |
-/// |---|---|
-/// | `Init` | `port`, `pkey_index`, `access` |
-/// | `ReadyToReceive` | `path`, `mtu`, `peer_qp`, `receive_psn`, `responder_resources`, `rnr_timer` |
-/// | `ReadyToSend` | `send_psn`, `initiator_depth`, `ack_timeout`, `retry_count`, `rnr_retry_count` |
-/// | `Error`, `Reset` | nothing |
+/// | To | Datagrams need | A connection needs | A reliable one also needs |
+/// |---|---|---|---|
+/// | `Init` | `port`, `pkey_index`, `qkey` | `port`, `pkey_index`, `access` | |
+/// | `ReadyToReceive` | | `path`, `mtu`, `peer_qp`, `receive_psn` | `responder_resources`, `rnr_timer` |
+/// | `ReadyToSend` | `send_psn` | `send_psn` | `initiator_depth`, `ack_timeout`, `retry_count`, `rnr_retry_count` |
+///
+/// `SendDrained`, `Error` and `Reset` need nothing, nor does a return to `ReadyToSend`. Once it has
+/// drained, a queue pair takes new values for all but its path, peer and sequence numbers.
 ///
 /// ```
 /// # use winverbs::*;
@@ -23,7 +25,7 @@ use winverbs_abi::{self as abi, Access, QpMask, QpState};
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct QpChange {
-    pub(super) state: QpState,
+    pub(super) state: Option<QpState>,
     pub(super) mask: QpMask,
     pub(super) attributes: abi::QpAttributes,
 }
@@ -42,7 +44,34 @@ impl QpChange {
     /// A transition to `state`, with no attributes yet.
     pub fn to(state: QpState) -> Self {
         let attributes = abi::QpAttributes { state: state as u8, ..<_>::default() };
-        Self { state, mask: QpMask::STATE, attributes }
+        Self { state: Some(state), mask: QpMask::STATE, attributes }
+    }
+
+    /// A change that leaves the state as it is.
+    pub fn same_state() -> Self {
+        Self { state: None, mask: QpMask::empty(), attributes: abi::QpAttributes::default() }
+    }
+
+    /// The values that it gives, with zeros for the others.
+    pub fn attributes(&self) -> QpAttributes {
+        QpAttributes::new(&self.attributes)
+    }
+
+    /// Which attributes it gives, with the bits of `ibv_qp_attr_mask`.
+    pub fn mask(&self) -> u32 {
+        self.mask.bits()
+    }
+
+    /// Has a transition to `ReadyToSend` fail unless it starts from `state`.
+    pub fn expect_state(mut self, state: QpState) -> Self {
+        self.attributes.expected_state = state as u8;
+        self.with(QpMask::EXPECTED_STATE)
+    }
+
+    /// Has a transition to `SendDrained` raise [an event](crate::QpEvents::SEND_DRAINED).
+    pub fn notify_when_drained(mut self, notify: bool) -> Self {
+        self.attributes.notify_when_drained = notify.into();
+        self.with(QpMask::NOTIFY_WHEN_DRAINED)
     }
 
     /// The transition from the state before, with the attributes that it needs.
@@ -56,7 +85,7 @@ impl QpChange {
         let (required, optional) = QpMask::for_transition(from, state)?;
         let mask = required | optional & (QpMask::STATE | QpMask::ACCESS);
         Some(Self {
-            state,
+            state: Some(state),
             mask,
             attributes: abi::QpAttributes { state: state as u8, ..attributes },
         })
@@ -79,6 +108,8 @@ impl QpChange {
         port: u8 => PORT;
         /// The entry of the partition table.
         pkey_index: u16 => PKEY_INDEX;
+        /// What a datagram must carry to be received. One with the top bit set needs privilege.
+        qkey: u32 => QKEY;
         /// The payload of a full packet: 256, 512, 1024, 2048 or 4096 bytes, the same at both ends.
         mtu: u16 => MTU;
         /// The peer's queue pair number.
@@ -107,9 +138,9 @@ impl QpChange {
         Self { mask: self.mask | bit, ..self }
     }
 
-    /// Names the attributes that are missing or unexpected in a transition from `from`.
-    pub(super) fn mistakes(&self, from: QpState) -> Option<String> {
-        let (required, optional) = QpMask::for_transition(from, self.state)?;
+    /// Names the attributes that are missing or unexpected in a transition.
+    pub(super) fn mistakes(&self, kind: QpKind, from: QpState, to: QpState) -> Option<String> {
+        let (required, optional) = QpMask::for_kind(kind, from, to)?;
         let wrong = match required - self.mask {
             missing if !missing.is_empty() => missing,
             _ => self.mask - required - optional,
@@ -142,6 +173,9 @@ pub struct QpAttributes {
     pub ack_timeout: u8,
     pub retry_count: u8,
     pub rnr_retry_count: u8,
+    pub qkey: u32,
+    /// Sends that began before `SendDrained` are still in progress.
+    pub is_draining: bool,
 }
 
 impl QpAttributes {
@@ -163,6 +197,8 @@ impl QpAttributes {
             ack_timeout: raw.ack_timeout,
             retry_count: raw.retry_count,
             rnr_retry_count: raw.rnr_retry_count,
+            qkey: raw.qkey,
+            is_draining: raw.is_draining != 0,
         }
     }
 }

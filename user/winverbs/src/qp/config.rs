@@ -1,9 +1,10 @@
-use crate::{CompletionQueue, SharedReceiveQueue};
+use crate::{CompletionQueue, QpKind, SharedReceiveQueue};
 
 /// How to make a [`QueuePair`](crate::QueuePair). Depths are rounded up to a power of two.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct QpConfig<'a> {
+    pub(super) kind: QpKind,
     pub(super) send_cq: &'a CompletionQueue,
     pub(super) receive_cq: &'a CompletionQueue,
     pub(super) srq: Option<&'a SharedReceiveQueue>,
@@ -19,6 +20,7 @@ impl<'a> QpConfig<'a> {
     /// A reliable connection whose sends and receives both complete on `cq`.
     pub fn new(cq: &'a CompletionQueue) -> Self {
         Self {
+            kind: QpKind::Reliable,
             send_cq: cq,
             receive_cq: cq,
             srq: None,
@@ -29,6 +31,11 @@ impl<'a> QpConfig<'a> {
             max_inline: 80,
             context: 0,
         }
+    }
+
+    /// Another transport.
+    pub fn kind(self, kind: QpKind) -> Self {
+        Self { kind, ..self }
     }
 
     /// Has receives complete on another queue.

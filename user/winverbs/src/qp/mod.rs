@@ -2,34 +2,38 @@
 
 mod change;
 mod config;
+mod multicast;
 mod post;
 mod slots;
 
 use std::fmt;
 use std::sync::atomic::Ordering::Acquire;
+use std::time::Duration;
 
 use winverbs_abi::ring::Shape;
-use winverbs_abi::{Handle, QpCreate, QpKind, QpModify, QpQuery, QpState};
+use winverbs_abi::{Handle, QpCreate, QpEvents, QpKind, QpModify, QpNotify, QpQuery, QpState};
 
 use crate::cq::Lender;
 use crate::memory::Pages;
 use crate::session::Object;
 use crate::{
-    CompletionQueue, Error, ErrorKind, PostError, ProtectionDomain, ReceiveWork, Result, SendWork,
-    SharedReceiveQueue,
+    CompletionQueue, Error, ErrorKind, Pending, PostError, ProtectionDomain, ReceiveWork, Result,
+    SendWork, SharedReceiveQueue,
 };
 pub use change::{QpAttributes, QpChange};
 pub use config::QpConfig;
+pub use multicast::Membership;
 use post::WorkQueue;
 pub(crate) use slots::Slots;
 
-/// One end of a reliable connection: a send queue and a receive queue.
+/// A send queue and a receive queue: one end of a connection, or a port for datagrams.
 ///
 /// Work completes in the order in which it was posted to its queue. Dropping the queue pair ends
 /// its work at once, drops that work's memory, and withdraws its unpolled completions.
 pub struct QueuePair {
     object: Object,
     number: u32,
+    kind: QpKind,
     max_inline: usize,
     sends: WorkQueue,
     receives: Receives,
@@ -82,7 +86,7 @@ impl QueuePair {
             send_ring: pages.ring_place(sends.offset, sends.shape),
             max_inline_bytes: config.max_inline as u32,
             max_send_segments: send_segments,
-            kind: QpKind::Reliable as u8,
+            kind: config.kind as u8,
             ..QpCreate::default()
         };
         let lender = match &receives {
@@ -102,6 +106,7 @@ impl QueuePair {
         Ok(Self {
             object: session.own(created.handle),
             number: created.number,
+            kind: config.kind,
             max_inline: config.max_inline,
             sends,
             receives,
@@ -117,6 +122,11 @@ impl QueuePair {
         self.number
     }
 
+    /// Its transport.
+    pub fn kind(&self) -> QpKind {
+        self.kind
+    }
+
     /// Its domain.
     pub fn pd(&self) -> &ProtectionDomain {
         &self.pd
@@ -125,6 +135,11 @@ impl QueuePair {
     /// The granted depth of the send queue.
     pub fn send_depth(&self) -> usize {
         self.sends.shape.entries as usize
+    }
+
+    /// How much more work the send queue takes now.
+    pub fn send_room(&self) -> usize {
+        self.sends.slots.room_after(*self.sends.posted.lock())
     }
 
     /// The granted depth of its own receive queue; 0 if it shares one.
@@ -144,19 +159,35 @@ impl QueuePair {
         Ok(QpAttributes::new(&self.object.session.call("query the queue pair", query)?))
     }
 
+    /// Waits for the events since those last returned. Each is returned once.
+    pub fn next_events(&self, timeout: Duration) -> Result<QpEvents> {
+        self.start_next_events()?.wait(timeout)
+    }
+
+    /// The overlapped form of [`next_events`](Self::next_events).
+    pub fn start_next_events(&self) -> Result<Pending<QpEvents>> {
+        let Object { session, handle } = &self.object;
+        Pending::start(session, "wait for a queue pair's event", QpNotify { qp: *handle }, |done| {
+            Ok(QpEvents::from_bits_retain(done?.events))
+        })
+    }
+
     /// Changes its state and attributes; a failure changes nothing. A reset drops all posted work
     /// and withdraws its completions.
     pub fn modify(&self, change: &QpChange) -> Result<()> {
-        let is_reset = change.state == QpState::Reset;
+        let is_reset = change.state == Some(QpState::Reset);
         let no_posting = [Some(&self.sends), self.receives.own()]
             .map(|queue| queue.filter(|_| is_reset).map(|queue| queue.posted.lock()));
         let (qp, mask, attributes) = (self.object.handle, change.mask.bits(), change.attributes);
         let modify = QpModify { qp, mask, attributes, ..QpModify::default() };
         if let Err(error) = self.object.session.call("modify the queue pair", modify) {
             let from = self.state();
-            let error =
-                error.doing(format!("move the queue pair from {from:?} to {:?}", change.state));
-            return Err(change.mistakes(from).into_iter().fold(error, Error::explained));
+            let to = change.state.unwrap_or(from);
+            let error = error.doing(format!("move the queue pair from {from:?} to {to:?}"));
+            return Err(change
+                .mistakes(self.kind, from, to)
+                .into_iter()
+                .fold(error, Error::explained));
         }
         if is_reset {
             self.withdraw(qp, no_posting.each_ref().map(|posted| posted.as_deref().copied()));
@@ -164,7 +195,7 @@ impl QueuePair {
         Ok(())
     }
 
-    /// Posts to the send queue. The queue pair must be connected, or in the error state.
+    /// Posts to the send queue. The queue pair must have reached "ready to send", or have failed.
     pub fn post_send<'a>(&self, work: SendWork<'a>) -> Result<(), PostError<SendWork<'a>>> {
         self.post_sends([work])
     }

@@ -10,7 +10,6 @@ use winverbs_abi::{QpDoorbell, QpState};
 
 use super::{QueuePair, Slots};
 use crate::entries::{Bounds, Work, sized};
-use crate::memory::Source;
 use crate::{Error, ErrorKind, PostError, Result};
 
 /// The library's end of a send or receive ring.
@@ -66,19 +65,21 @@ impl QueuePair {
         let written = if !W::STATES.contains(&state) {
             let cause = format!("the queue pair is in the state {state:?}");
             Err(Error::new(ErrorKind::InvalidState, W::ACTION, cause))
-        } else if !queue.slots.has_room_for(*posted) {
+        } else if queue.slots.room_after(*posted) == 0 {
             Err(W::queue_is_full())
         } else {
             let (pd, max_segments, max_inline) = (&self.pd, queue.max_segments, self.max_inline);
-            work.write(&Bounds { pd, max_segments, max_inline }, sized(ring.entry(*posted)))
+            work.write(
+                &Bounds { pd, kind: self.kind, max_segments, max_inline },
+                sized(ring.entry(*posted)),
+            )
         };
         if let Err(error) = written {
             return Err(PostError { error, work });
         }
-        if let Source::Held(memory) = work.into_memory().0 {
-            // SAFETY: we hold the posting lock, and have found room for the next index.
-            unsafe { queue.slots.fill(*posted, memory) };
-        }
+        let (memory, address) = work.into_parts();
+        // SAFETY: we hold the posting lock, and have found room for the next index.
+        unsafe { queue.slots.fill(*posted, (memory.into_held(), address)) };
         *posted = posted.wrapping_add(1);
         ring.producer.store(*posted, Release);
         Ok(())

@@ -4,13 +4,16 @@ use std::cell::UnsafeCell;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use crate::AddressHandle;
 use crate::memory::Held;
+
+type Slot = (Held, Option<AddressHandle>);
 
 /// Invariant: the slots from `retired` up to the queue's count of posted work belong to whoever
 /// holds the completion queue's lock, and all others to whoever holds the posting lock.
 pub(crate) struct Slots {
     /// A power of two of them.
-    held: Box<[UnsafeCell<Held>]>,
+    held: Box<[UnsafeCell<Slot>]>,
     retired: AtomicU32,
 }
 
@@ -25,18 +28,18 @@ impl Slots {
         }
     }
 
-    /// Whether work number `index` has a slot.
+    /// The free slots, given the count of posted work.
     #[inline]
-    pub(super) fn has_room_for(&self, index: u32) -> bool {
-        (index.wrapping_sub(self.retired.load(Acquire)) as usize) < self.held.len()
+    pub(super) fn room_after(&self, posted: u32) -> usize {
+        self.held.len().saturating_sub(posted.wrapping_sub(self.retired.load(Acquire)) as usize)
     }
 
     /// # Safety
     /// The caller must hold the posting lock. `index` must be the next to post, and have room.
     #[inline]
-    pub(super) unsafe fn fill(&self, index: u32, memory: Held) {
+    pub(super) unsafe fn fill(&self, index: u32, kept: Slot) {
         // SAFETY: by the invariant the slot is the caller's.
-        unsafe { *self.slot(index) = memory };
+        unsafe { *self.slot(index) = kept };
     }
 
     /// Frees the slots up to and including `index`, and returns the memory of that one. `None`
@@ -53,13 +56,13 @@ impl Slots {
         let mut memory = Held::Nothing;
         for step in 0..=earlier {
             // SAFETY: by the invariant the slot is the caller's.
-            memory = std::mem::take(unsafe { &mut *self.slot(oldest.wrapping_add(step)) });
+            (memory, _) = std::mem::take(unsafe { &mut *self.slot(oldest.wrapping_add(step)) });
         }
         self.retired.store(index.wrapping_add(1), Release);
         Some(memory)
     }
 
-    fn slot(&self, index: u32) -> *mut Held {
+    fn slot(&self, index: u32) -> *mut Slot {
         self.held[index as usize & (self.held.len() - 1)].get()
     }
 }

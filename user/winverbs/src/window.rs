@@ -1,0 +1,91 @@
+//! Memory windows.
+
+use std::fmt;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+use winverbs_abi::{Access, MwCreate, MwQuery, WindowKind};
+
+use crate::raw::{self, WindowRange};
+use crate::session::Object;
+use crate::{ProtectionDomain, RemoteMemory, Result, SendWork, Slice};
+
+/// A key for the peer that posted work points at a part of a region, and takes back, with no call
+/// to the driver. Dropping the window or the region ends the peer's access at once.
+///
+/// ```
+/// # use winverbs::*;
+/// # fn lend(qp: &QueuePair) -> Result<()> {
+/// let region = qp.pd().create_region(4096, Access::LOCAL_WRITE | Access::WINDOW_BIND)?;
+/// let window = qp.pd().create_window(WindowKind::Two)?;
+/// let (bind, remote) = window.bind(region.slice(512, 64)?, Access::REMOTE_WRITE);
+/// qp.post_send(bind)?;
+/// qp.post_send(SendWork::send(Memory::inline(&remote.to_bytes())))?;
+/// // Once the peer has written:
+/// qp.post_send(SendWork::invalidate(remote.key))?;
+/// # Ok(()) }
+/// ```
+pub struct MemoryWindow {
+    object: Object,
+    first_key: u32,
+    binds: AtomicU8,
+    _pd: ProtectionDomain,
+}
+
+/// What a bound window shows to the peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct WindowBinding {
+    /// How the peer names the first byte.
+    pub remote: RemoteMemory,
+    /// In bytes.
+    pub length: usize,
+    /// The peer's rights.
+    pub access: Access,
+}
+
+impl MemoryWindow {
+    pub(crate) fn new(pd: &ProtectionDomain, kind: WindowKind) -> Result<Self> {
+        let Object { session, handle } = pd.object();
+        let create = MwCreate { pd: *handle, kind: kind as u8, ..MwCreate::default() };
+        let created = session.call("create a memory window", create)?;
+        let object = session.own(created.handle);
+        Ok(Self { object, first_key: created.key, binds: AtomicU8::new(0), _pd: pd.clone() })
+    }
+
+    /// Its first key. Each binding has a key that differs from this in the low byte alone.
+    pub fn key(&self) -> u32 {
+        self.first_key
+    }
+
+    /// Work that binds the window, and what the peer may use once that work is done. The slice's
+    /// region needs [`Access::WINDOW_BIND`], and `LOCAL_WRITE` if the peer is to change it. A key
+    /// comes again after 256 bindings.
+    pub fn bind(&self, slice: Slice, access: Access) -> (SendWork<'static>, RemoteMemory) {
+        let binds = self.binds.fetch_add(1, Relaxed).wrapping_add(1);
+        let (key, (address, region_key, length)) =
+            (self.first_key ^ u32::from(binds), slice.place());
+        let range =
+            WindowRange { region_key, address, length: length as u64, is_zero_based: false };
+        (
+            SendWork { memory: slice.into(), ..raw::bind(key, range, access) },
+            RemoteMemory { address, key },
+        )
+    }
+
+    /// Asks the driver what the window is bound to.
+    pub fn query(&self) -> Result<Option<WindowBinding>> {
+        let Object { session, handle } = &self.object;
+        let info = session.call("query the memory window", MwQuery { window: *handle })?;
+        Ok((info.length != 0).then_some(WindowBinding {
+            remote: RemoteMemory { address: info.address, key: info.key },
+            length: info.length as usize,
+            access: Access::from_bits_retain(info.access),
+        }))
+    }
+}
+
+impl fmt::Debug for MemoryWindow {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("MemoryWindow")
+    }
+}
