@@ -106,6 +106,12 @@ impl Network for Sim {
         Ok(())
     }
 
+    fn join(&self, _: &Passive, _: u32, address: IpAddr, group: IpAddr) -> Result<(), Status> {
+        assert_unlocked("joined a group");
+        self.wire.lock().members.insert((group, address));
+        Ok(())
+    }
+
     fn claim(&self, _: &Passive, _: Service) -> Result<(), Status> {
         assert_unlocked("claimed a port");
         Ok(())

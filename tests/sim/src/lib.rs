@@ -5,12 +5,14 @@
 
 mod client;
 mod host;
+mod link;
 mod rig;
 mod wire;
 mod world;
 
 pub use client::{Call, Client, Pages};
-pub use rig::{Link, Pair, Side, Terms};
+pub use link::Link;
+pub use rig::{Pair, Side, Terms};
 pub use wire::{Datagram, Fate};
 pub use world::{Node, World};
 

@@ -1,6 +1,6 @@
 //! Queue pairs with their rings and memory, and ways to connect them.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -9,13 +9,12 @@ use winverbs_abi::ring::{
     WorkStatus,
 };
 use winverbs_abi::{
-    Access, ConnectParameters, CqCreate, EndpointAccept, EndpointBind, EndpointConnect,
-    EndpointCreate, EndpointGetRequest, EndpointInfo, EndpointListen, EndpointQuery,
-    EndpointResolve, EndpointState, Handle, MrRegister, MrRegistered, PdCreate, QpAttributes,
-    QpCreate, QpDoorbell, QpKind, QpMask, QpModify, QpQuery, QpState, RingPlace, Status,
+    Access, AhCreate, Counter, CqCreate, Handle, MrRegister, MrRegistered, PdCreate, QpAttributes,
+    QpCounterList, QpCreate, QpDoorbell, QpEvents, QpKind, QpMask, QpModify, QpNotify, QpQuery,
+    QpState, RingPlace, Status,
 };
 
-use crate::{Call, Client, Node, Pages, World};
+use crate::{Client, Link, Node, Pages, World};
 
 const SENDS: Shape = Shape::sends(256, 4, 600);
 const RECEIVES: Shape = Shape::receives(256, 4);
@@ -30,6 +29,7 @@ pub struct Side {
     pub cq: Handle,
     pub qp: Handle,
     pub number: u32,
+    pub kind: QpKind,
     pub region: MrRegistered,
     pub memory: Pages,
     pub rings: Pages,
@@ -48,6 +48,7 @@ impl Default for Terms {
             send_psn: 0xFF_FFFE,
             mtu: 1024,
             port: 1,
+            qkey: 0x1111_1111,
             ack_timeout: 14,
             retry_count: 7,
             rnr_retry_count: 7,
@@ -67,6 +68,10 @@ impl Side {
     }
 
     pub fn new(client: &Arc<Client>) -> Self {
+        Self::of_kind(client, QpKind::Reliable)
+    }
+
+    pub fn of_kind(client: &Arc<Client>, kind: QpKind) -> Self {
         let (device, memory, rings) =
             (client.open_device(), client.pin(Self::MEMORY_BYTES), client.pin(offset_of(3)));
         let place = |ring: usize| {
@@ -86,7 +91,7 @@ impl Side {
             max_inline_bytes: 600,
             max_send_segments: 4,
             max_receive_segments: 4,
-            kind: QpKind::Reliable as u8,
+            kind: kind as u8,
             ..QpCreate::default()
         };
         let qp = client.call(create).unwrap();
@@ -101,6 +106,7 @@ impl Side {
             cq,
             qp: qp.handle,
             number: qp.number,
+            kind,
             region,
             memory,
             rings,
@@ -202,13 +208,42 @@ impl Side {
         all.map(|entry| (entry.id, WorkStatus::from_code(entry.status).unwrap())).collect()
     }
 
+    pub fn attributes(&self) -> QpAttributes {
+        self.client.call(QpQuery { qp: self.qp }).unwrap()
+    }
+
     pub fn state(&self) -> QpState {
-        QpState::from_code(self.client.call(QpQuery { qp: self.qp }).unwrap().state).unwrap()
+        QpState::from_code(self.attributes().state).unwrap()
+    }
+
+    pub fn counter(&self, counter: Counter) -> u64 {
+        self.client.list(QpCounterList { qp: self.qp }).unwrap()[counter as usize].value
+    }
+
+    /// Takes the events that are there now.
+    pub fn events(&self) -> QpEvents {
+        let notify = self.client.start(QpNotify { qp: self.qp });
+        notify.cancel();
+        let bits = if notify.status() == Status::SUCCESS { notify.output().events } else { 0 };
+        QpEvents::from_bits(bits).unwrap()
+    }
+
+    /// A signalled send from this datagram queue pair, on a new address handle.
+    pub fn datagram(&self, peer: IpAddr, qp: u32, qkey: u32) -> SendEntry {
+        let (peer_gid, gid_index) = (peer.into(), peer.is_ipv6().into());
+        let create = AhCreate { pd: self.pd, peer_gid, gid_index, port: 1, ..<_>::default() };
+        SendEntry {
+            remote_address: self.client.create(create).0,
+            remote_key: qkey,
+            compare: qp.into(),
+            ..self.target(SendOpcode::Send, 0)
+        }
     }
 
     /// Gives the attributes that the transition requires.
     pub fn move_to(&self, state: QpState, attributes: QpAttributes) -> Result<(), Status> {
-        let required = QpMask::for_transition(self.state(), state).map(|(required, _)| required);
+        let required =
+            QpMask::for_kind(self.kind, self.state(), state).map(|(required, _)| required);
         let mask = (required.unwrap_or_default() | QpMask::STATE).bits();
         let attributes = QpAttributes { state: state as u8, ..attributes };
         self.client.call(QpModify { qp: self.qp, mask, attributes, ..<_>::default() }).map(drop)
@@ -222,98 +257,10 @@ impl Side {
             self.move_to(state, QpAttributes { peer_gid, peer_qp: peer.number, ..terms }).unwrap();
         }
     }
-
-    /// A new endpoint of this side, with a path to the peer.
-    pub fn resolve(&self, peer: IpAddr, port: u16) -> Link<'_> {
-        let link = self.spare();
-        let peer = SocketAddr::new(peer, port).into();
-        self.client
-            .call(EndpointResolve { endpoint: link.endpoint, peer, ..<_>::default() })
-            .unwrap();
-        link
-    }
-
-    pub fn spare(&self) -> Link<'_> {
-        Link { side: self, endpoint: self.client.create(EndpointCreate::default()) }
-    }
-
-    pub fn listen(&self, address: IpAddr, port: u16, backlog: u32) -> Link<'_> {
-        let link @ Link { endpoint, .. } = self.spare();
-        self.client
-            .call(EndpointBind { endpoint, address: SocketAddr::new(address, port).into() })
-            .unwrap();
-        self.client.call(EndpointListen { endpoint, backlog, ..<_>::default() }).unwrap();
-        link
-    }
 }
 
 fn offset_of(ring: usize) -> usize {
     RINGS[..ring].iter().map(|shape| shape.bytes() as usize).sum()
-}
-
-/// An endpoint, and the side whose queue pair it names.
-#[derive(Clone, Copy)]
-pub struct Link<'a> {
-    pub side: &'a Side,
-    pub endpoint: Handle,
-}
-
-impl<'a> Link<'a> {
-    pub fn parameters(&self) -> ConnectParameters {
-        let (endpoint, qp) = (self.endpoint, self.side.qp);
-        ConnectParameters {
-            endpoint,
-            qp,
-            retry_count: 7,
-            rnr_retry_count: 7,
-            ack_timeout: 14,
-            ..<_>::default()
-        }
-    }
-
-    pub fn connect(&self) -> Call<EndpointConnect> {
-        self.side.client.start(EndpointConnect { parameters: self.parameters() })
-    }
-
-    pub fn accept(&self) -> Call<EndpointAccept> {
-        self.side.client.start(EndpointAccept { parameters: self.parameters() })
-    }
-
-    pub fn get_request(&self, spare: Link<'_>) -> Call<EndpointGetRequest> {
-        self.side
-            .client
-            .start(EndpointGetRequest { listener: self.endpoint, spare: spare.endpoint })
-    }
-
-    /// Runs the world until this listener has a request, and gives that to `side`.
-    #[track_caller]
-    pub fn next_request<'b>(&self, side: &'b Side) -> Link<'b> {
-        let spare = side.spare();
-        self.get_request(spare).output();
-        spare
-    }
-
-    pub fn disconnect(&self) -> Call<winverbs_abi::EndpointDisconnect> {
-        self.side
-            .client
-            .start(winverbs_abi::EndpointDisconnect { endpoint: self.endpoint, qp: self.side.qp })
-    }
-
-    pub fn notify_disconnect(&self) -> Call<winverbs_abi::EndpointDisconnectNotify> {
-        self.side.client.start(winverbs_abi::EndpointDisconnectNotify { endpoint: self.endpoint })
-    }
-
-    pub fn destroy(&self) {
-        self.side.client.call(winverbs_abi::Destroy { object: self.endpoint }).unwrap();
-    }
-
-    pub fn info(&self) -> EndpointInfo {
-        self.side.client.call(EndpointQuery { endpoint: self.endpoint }).unwrap()
-    }
-
-    pub fn state(&self) -> EndpointState {
-        EndpointState::from_code(self.info().state).unwrap()
-    }
 }
 
 /// Two sides on two nodes.
@@ -332,7 +279,14 @@ impl Pair {
     }
 
     pub fn connected(terms: Terms) -> Self {
-        let pair = Self::unconnected(1);
+        Self::of_kind(QpKind::Reliable, terms)
+    }
+
+    /// Ready to send.
+    pub fn of_kind(kind: QpKind, terms: Terms) -> Self {
+        let world = World::new(1);
+        let side = || Side::of_kind(&Arc::new(Client::new(&world.add_node())), kind);
+        let pair = Self { client: side(), server: side(), world };
         pair.client.connect_by_hand(&pair.server, terms);
         pair.server.connect_by_hand(&pair.client, terms);
         pair

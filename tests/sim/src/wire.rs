@@ -1,6 +1,6 @@
 //! The network: a link of finite speed and buffer into each address, and a rule for faults.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -43,7 +43,10 @@ pub(crate) struct Wire {
     pub(crate) rule: Rule,
     /// Everything sent, as it was sent.
     pub(crate) log: Vec<Datagram>,
-    in_flight: BTreeMap<(Instant, u64), (Datagram, Option<Status>)>,
+    /// Each group with each address that has ever joined it.
+    pub(crate) members: BTreeSet<(IpAddr, IpAddr)>,
+    /// With the address at which each arrives.
+    in_flight: BTreeMap<(Instant, u64), (IpAddr, Datagram, Option<Status>)>,
     busy_until: HashMap<IpAddr, Instant>,
     serial: u64,
 }
@@ -62,6 +65,9 @@ impl Datagram {
     pub fn name(&self) -> &'static str {
         use cm::Body;
         use winverbs_roce::wire::{Operation, Syndrome};
+        if winverbs_roce::wire::Tally::parse(&self.bytes).is_some() {
+            return "tally";
+        }
         let headers = self.headers();
         match (self.message().map(|message| message.body), headers.opcode.operation) {
             (Some(Body::Request(_)), _) => "REQ",
@@ -96,6 +102,7 @@ impl Wire {
             random: fastrand::Rng::with_seed(seed),
             rule: Box::new(|_| Fate::Deliver),
             log: Vec::new(),
+            members: BTreeSet::new(),
             in_flight: BTreeMap::new(),
             busy_until: HashMap::new(),
             serial: 0,
@@ -112,8 +119,18 @@ impl Wire {
         }
     }
 
-    pub(crate) fn carry(&mut self, mut datagram: Datagram, fate: Fate) {
-        let busy_until = self.busy_until.entry(datagram.flow.destination).or_default();
+    pub(crate) fn carry(&mut self, datagram: Datagram, fate: Fate) {
+        let destination = datagram.flow.destination;
+        if !destination.is_multicast() {
+            return self.carry_to(destination, datagram, fate);
+        }
+        for (_, member) in self.members.clone().iter().filter(|(group, _)| *group == destination) {
+            self.carry_to(*member, datagram.clone(), fate);
+        }
+    }
+
+    fn carry_to(&mut self, mut address: IpAddr, mut datagram: Datagram, fate: Fate) {
+        let busy_until = self.busy_until.entry(address).or_default();
         if fate == Fate::Drop || busy_until.since(self.now) > BUFFER {
             return;
         }
@@ -121,16 +138,16 @@ impl Wire {
         let (mut arrival, mut undelivered) = (*busy_until + LATENCY, None);
         match fate {
             Fate::Deliver | Fate::Drop => {}
-            Fate::Duplicate => self.carry(datagram.clone(), Fate::Deliver),
+            Fate::Duplicate => self.carry_to(address, datagram.clone(), Fate::Deliver),
             Fate::Delay(extra) => arrival = arrival + extra,
             Fate::Corrupt(bit) => {
                 let byte = bit / 8 % datagram.bytes.len();
                 datagram.bytes[byte] ^= 1 << (bit % 8);
             }
-            Fate::Bounce(cause) => undelivered = Some(cause),
+            Fate::Bounce(cause) => (address, undelivered) = (datagram.flow.source, Some(cause)),
         }
         self.serial += 1;
-        self.in_flight.insert((arrival, self.serial), (datagram, undelivered));
+        self.in_flight.insert((arrival, self.serial), (address, datagram, undelivered));
     }
 
     pub(crate) fn next_arrival(&self) -> Instant {
@@ -139,10 +156,8 @@ impl Wire {
 
     pub(crate) fn take_arrived(&mut self, at: &[IpAddr]) -> Option<(Datagram, Option<Status>)> {
         let mut arrived = self.in_flight.range(..=(self.now, u64::MAX));
-        let (&key, _) = arrived.find(|(_, (Datagram { flow, .. }, undelivered))| {
-            at.contains(if undelivered.is_some() { &flow.source } else { &flow.destination })
-        })?;
-        self.in_flight.remove(&key)
+        let (&key, _) = arrived.find(|(_, (address, ..))| at.contains(address))?;
+        self.in_flight.remove(&key).map(|(_, datagram, undelivered)| (datagram, undelivered))
     }
 
     /// What no node has taken was for an address that nobody has.

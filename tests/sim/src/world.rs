@@ -45,7 +45,11 @@ impl World {
 
     pub fn add_node(&self) -> Node {
         let number = self.0.drivers.lock().len() as u8 + 1;
-        let ipv4 = Ipv4Addr::new(10, 0, 0, number).into();
+        self.add_node_at(Ipv4Addr::new(10, 0, 0, number).into())
+    }
+
+    pub fn add_node_at(&self, ipv4: IpAddr) -> Node {
+        let number = self.0.drivers.lock().len() as u8 + 1;
         let ipv6 = Ipv6Addr::new(0xFD00, 0, 0, 0, 0, 0, 0, number.into()).into();
         let (wire, wake_at) = (self.0.wire.clone(), Mutex::new(Instant::NEVER));
         let host = Sim { wire, addresses: [ipv4, ipv6], before_send: Mutex::new(None), wake_at };

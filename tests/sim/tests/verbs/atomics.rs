@@ -18,10 +18,8 @@ fn word(side: &Side, offset: usize) -> u64 {
 
 #[test]
 fn our_packets_match_linuxs_field_by_field() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../captures/atomics.pcap");
-    let captured = winverbs_interop::read_capture(path.as_ref()).unwrap();
-    let data = captured.iter().filter(|one| one.message().is_none());
-    let linux: Vec<Headers> = data.map(|one| one.check().unwrap().headers).collect();
+    let captured = crate::linuxs("atomics");
+    let linux: Vec<Headers> = captured.iter().map(|one| one.check().unwrap().headers).collect();
 
     let mut terms = Terms::default();
     (terms.0.send_psn, terms.0.receive_psn) = (linux[0].psn.value(), linux[0].psn.value());
