@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use winverbs_interop::{Captured, crc32, read_capture};
 use winverbs_roce::cm::{self, Answering, Body, Message, reason};
@@ -149,11 +150,20 @@ fn two_processes_capture_to_one_file_which_is_whole_after_a_kill() {
     let mut line = String::new();
     BufReader::new(server.stdout.take().unwrap()).read_line(&mut line).unwrap();
     let address = line.trim().rsplit(' ').next().unwrap();
-    // The server goes on waiting for a fourth round.
-    let client = capturing_rping(&file, &["rping-client", address, "3", "20000"]).output().unwrap();
-    assert!(client.status.success(), "{client:?}");
-    server.kill().unwrap();
-    server.wait().unwrap();
+    let client = capturing_rping(&file, &["rping-client", address, "3", "20000"]).spawn().unwrap();
+    // The server waits for a fourth round, and so the client for the answer to its disconnect.
+    let is_disconnect = |captured: &Captured| {
+        captured.message().is_some_and(|one| matches!(one.body, Body::DisconnectRequest { .. }))
+    };
+    let start = Instant::now();
+    while !read_capture(&file).is_ok_and(|all| all.iter().any(is_disconnect)) {
+        assert!(start.elapsed() < Duration::from_secs(60), "the rounds do not end");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    for mut process in [server, client] {
+        process.kill().unwrap();
+        process.wait().unwrap();
+    }
 
     let all = read_capture(&file).unwrap();
     let mut copies = HashMap::<_, usize>::new();
