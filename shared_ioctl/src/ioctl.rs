@@ -62,6 +62,9 @@ macro_rules! with_ioctls {
                 0x53 EndpointListen -> Nothing,
                 0x54 EndpointQuery -> EndpointInfo,
                 0x58 EndpointReject -> Nothing,
+                0x5B EndpointConfigure -> Nothing,
+                0x5E EndpointAnswer -> Nothing,
+                0x5F EndpointEstablish -> Nothing,
             }
             listing {
                 0x04 CounterList -> CounterValue,
@@ -82,6 +85,8 @@ macro_rules! with_ioctls {
                 0x57 EndpointAccept -> Nothing,
                 0x59 EndpointDisconnect -> Nothing,
                 0x5A EndpointDisconnectNotify -> Nothing,
+                0x5C EndpointEndNotify -> Nothing,
+                0x5D EndpointLookup -> Nothing,
             }
         }
     };

@@ -29,6 +29,10 @@ pub const GROUP_MEMBERS: u32 = 256;
 
 /// Bytes of private data in a connection request.
 pub const REQUEST_DATA: usize = 56;
+/// Bytes of private data in a lookup of a datagram service.
+pub const LOOKUP_DATA: usize = 180;
+/// Bytes of private data in the answer to a lookup, or in its refusal.
+pub const ANSWER_DATA: usize = 136;
 /// Bytes of private data in a reply.
 pub const REPLY_DATA: usize = 196;
 /// Bytes of private data in a rejection.

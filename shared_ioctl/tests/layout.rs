@@ -61,7 +61,7 @@ fn codes_and_layouts_are_as_released() {
         EndpointGetRequest { listener spare }
         ConnectParameters {
             endpoint qp qp_number mtu responder_resources initiator_depth retry_count
-            rnr_retry_count ack_timeout reserved data
+            rnr_retry_count ack_timeout reserved shared_receives data
         }
         EndpointConnect { parameters }
         EndpointAccept { parameters }
@@ -69,7 +69,15 @@ fn codes_and_layouts_are_as_released() {
         EndpointDisconnect { endpoint qp }
         EndpointDisconnectNotify { endpoint }
         EndpointQuery { endpoint }
-        EndpointInfo { device_guid local peer qp pkey reject_reason state reserved data }
+        EndpointInfo {
+            device_guid local peer qp pkey reject_reason state reserved is_datagram
+            peer_shares_receives peer_qkey data
+        }
+        EndpointConfigure { endpoint is_datagram reuse_address ipv6_only reserved }
+        EndpointEndNotify { endpoint }
+        EndpointEstablish { endpoint }
+        EndpointLookup { endpoint data }
+        EndpointAnswer { endpoint qp_number reserved data }
         PinPages { pin address length writable reserved }
         PdCreate { device }
         MrRegister { pd pin offset length address access reserved }

@@ -4,6 +4,9 @@ use super::{Gid, Handle, QpAttributes, Reserved};
 use crate::Status;
 use crate::limits::REPLY_DATA;
 
+/// The Q_Key of queue pairs that datagram endpoints name, and of multicast groups.
+pub const DATAGRAM_QKEY: u32 = 0x0123_4567;
+
 layouts! {
     /// An IP address and a port of the connection manager.
     output Address {
@@ -17,6 +20,18 @@ layouts! {
     output PrivateData { length: u32, bytes: [u8; REPLY_DATA] }
 
     input EndpointCreate { reserved: Reserved<8> }
+
+    /// Sets the options of an idle endpoint. Each is 0 or 1.
+    input EndpointConfigure {
+        endpoint: Handle,
+        /// It is in the datagram port space, and looks up or answers where others connect.
+        is_datagram: u8,
+        /// Endpoints of one instance that all set this may bind one port while none listens.
+        reuse_address: u8,
+        /// `::` stands for IPv6 addresses alone.
+        ipv6_only: u8,
+        reserved: Reserved<13>,
+    }
 
     /// Takes a local address. Port 0 picks a free one. `0.0.0.0` stands for every IPv4 address,
     /// and `::` for every address.
@@ -58,7 +73,9 @@ layouts! {
         rnr_retry_count: u8,
         /// For both ends. Ignored on accept.
         ack_timeout: u8,
-        reserved: Reserved<13>,
+        reserved: Reserved<12>,
+        /// 1 to tell the peer that the queue pair has a shared receive queue.
+        shared_receives: u8,
         data: PrivateData,
     }
 
@@ -78,6 +95,19 @@ layouts! {
     /// Completes when the connection has ended.
     input EndpointDisconnectNotify { endpoint: Handle }
 
+    /// Completes when the peer has disconnected or the endpoint has ended, from any state. It
+    /// fails with the cause, if that is not a disconnect, a rejection of ours, or an answer.
+    input EndpointEndNotify { endpoint: Handle }
+
+    /// Takes the peer's confirmation of our reply as given, because its data has come.
+    input EndpointEstablish { endpoint: Handle }
+
+    /// Asks a datagram service for its queue pair, and completes when it answers.
+    input EndpointLookup { endpoint: Handle, data: PrivateData }
+
+    /// Answers a lookup, which ends the endpoint.
+    input EndpointAnswer { endpoint: Handle, qp_number: u32, reserved: Reserved<4>, data: PrivateData }
+
     input EndpointQuery { endpoint: Handle }
 
     output EndpointInfo {
@@ -93,7 +123,13 @@ layouts! {
         reject_reason: u16,
         /// An [`EndpointState`].
         state: u8,
-        reserved: [u8; 11],
+        reserved: [u8; 5],
+        /// 1 in the datagram port space.
+        is_datagram: u8,
+        /// 1 if the peer's queue pair has a shared receive queue.
+        peer_shares_receives: u8,
+        /// From the answer to a lookup.
+        peer_qkey: u32,
         /// From the peer's last message. No length travels, so this is the whole padded field.
         data: PrivateData,
     }

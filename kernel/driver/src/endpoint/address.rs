@@ -2,9 +2,12 @@
 
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use winverbs_abi::{Address, EndpointBind, EndpointResolve, Nothing, QpAttributes, Status};
-use winverbs_framework::network::{Network, on_interface};
+use winverbs_abi::{
+    Address, EndpointBind, EndpointConfigure, EndpointResolve, Nothing, QpAttributes, Status,
+};
+use winverbs_framework::network::{Network, Service, on_interface};
 use winverbs_framework::{Passive, Platform, Shared};
+use winverbs_roce::cm::{CONNECTION_SPACE, DATAGRAM_SPACE};
 
 use super::ports::Binding;
 use super::{Endpoint, Inner, Stage};
@@ -15,9 +18,9 @@ use crate::{Driver, Provider};
 /// 0.64 ms. Linux's `rdma_cm` asks for 655 ms, which makes one late receive very costly.
 const RNR_TIMER: u8 = 12;
 
-fn checked(address: Address) -> Result<(IpAddr, u16, u32), Status> {
+fn checked(address: Address, may_be_group: bool) -> Result<(IpAddr, u16, u32), Status> {
     let ip = address.ip.address();
-    if address.reserved != 0 || ip.is_multicast() || ip == Ipv4Addr::BROADCAST {
+    if address.reserved != 0 || (ip.is_multicast() && !may_be_group) || ip == Ipv4Addr::BROADCAST {
         return Err(Status::INVALID_PARAMETER);
     }
     Ok((ip, address.port, address.scope))
@@ -56,7 +59,7 @@ impl<P: Platform> Endpoint<P> {
         set_up: impl FnOnce(&mut Inner<P>),
     ) -> Result<Nothing, Status> {
         let mut inner = self.inner.lock();
-        if !matches!(inner.stage, Stage::Idle) {
+        if !matches!(inner.stage, Stage::Idle) || inner.space != binding.service.space {
             drop(inner);
             binding.release(driver);
             return Err(Status::NOT_SUPPORTED);
@@ -67,16 +70,34 @@ impl<P: Platform> Endpoint<P> {
     }
 }
 
+impl<P: Platform> Serve<P> for EndpointConfigure {
+    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
+        let space = if crate::flag(self.is_datagram)? { DATAGRAM_SPACE } else { CONNECTION_SPACE };
+        let options = (space, crate::flag(self.reuse_address)?, crate::flag(self.ipv6_only)?);
+        let endpoint = provider.objects.endpoint(self.endpoint)?;
+        let mut inner = endpoint.inner.lock();
+        if !matches!(inner.stage, Stage::Idle) {
+            return Err(inner.refusal());
+        }
+        (inner.space, inner.reuses_address, inner.is_ipv6_only) = options;
+        Ok(Nothing {})
+    }
+}
+
 impl<P: Platform> Serve<P> for EndpointBind {
     fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
         let (driver, endpoint) = (&provider.driver, provider.objects.endpoint(self.endpoint)?);
-        if !matches!(endpoint.inner.lock().stage, Stage::Idle) {
+        let inner = endpoint.inner.lock();
+        if !matches!(inner.stage, Stage::Idle) {
             return Err(Status::NOT_SUPPORTED);
         }
-        let (ip, port, scope) = checked(self.address)?;
+        let (space, shares) = (inner.space, inner.reuses_address);
+        drop(inner);
+        let (ip, port, scope) = checked(self.address, false)?;
         let adapter = if ip.is_unspecified() { None } else { Some(driver.adapter_of(ip, scope)?) };
-        let binding = Binding::claim(irql, driver, ip, port)?;
-        let local = on_interface(ip, binding.port, adapter.as_ref().map_or(0, |one| one.interface));
+        let binding = Binding::claim(irql, driver, Service { space, address: ip, port }, shares)?;
+        let local =
+            on_interface(ip, binding.service.port, adapter.as_ref().map_or(0, |one| one.interface));
         endpoint.adopt(driver, binding, |inner| {
             (inner.stage, inner.local, inner.adapter) = (Stage::Bound, local, adapter);
         })
@@ -86,7 +107,8 @@ impl<P: Platform> Serve<P> for EndpointBind {
 impl<P: Platform> Serve<P> for EndpointResolve {
     fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
         let (driver, endpoint) = (&provider.driver, provider.objects.endpoint(self.endpoint)?);
-        let (peer, peer_port, scope) = checked(self.peer)?;
+        let space = endpoint.inner.lock().space;
+        let (peer, peer_port, scope) = checked(self.peer, space == DATAGRAM_SPACE)?;
         let peer = match peer {
             IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
             IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
@@ -118,8 +140,8 @@ impl<P: Platform> Serve<P> for EndpointResolve {
             inner.stage = Stage::Resolved;
         };
         let Some(bound) = bound else {
-            let binding = Binding::for_outgoing(driver, local)?;
-            let port = binding.port;
+            let binding = Binding::for_outgoing(driver, space, local)?;
+            let port = binding.service.port;
             return endpoint.adopt(driver, binding, |inner| resolve(inner, port));
         };
         let mut inner = endpoint.inner.lock();

@@ -3,18 +3,18 @@
 
 use winverbs_abi::limits::{self, REPLY_DATA, REQUEST_DATA};
 use winverbs_abi::{
-    ConnectParameters, EndpointAccept, EndpointConnect, Handle, Ioctl, QpAttributes, Status,
+    ConnectParameters, EndpointAccept, EndpointConnect, EndpointEstablish, Handle, Ioctl, Nothing,
+    QpAttributes, Status,
 };
-use winverbs_framework::network::{Network, Recipient};
-use winverbs_framework::{Instant, Passive, Platform, Request, Shared, heap};
+use winverbs_framework::{Instant, Passive, Platform, Request, Shared};
 use winverbs_roce::cm::{self, CONNECTION_SPACE, Connection, Offer, Phase, Reply, reason};
 use winverbs_roce::{Mtu, Psn};
 
-use super::ports::service;
-use super::{Endpoint, Inner, Link, Stage};
+use super::attempt::Path;
+use super::{Endpoint, Inner};
 use crate::Provider;
 use crate::adapter::Adapter;
-use crate::dispatch::{Pend, or_fail};
+use crate::dispatch::{Pend, Serve, or_fail};
 use crate::qp::Qp;
 
 impl<P: Platform> Pend<P> for EndpointConnect {
@@ -34,6 +34,19 @@ impl<P: Platform> Pend<P> for EndpointAccept {
 
     fn cancelled(self, provider: &Provider<P>, request: Request<P>) {
         finish(provider, self.parameters.endpoint, request, Status::CANCELLED);
+    }
+}
+
+impl<P: Platform> Serve<P> for EndpointEstablish {
+    fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
+        provider.objects.endpoint(self.endpoint)?.update(irql, &provider.driver, |inner, _| {
+            match inner.link()?.connection.handle_first_packet() {
+                Some(event) => inner.apply(event),
+                None if inner.may_disconnect => {}
+                None => return Err(Status::NOT_SUPPORTED),
+            }
+            Ok(Nothing {})
+        })
     }
 }
 
@@ -62,6 +75,7 @@ fn check_ranges(parameters: &ConnectParameters) -> Result<(), Status> {
     }
     let is_valid = parameters.retry_count.max(parameters.rnr_retry_count) <= 7
         && parameters.ack_timeout <= 31
+        && parameters.shared_receives <= 1
         && (parameters.mtu == 0 || Mtu::from_bytes(parameters.mtu).is_some())
         && (parameters.qp != Handle::NONE || (2..1 << 24).contains(&parameters.qp_number));
     if is_valid { Ok(()) } else { Err(Status::INVALID_PARAMETER) }
@@ -125,18 +139,13 @@ impl<P: Platform> Job<'_, P> {
         let driver = &self.provider.driver;
         let inner = self.endpoint.inner.lock();
         self.check_wanted(&inner)?;
-        let adapter = inner.adapter.clone().filter(|_| matches!(inner.stage, Stage::Resolved));
-        let (adapter, local, peer) = (adapter.ok_or(inner.refusal())?, inner.local, inner.peer);
-        let pkey = inner.pkey;
+        let path = inner.path(CONNECTION_SPACE)?;
         drop(inner);
 
-        let qp = self.named_qp(&adapter)?;
+        let Path { ref adapter, local, peer, pkey, .. } = path;
+        let qp = self.named_qp(adapter)?;
         qp.moved.iter().try_for_each(|qp| qp.check_connectable())?;
-        let recipient = Recipient::Claimant(service(peer.ip(), peer.port()));
-        let network = driver.host.network();
-        let route =
-            network.route(self.irql, adapter.interface, local.ip(), peer.ip(), recipient)?;
-        let route = heap::share(route)?;
+        let route = path.route(self.irql, driver)?;
         let psn = Psn::new(driver.host.random() as u32);
         let message = cm::Request {
             service: Some((CONNECTION_SPACE, peer.port())),
@@ -148,36 +157,27 @@ impl<P: Platform> Job<'_, P> {
             mtu: adapter.mtu().min(Mtu::from_bytes(self.parameters.mtu).unwrap_or(Mtu::MAX)),
             ack_timeout: self.parameters.ack_timeout,
             retry_count: self.parameters.retry_count,
-            offer: self.offer(&adapter, qp.number, psn),
+            offer: self.offer(adapter, qp.number, psn),
             data: core::array::from_fn(|i| self.data().get(i).copied().unwrap_or(0)),
         };
 
-        let (id, timer) = driver.connections.lock().enrol(driver, self.endpoint)?;
-        let mut timer = Some(timer);
-        let result = self.forward_and_send(request, |inner, now| {
-            let timer = timer.take_if(|_| matches!(inner.stage, Stage::Resolved));
-            inner.stage = Stage::Linked(Link {
-                timer: timer.ok_or(inner.refusal())?,
-                connection: Connection::connect(now, id, message),
-                route,
-                peer_key: None,
-                has_tried_wildcard: false,
-            });
-            (inner.qp.receive_psn, inner.qp.mtu) = (psn.value(), message.mtu.bytes() as u16);
-            (inner.qp.ack_timeout, inner.qp.retry_count) =
-                (message.ack_timeout, message.retry_count);
-            Ok(())
-        });
-        if let Some(mut unused) = timer {
-            driver.timers.destroy(&mut unused);
-            driver.connections.lock().retire(driver.host.now(), id, None);
-        }
-        result
+        Endpoint::with_new_id(driver, self.endpoint, |id, timer| {
+            self.forward_and_send(request, |inner, now| {
+                inner.begin_link(timer, route, Connection::connect(now, id, message))?;
+                (inner.qp.receive_psn, inner.qp.mtu) = (psn.value(), message.mtu.bytes() as u16);
+                (inner.qp.ack_timeout, inner.qp.retry_count) =
+                    (message.ack_timeout, message.retry_count);
+                Ok(())
+            })
+        })
     }
 
     fn accept(&self, request: &mut Option<Request<P>>) -> Result<(), Status> {
         let mut inner = self.endpoint.inner.lock();
         self.check_wanted(&inner)?;
+        if inner.space != CONNECTION_SPACE {
+            return Err(Status::NOT_SUPPORTED);
+        }
         let connection = &inner.link()?.connection;
         let (phase, id) = (connection.phase(), connection.local_id());
         let named_before = connection.local_qp();
@@ -257,6 +257,9 @@ impl<P: Platform> Job<'_, P> {
         self.endpoint.update(self.irql, &self.provider.driver, |inner, now| {
             self.check_wanted(inner)?;
             start(inner, now)?;
+            if self.parameters.shared_receives != 0 {
+                inner.link()?.connection.declare_shared_receives();
+            }
             inner.awaiting = inner.busy_with.take();
             Ok(())
         })

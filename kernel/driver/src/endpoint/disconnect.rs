@@ -1,12 +1,12 @@
 //! Ending a connection, or refusing one.
 
-use winverbs_abi::limits::REJECT_DATA;
+use winverbs_abi::limits::{ANSWER_DATA, REJECT_DATA};
 use winverbs_abi::{
-    EndpointDisconnect, EndpointDisconnectNotify, EndpointReject, EndpointState, Handle, Nothing,
-    Status,
+    EndpointDisconnect, EndpointDisconnectNotify, EndpointEndNotify, EndpointReject, EndpointState,
+    Handle, Nothing, Status,
 };
 use winverbs_framework::{Passive, Platform, Request};
-use winverbs_roce::cm::reason;
+use winverbs_roce::cm::{DATAGRAM_SPACE, reason};
 
 use super::Stage;
 use crate::Provider;
@@ -14,8 +14,10 @@ use crate::dispatch::{Pend, Serve, or_fail};
 
 impl<P: Platform> Serve<P> for EndpointReject {
     fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
-        let data = self.data.within(REJECT_DATA)?;
+        self.data.within(REJECT_DATA)?;
         provider.objects.endpoint(self.endpoint)?.update(irql, &provider.driver, |inner, _| {
+            let most = if inner.space == DATAGRAM_SPACE { ANSWER_DATA } else { REJECT_DATA };
+            let data = self.data.within(most)?;
             let connection = &mut inner.link()?.connection;
             connection.reject(reason::CONSUMER, data).map_err(|_| Status::NOT_SUPPORTED)?;
             inner.answer_with(Status::CANCELLED);
@@ -61,6 +63,15 @@ impl<P: Platform> Pend<P> for EndpointDisconnectNotify {
         if !matches!(state, Connected | ActiveDisconnect | PassiveDisconnect | Disconnected) {
             return request.complete(Status::NOT_SUPPORTED);
         }
+        endpoint.queue.park(request);
+        endpoint.end_requests_if_destroyed();
+        endpoint.update(irql, &provider.driver, |_, _| {});
+    }
+}
+
+impl<P: Platform> Pend<P> for EndpointEndNotify {
+    fn begin(self, irql: &Passive, provider: &Provider<P>, request: Request<P>) {
+        let endpoint = or_fail!(request, provider.objects.endpoint(self.endpoint));
         endpoint.queue.park(request);
         endpoint.end_requests_if_destroyed();
         endpoint.update(irql, &provider.driver, |_, _| {});

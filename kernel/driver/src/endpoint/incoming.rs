@@ -3,26 +3,44 @@
 use core::net::{IpAddr, Ipv4Addr};
 
 use winverbs_abi::{Counter, Status};
-use winverbs_framework::network::{Flow, Network, Recipient, Route};
+use winverbs_framework::network::{Flow, Network, Recipient, Route, Service};
 use winverbs_framework::{Instant, Passive, Platform, Shared, heap};
-use winverbs_roce::cm::{self, Answering, Body, CONNECTION_SPACE, Message, Phase, Reject, reason};
+use winverbs_roce::cm::{
+    self, Answer, Answering, Body, CONNECTION_SPACE, Mad, Message, Phase, Reject, reason,
+};
 use winverbs_roce::pkeys_match;
-use winverbs_roce::wire::{Headers, Packet};
+use winverbs_roce::wire::{Headers, Packet, WireError};
 
-use super::listen::Waiting;
-use super::ports::service;
+use super::listen::{Opening, Waiting};
 use super::registry::Known;
-use super::{Endpoint, Inner};
+use super::{Endpoint, Inner, lookup};
 use crate::Driver;
+use crate::adapter::Adapter;
 use crate::driver::Socket;
 
-/// A message as it arrived.
+/// Where a message came from.
+pub(super) struct Sender<'a, P: Platform> {
+    pub(super) irql: &'a Passive,
+    pub(super) driver: &'a Driver<P>,
+    pub(super) flow: &'a Flow,
+    pub(super) pkey: u16,
+    pub(super) id: u32,
+}
+
+/// The listener for a request, and the path to it.
+pub(super) struct Found<P: Platform> {
+    listener: Service,
+    adapter: Shared<Adapter<P>>,
+    pkey: (u16, u16),
+    local: IpAddr,
+    peer: IpAddr,
+}
+
+/// A connection's message as it arrived.
 struct Incoming<'a, P: Platform> {
-    irql: &'a Passive,
-    driver: &'a Driver<P>,
-    flow: &'a Flow,
-    pkey: u16,
+    sender: Sender<'a, P>,
     message: Message<'a>,
+    shares_receives: bool,
 }
 
 /// The error is the counter of the reason for dropping the packet.
@@ -32,8 +50,14 @@ pub(crate) fn handle_packet<P: Platform>(
     flow: &Flow,
     packet: &Packet<'_>,
 ) -> Result<(), Counter> {
-    let message = Message::parse(packet.payload).map_err(|_| Counter::Malformed)?;
-    let incoming = Incoming { irql, driver, flow, pkey: packet.headers.pkey, message };
+    let (pkey, bytes) = (packet.headers.pkey, packet.payload);
+    let message = match Message::parse(bytes) {
+        Err(WireError::Opcode) => return lookup::handle_message(irql, driver, (flow, pkey), bytes),
+        message => message.map_err(|_| Counter::Malformed)?,
+    };
+    let sender = Sender { irql, driver, flow, pkey, id: message.sender };
+    let shares_receives = Message::declares_shared_receives(bytes);
+    let incoming = Incoming { sender, message, shares_receives };
     let (key, now) = ((flow.source, message.sender), driver.host.now());
     let mut registry = driver.connections.lock();
     registry.expire(now);
@@ -64,72 +88,77 @@ pub(crate) fn handle_packet<P: Platform>(
     })
 }
 
-impl<P: Platform> Incoming<'_, P> {
-    /// The route to the message's sender, if that is where the datagram came from.
+impl<P: Platform> Sender<'_, P> {
+    /// The route to the sender, if that is where the datagram came from.
     fn route_back(&self, interface: u32, local: IpAddr, peer: IpAddr) -> Option<Route<Socket<P>>> {
-        let recipient = Recipient::Instance((self.message.sender >> 24) as u8);
+        let recipient = Recipient::Instance((self.id >> 24) as u8);
         let route = self.driver.host.network().route(self.irql, interface, local, peer, recipient);
         route.ok().filter(|route| route.flow.destination == self.flow.source)
     }
 
-    fn answer(&self, body: Body<'_>) -> Result<(), Counter> {
+    pub(super) fn send(&self, mad: &Mad) -> Result<(), Counter> {
         let adapter = self.driver.adapter_of(self.flow.destination, 0).ok();
         let route = adapter.and_then(|adapter| {
             self.route_back(adapter.interface, self.flow.destination, self.flow.source)
         });
-        let (route, mad) = (route.ok_or(Counter::Misdirected)?, self.message.answer(body).encode());
         // A full member's key, which matches the sender's whatever its membership.
-        self.driver.send_small(self.irql, &route, &cm::headers(self.pkey | 0x8000), &mad);
+        let headers = cm::headers(self.pkey | 0x8000);
+        self.driver.send_small(self.irql, &route.ok_or(Counter::Misdirected)?, &headers, mad);
         Ok(())
     }
 
-    fn refuse(&self, reason: u16, detail: &[u8]) -> Result<(), Counter> {
-        self.answer(Body::Reject(Reject { detail, ..Reject::new(Answering::Request, reason) }))
-    }
-
-    /// A request that is not a duplicate.
-    fn admit(&self, request: &cm::Request) -> Result<(), Counter> {
-        let (driver, local, peer) = (self.driver, request.destination, request.source);
+    /// Who listens for a request that names this service, these addresses and this partition.
+    pub(super) fn find_listener(
+        &self,
+        service: Option<(u8, u16)>,
+        [local, peer]: [IpAddr; 2],
+        named_pkey: u16,
+    ) -> Result<Option<Found<P>>, Counter> {
+        let driver = self.driver;
         // Only another instance on this machine may speak for addresses that it did not send from.
         let is_from_instance = self.flow.source.is_loopback();
         if !is_from_instance && (peer, local) != (self.flow.source, self.flow.destination) {
             return Err(Counter::Misdirected);
         }
-        let Ok(adapter) = driver.adapter_of(local, 0) else {
-            return self.refuse(reason::INVALID_SERVICE_ID, &[]);
-        };
+        let Ok(adapter) = driver.adapter_of(local, 0) else { return Ok(None) };
         let pkey = adapter.find_pkey(|ours| pkeys_match(ours, self.pkey));
-        let pkey = pkey.filter(|(_, ours)| pkeys_match(*ours, request.pkey));
+        let pkey = pkey.filter(|(_, ours)| pkeys_match(*ours, named_pkey));
         let pkey = pkey.ok_or_else(|| adapter.count_bad_pkey())?;
 
-        let port = request.service.filter(|(space, _)| *space == CONNECTION_SPACE);
         let is_local = driver.adapter_of(peer, 0).is_ok();
-        let find = |(_, port)| driver.connections.lock().find_listener(local, port, is_local);
-        let Some(listener) = port.and_then(find) else {
-            return self.refuse(reason::INVALID_SERVICE_ID, &[]);
-        };
-        if !request.is_reliable {
-            return self.refuse(reason::INVALID_TRANSPORT, &[]);
-        }
-        if request.mtu > adapter.mtu() {
-            return self.refuse(reason::INVALID_MTU, &[adapter.mtu().code() << 4]);
-        }
+        let wanted = service.map(|(space, port)| Service { space, address: local, port });
+        let find = |wanted| driver.connections.lock().find_listener(wanted, is_local);
+        Ok(wanted.and_then(find).map(|listener| Found { listener, adapter, pkey, local, peer }))
+    }
+
+    /// Puts a request that is not a duplicate in its listener's backlog.
+    pub(super) fn queue(
+        &self,
+        Found { listener, adapter, pkey, local, peer }: Found<P>,
+        transaction: u64,
+        opening: Opening,
+    ) -> Result<(), Counter> {
         let route = self.route_back(adapter.interface, local, peer).ok_or(Counter::Misdirected)?;
         let waiting = Waiting {
-            key: (self.flow.source, self.message.sender),
-            transaction: self.message.transaction,
-            request: *request,
+            key: (self.flow.source, self.id),
+            transaction,
+            opening,
             route: heap::share(route).map_err(|_| Counter::RequestsDropped)?,
             adapter,
             pkey,
-            arrived: driver.host.now(),
+            arrived: self.driver.host.now(),
         };
-        let added = driver.connections.lock().add_to_backlog(listener, waiting);
-        added.map_err(|_| Counter::RequestsDropped)?.match_requests(driver);
+        let added = self.driver.connections.lock().add_to_backlog(listener, waiting);
+        added.map_err(|_| Counter::RequestsDropped)?.match_requests(self.driver);
         Ok(())
     }
 
-    fn deliver(&self, endpoint: &Endpoint<P>) -> Result<(), Counter> {
+    /// Refuses a stranger. Returns the interface and the addresses if the sender is the peer, but
+    /// not where the endpoint's route leads.
+    pub(super) fn check_peer_of(
+        &self,
+        endpoint: &Endpoint<P>,
+    ) -> Result<Option<(u32, IpAddr, IpAddr)>, Counter> {
         let mut inner = endpoint.inner.lock();
         let (adapter, local, peer) = (inner.adapter.clone(), inner.local.ip(), inner.peer.ip());
         let pkey_index = inner.qp.pkey_index;
@@ -143,19 +172,54 @@ impl<P: Platform> Incoming<'_, P> {
         }
         let adapter = adapter.ok_or(Counter::Misdirected)?;
         adapter.check_pkey(pkey_index, self.pkey)?;
+        Ok((!is_expected_source).then_some((adapter.interface, local, peer)))
+    }
+}
+
+impl<P: Platform> Incoming<'_, P> {
+    fn answer(&self, body: Body<'_>) -> Result<(), Counter> {
+        self.sender.send(&self.message.answer(body).encode())
+    }
+
+    fn refuse(&self, reason: u16, detail: &[u8]) -> Result<(), Counter> {
+        self.answer(Body::Reject(Reject { detail, ..Reject::new(Answering::Request, reason) }))
+    }
+
+    /// A request that is not a duplicate.
+    fn admit(&self, request: &cm::Request) -> Result<(), Counter> {
+        let service = request.service.filter(|(space, _)| *space == CONNECTION_SPACE);
+        let addresses = [request.destination, request.source];
+        let Some(found) = self.sender.find_listener(service, addresses, request.pkey)? else {
+            return self.refuse(reason::INVALID_SERVICE_ID, &[]);
+        };
+        if !request.is_reliable {
+            return self.refuse(reason::INVALID_TRANSPORT, &[]);
+        }
+        if request.mtu > found.adapter.mtu() {
+            return self.refuse(reason::INVALID_MTU, &[found.adapter.mtu().code() << 4]);
+        }
+        let opening = Opening::Connect { request: *request, shares_receives: self.shares_receives };
+        self.sender.queue(found, self.message.transaction, opening)
+    }
+
+    fn deliver(&self, endpoint: &Endpoint<P>) -> Result<(), Counter> {
+        let is_reply = matches!(self.message.body, Body::Reply(_));
         let mut direct = None;
-        if !is_expected_source && matches!(self.message.body, Body::Reply(_)) {
+        if let Some((interface, local, peer)) =
+            self.sender.check_peer_of(endpoint)?.filter(|_| is_reply)
+        {
             let route =
-                self.route_back(adapter.interface, local, peer).ok_or(Counter::Misdirected)?;
+                self.sender.route_back(interface, local, peer).ok_or(Counter::Misdirected)?;
             direct = Some(heap::share(route).map_err(|_| Counter::RequestsDropped)?);
         }
-        endpoint.update(self.irql, self.driver, |inner, now| {
+        endpoint.update(self.sender.irql, self.sender.driver, |inner, now| {
             let Ok(link) = inner.link() else { return };
-            let event = link.connection.handle_message(now, &self.message);
-            if let Some(direct) = direct.filter(|_| event.is_some()) {
+            let Some(event) = link.connection.handle_message(now, &self.message) else { return };
+            if let Some(direct) = direct {
                 link.route = direct;
             }
-            event.into_iter().for_each(|event| inner.apply(event));
+            inner.peer_shares_receives |= self.shares_receives;
+            inner.apply(event);
         });
         Ok(())
     }
@@ -204,11 +268,14 @@ pub(crate) fn handle_undelivered<P: Platform>(
     let Some(id) = quoted.and_then(|(_, _, mad)| Message::sender_of(mad)) else { return };
     let mut wildcard = wildcard_route(irql, driver, id);
     update_connection(irql, driver, id, |inner, _| {
+        let nobody = match inner.space {
+            CONNECTION_SPACE => reason::INVALID_SERVICE_ID,
+            _ => Answer::NO_SERVICE.into(),
+        };
         let link = inner.link().ok().filter(|link| link.route.flow == *flow)?;
         match link.connection.phase() {
             Phase::RequestSent if link.route.is_local && link.has_tried_wildcard => {
-                let nobody = Reject::new(Answering::Request, reason::INVALID_SERVICE_ID);
-                return Some(cm::Event::Rejected(nobody));
+                return Some(cm::Event::Rejected(Reject::new(Answering::Request, nobody)));
             }
             Phase::RequestSent if link.route.is_local => {
                 (link.route, link.has_tried_wildcard) = (wildcard.take()?, true);
@@ -232,8 +299,9 @@ fn wildcard_route<P: Platform>(
     let mut inner = endpoint.inner.lock();
     inner.link().ok().filter(|link| link.route.is_local && !link.has_tried_wildcard)?;
     let (interface, local, peer) = (inner.adapter.as_ref()?.interface, inner.local, inner.peer);
+    let (space, address) = (inner.space, Ipv4Addr::UNSPECIFIED.into());
     drop(inner);
-    let recipient = Recipient::Claimant(service(Ipv4Addr::UNSPECIFIED.into(), peer.port()));
+    let recipient = Recipient::Claimant(Service { space, address, port: peer.port() });
     let route = driver.host.network().route(irql, interface, local.ip(), peer.ip(), recipient);
     route.and_then(heap::share).ok()
 }

@@ -5,12 +5,16 @@ use alloc::vec::Vec;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use core::time::Duration;
 
-use winverbs_abi::{EndpointGetRequest, EndpointListen, Handle, Nothing, Status, limits};
-use winverbs_framework::network::{Network, Route};
+use winverbs_abi::{
+    EndpointGetRequest, EndpointListen, Handle, Ioctl, Nothing, PrivateData, Status, limits,
+};
+use winverbs_framework::network::{Network, Route, Service};
 use winverbs_framework::{Instant, Passive, Platform, Request, Shared, heap};
-use winverbs_roce::cm::{self, Answering, Body, Connection, Message, reason};
+use winverbs_roce::cm::{
+    self, Answer, Answering, Body, Connection, LookupBody, LookupMessage, Mad, Message, reason,
+};
 
-use super::registry::{Known, ListenerKey, PeerKey, Registry};
+use super::registry::{Known, PeerKey, Registry};
 use super::{Endpoint, Link, Stage};
 use crate::adapter::Adapter;
 use crate::dispatch::{Pend, Serve, or_fail};
@@ -25,6 +29,7 @@ pub(super) struct Listener<P: Platform> {
     backlog: VecDeque<Waiting<P>>,
     max_backlog: usize,
     local_only: bool,
+    is_ipv6_only: bool,
     /// What lets other machines reach it.
     sockets: Vec<Socket<P>>,
 }
@@ -33,31 +38,52 @@ pub(super) struct Listener<P: Platform> {
 pub(super) struct Waiting<P: Platform> {
     pub(super) key: PeerKey,
     pub(super) transaction: u64,
-    pub(super) request: cm::Request,
+    pub(super) opening: Opening,
     pub(super) route: Shared<Route<Socket<P>>>,
     pub(super) adapter: Shared<Adapter<P>>,
     pub(super) pkey: (u16, u16),
     pub(super) arrived: Instant,
 }
 
+pub(super) enum Opening {
+    Connect { request: cm::Request, shares_receives: bool },
+    Lookup(cm::Question),
+}
+
+impl<P: Platform> Waiting<P> {
+    fn refusal(&self, service: Service) -> Mad {
+        let (transaction, peer_id) = (self.transaction, self.key.1);
+        match self.opening {
+            Opening::Connect { .. } => {
+                let body = Body::reject(Answering::Request, reason::CONSUMER);
+                Message { transaction, sender: 0, recipient: peer_id, body }.encode()
+            }
+            Opening::Lookup(_) => {
+                let body = LookupBody::Answer(Answer::refusal(Answer::REJECTED, &[]));
+                let service = Some((service.space, service.port));
+                LookupMessage { transaction, asker: peer_id, service, body }.encode()
+            }
+        }
+    }
+}
+
 impl<P: Platform> Registry<P> {
     /// The most specific listener for an address.
-    pub(super) fn find_listener(
-        &self,
-        ip: IpAddr,
-        port: u16,
-        is_local: bool,
-    ) -> Option<ListenerKey> {
+    pub(super) fn find_listener(&self, wanted: Service, is_local: bool) -> Option<Service> {
+        let ip = wanted.address;
         let same_family = if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { ip };
-        let keys = [ip, same_family, Ipv6Addr::UNSPECIFIED.into()].map(|ip| (ip, port));
-        let serves = |listener: &Listener<P>| is_local || !listener.local_only;
+        let keys = [ip, same_family, Ipv6Addr::UNSPECIFIED.into()]
+            .map(|address| Service { address, ..wanted });
+        let serves = |listener: &Listener<P>| {
+            (is_local || !listener.local_only) && (ip.is_ipv6() || !listener.is_ipv6_only)
+        };
         keys.into_iter().find(|key| self.listeners.get(key).is_some_and(serves))
     }
 
     /// Returns the listener's endpoint. On failure the sender's retry brings the request back.
     pub(super) fn add_to_backlog(
         &mut self,
-        key: ListenerKey,
+        key: Service,
         waiting: Waiting<P>,
     ) -> Result<Shared<Endpoint<P>>, Status> {
         self.drop_expired(key, waiting.arrived);
@@ -72,14 +98,14 @@ impl<P: Platform> Registry<P> {
     }
 
     /// The sender has given up.
-    pub(super) fn withdraw(&mut self, now: Instant, key: ListenerKey, request: PeerKey) {
+    pub(super) fn withdraw(&mut self, now: Instant, key: Service, request: PeerKey) {
         if let Some(listener) = self.listeners.get_mut(&key) {
             listener.backlog.retain(|waiting| waiting.key != request);
         }
         self.enter_time_wait(now, request);
     }
 
-    fn drop_expired(&mut self, key: ListenerKey, now: Instant) {
+    fn drop_expired(&mut self, key: Service, now: Instant) {
         let Some(listener) = self.listeners.get_mut(&key) else { return };
         while let Some(old) = listener.backlog.pop_front_if(|w| w.arrived + BACKLOG_LIFETIME <= now)
         {
@@ -91,7 +117,7 @@ impl<P: Platform> Registry<P> {
     fn hand_over(
         &mut self,
         driver: &Driver<P>,
-        key: ListenerKey,
+        key: Service,
         spare: &Shared<Endpoint<P>>,
     ) -> Result<(), Status> {
         let mut inner = spare.inner.lock();
@@ -100,19 +126,33 @@ impl<P: Platform> Registry<P> {
         }
         let (id, timer) = self.enrol(driver, spare)?;
         let oldest = self.listeners.get_mut(&key).and_then(|listener| listener.backlog.pop_front());
-        let Waiting { key: peer_key, transaction, request, route, adapter, pkey, .. } =
+        let Waiting { key: peer_key, transaction, opening, route, adapter, pkey, .. } =
             oldest.ok_or(Status::INTERNAL_ERROR)?;
         if let Some(known) = self.requests.get_mut(&peer_key) {
             *known = Known::Taken { id };
         }
-        let addresses = [(request.destination, key.1), (request.source, request.source_port)];
-        inner.set_path(adapter, addresses, pkey);
-        inner.take_offer(&request.offer, &request.data);
-        inner.qp.mtu = request.mtu.bytes() as u16;
-        inner.qp.receive_psn = driver.host.random() as u32 >> 8;
-        (inner.qp.ack_timeout, inner.qp.retry_count) = (request.ack_timeout, request.retry_count);
+        let connection = match &opening {
+            Opening::Connect { request, shares_receives } => {
+                let peer = (request.source, request.source_port);
+                inner.set_path(adapter, [(request.destination, key.port), peer], pkey);
+                inner.take_offer(&request.offer, &request.data);
+                inner.peer_shares_receives = *shares_receives;
+                inner.qp.mtu = request.mtu.bytes() as u16;
+                inner.qp.receive_psn = driver.host.random() as u32 >> 8;
+                (inner.qp.ack_timeout, inner.qp.retry_count) =
+                    (request.ack_timeout, request.retry_count);
+                Connection::incoming(id, peer_key.1, request.offer.qp, transaction)
+            }
+            Opening::Lookup(question) => {
+                let peer = (question.source, question.source_port);
+                inner.set_path(adapter, [(question.destination, key.port), peer], pkey);
+                inner.peer_data = PrivateData::new(&question.data).unwrap_or_default();
+                Connection::asked(id, peer_key.1, key.port, transaction)
+            }
+        };
+        inner.space = key.space;
         inner.stage = Stage::Linked(Link {
-            connection: Connection::incoming(id, peer_key.1, request.offer.qp, transaction),
+            connection,
             route,
             timer,
             peer_key: Some(peer_key),
@@ -123,10 +163,11 @@ impl<P: Platform> Registry<P> {
 }
 
 impl<P: Platform> Endpoint<P> {
-    fn listener_key(&self) -> Result<ListenerKey, Status> {
+    fn listener_key(&self) -> Result<Service, Status> {
         let inner = self.inner.lock();
         let is_listening = matches!(inner.stage, Stage::Listening);
-        if is_listening { Ok((inner.local.ip(), inner.local.port())) } else { Err(inner.refusal()) }
+        let binding = inner.binding.as_ref().filter(|_| is_listening);
+        binding.map(|binding| binding.service).ok_or(inner.refusal())
     }
 
     /// Pairs waiting requests with waiting spares, oldest first.
@@ -136,7 +177,8 @@ impl<P: Platform> Endpoint<P> {
             let Ok(key) = self.listener_key() else { return };
             registry.drop_expired(key, driver.host.now());
             let has_waiting = registry.listeners.get(&key).is_some_and(|l| !l.backlog.is_empty());
-            let Some(request) = has_waiting.then(|| self.queue.take_oldest()).flatten() else {
+            let oldest_spare = || self.queue.take(|label| label.code == EndpointGetRequest::CODE);
+            let Some(request) = has_waiting.then(oldest_spare).flatten() else {
                 return;
             };
             let spare = self.objects.endpoint(Handle(request.label().tag));
@@ -166,23 +208,21 @@ impl<P: Platform> Endpoint<P> {
         drop(registry);
         for waiting in listener.into_iter().flat_map(|listener| listener.backlog) {
             driver.connections.lock().enter_time_wait(driver.host.now(), waiting.key);
-            let body = Body::reject(Answering::Request, reason::CONSUMER);
-            let (transaction, recipient) = (waiting.transaction, waiting.key.1);
-            let mad = Message { transaction, sender: 0, recipient, body }.encode();
+            let mad = waiting.refusal(key);
             driver.send_small(irql, &waiting.route, &cm::headers(waiting.pkey.1), &mad);
         }
     }
 
     /// Has a wildcard listener follow the machine's addresses.
     pub(super) fn refresh_sockets(&self, irql: &Passive, driver: &Driver<P>) {
-        let Some(key) = self.listener_key().ok().filter(|key| key.0.is_unspecified()) else {
+        let Some(key) = self.listener_key().ok().filter(|key| key.address.is_unspecified()) else {
             return;
         };
         if driver.connections.lock().listeners.get(&key).is_none_or(|one| one.local_only) {
             return;
         }
         // Nobody is there to be told of an address that cannot be served.
-        let Ok(sockets) = open_everywhere(irql, driver, key.0, |_| false) else { return };
+        let Ok(sockets) = open_everywhere(irql, driver, key.address, |_| false) else { return };
         if let Some(listener) = driver.connections.lock().listeners.get_mut(&key) {
             listener.sockets = sockets;
         }
@@ -228,11 +268,14 @@ impl<P: Platform> Serve<P> for EndpointListen {
         }
         let inner = endpoint.inner.lock();
         let (local, adapter) = (inner.local, inner.adapter.clone());
-        if !matches!(inner.stage, Stage::Bound) {
-            return Err(inner.refusal());
-        }
+        let binding = inner.binding.as_ref().filter(|_| matches!(inner.stage, Stage::Bound));
+        let binding = binding.ok_or(inner.refusal())?;
+        let (service, unclaimed) = (binding.service, binding.unclaimed());
+        let is_ipv6_only = inner.is_ipv6_only && local.is_ipv6();
         drop(inner);
 
+        let claim =
+            unclaimed.map(|service| driver.host.network().claim(irql, service)).transpose()?;
         let mut sockets = Vec::new();
         if let Some(adapter) = adapter.as_ref().filter(|_| !local_only) {
             let socket = driver.host.network().open(irql, adapter.interface, local.ip())?;
@@ -243,14 +286,25 @@ impl<P: Platform> Serve<P> for EndpointListen {
             sockets = open_everywhere(irql, driver, local.ip(), is_fatal)?;
         }
         let (backlog, max_backlog) = (VecDeque::new(), self.backlog as usize);
-        let listener =
-            Listener { endpoint: endpoint.clone(), backlog, max_backlog, local_only, sockets };
+        let listener = Listener {
+            endpoint: endpoint.clone(),
+            backlog,
+            max_backlog,
+            local_only,
+            is_ipv6_only,
+            sockets,
+        };
         let mut registry = driver.connections.lock();
         let mut inner = endpoint.inner.lock();
         if !matches!(inner.stage, Stage::Bound) || inner.is_destroyed {
             return Err(inner.refusal());
         }
-        registry.listeners.insert((local.ip(), local.port()), listener)?;
+        registry.listeners.reserve()?;
+        registry.ports.stop_sharing(service)?;
+        registry.listeners.insert(service, listener)?;
+        if let Some(binding) = inner.binding.as_mut().filter(|_| claim.is_some()) {
+            binding.claim = claim;
+        }
         inner.stage = Stage::Listening;
         Ok(Nothing {})
     }

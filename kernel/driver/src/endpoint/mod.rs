@@ -1,22 +1,25 @@
 //! Endpoints: the application's side of the connection manager.
 
 mod address;
+mod attempt;
 mod connect;
 mod disconnect;
 mod incoming;
 mod listen;
+mod lookup;
 mod ports;
 mod registry;
 
 use core::net::{Ipv4Addr, SocketAddr};
 
 use winverbs_abi::{
-    Access, Created, EndpointCreate, EndpointDisconnect, EndpointDisconnectNotify, EndpointInfo,
-    EndpointQuery, EndpointState, Ioctl, PrivateData, QpAttributes, Status, limits,
+    Access, Created, EndpointCreate, EndpointDisconnect, EndpointDisconnectNotify,
+    EndpointEndNotify, EndpointInfo, EndpointQuery, EndpointState, Ioctl, PrivateData,
+    QpAttributes, Status, limits,
 };
 use winverbs_framework::network::Route;
-use winverbs_framework::{Instant, IoQueue, Lock, Passive, Platform, Shared, Timer, heap};
-use winverbs_roce::cm::{self, Connection, Event, Offer, Phase};
+use winverbs_framework::{Instant, IoQueue, Label, Lock, Passive, Platform, Shared, Timer, heap};
+use winverbs_roce::cm::{self, CONNECTION_SPACE, Connection, DATAGRAM_SPACE, Event, Offer, Phase};
 
 use crate::adapter::Adapter;
 use crate::dispatch::Serve;
@@ -50,6 +53,9 @@ struct Inner<P: Platform> {
     failure: Option<Status>,
     /// The connection was established, and the application has not disconnected it.
     may_disconnect: bool,
+    space: u8,
+    reuses_address: bool,
+    is_ipv6_only: bool,
     binding: Option<Binding<P>>,
     adapter: Option<Shared<Adapter<P>>>,
     local: SocketAddr,
@@ -57,6 +63,8 @@ struct Inner<P: Platform> {
     pkey: u16,
     qp: QpAttributes,
     reject_reason: u16,
+    peer_qkey: u32,
+    peer_shares_receives: bool,
     peer_data: PrivateData,
 }
 
@@ -107,7 +115,7 @@ impl<P: Platform> Endpoint<P> {
             (inner.stage, inner.failure) = (Stage::Resolved, None);
         }
         let (answer, state, pkey) = (inner.answer.take(), inner.state(), inner.pkey);
-        let ending = inner.failure.filter(|failure| *failure == Status::DEVICE_REMOVED);
+        let failure = inner.failure;
         drop(inner);
 
         if let Some((route, mad)) = outgoing {
@@ -120,6 +128,9 @@ impl<P: Platform> Endpoint<P> {
             self.queue.complete_each(status, |label| label.tag == tag);
         }
         if matches!(state, EndpointState::PassiveDisconnect | EndpointState::Disconnected) {
+            let is_end_notify = |label: Label| label.code == EndpointEndNotify::CODE;
+            self.queue.complete_each(failure.unwrap_or(Status::SUCCESS), is_end_notify);
+            let ending = failure.filter(|failure| *failure == Status::DEVICE_REMOVED);
             self.queue.complete_each(ending.unwrap_or(Status::SUCCESS), |label| {
                 label.code == EndpointDisconnectNotify::CODE
                     || (label.code == EndpointDisconnect::CODE
@@ -330,6 +341,9 @@ impl<P: Platform> Serve<P> for EndpointCreate {
                 answer: None,
                 failure: None,
                 may_disconnect: false,
+                space: CONNECTION_SPACE,
+                reuses_address: false,
+                is_ipv6_only: false,
                 binding: None,
                 adapter: None,
                 local: nowhere,
@@ -337,6 +351,8 @@ impl<P: Platform> Serve<P> for EndpointCreate {
                 pkey: 0,
                 qp: QpAttributes::default(),
                 reject_reason: 0,
+                peer_qkey: 0,
+                peer_shares_receives: false,
                 peer_data: PrivateData::default(),
             }),
         })?;
@@ -357,6 +373,9 @@ impl<P: Platform> Serve<P> for EndpointQuery {
             reject_reason: inner.reject_reason,
             state: inner.state() as u8,
             reserved: [0; _],
+            is_datagram: (inner.space == DATAGRAM_SPACE).into(),
+            peer_shares_receives: inner.peer_shares_receives.into(),
+            peer_qkey: inner.peer_qkey,
             data: inner.peer_data,
         })
     }

@@ -1,4 +1,4 @@
-//! The connection manager's own port space.
+//! The connection manager's own port spaces.
 
 use alloc::vec::Vec;
 use core::net::IpAddr;
@@ -8,7 +8,6 @@ use winverbs_abi::Status;
 use winverbs_framework::heap::{self, Map};
 use winverbs_framework::network::{Network, Service};
 use winverbs_framework::{Passive, Platform};
-use winverbs_roce::cm::CONNECTION_SPACE;
 
 use crate::Driver;
 
@@ -16,23 +15,36 @@ use crate::Driver;
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 /// How often a picked port may turn out to be another instance's.
 const PICKS: usize = 64;
+/// Bounds the walk through a port's holders, which is made under a lock.
+const MAX_HOLDERS: usize = 4096;
 
-/// The addresses bound on each port in this instance.
+/// Who holds each port of each space in this instance.
 pub(super) struct Ports {
-    bound: Map<u16, Vec<IpAddr>>,
+    bound: Map<(u8, u16), Vec<Holder>>,
     next: u16,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Holder {
+    address: IpAddr,
+    /// Others may hold the same address, if they say so too.
+    shares: bool,
 }
 
 /// A port that an endpoint holds, until [`release`](Self::release).
 pub(super) struct Binding<P: Platform> {
-    pub(super) address: IpAddr,
-    pub(super) port: u16,
-    /// Absent for the port of an outgoing connection, to which nothing is ever sent.
-    claim: Option<<P::Network as Network>::Claim>,
+    pub(super) service: Service,
+    shares: bool,
+    /// Absent for the port of an outgoing connection, to which nothing is ever sent, and for one
+    /// that is shared with an earlier holder.
+    pub(super) claim: Option<<P::Network as Network>::Claim>,
 }
 
-pub(super) fn service(address: IpAddr, port: u16) -> Service {
-    Service { space: CONNECTION_SPACE, address, port }
+impl Holder {
+    /// A wildcard of either family overlaps every address.
+    fn overlaps(&self, address: IpAddr) -> bool {
+        self.address == address || self.address.is_unspecified() || address.is_unspecified()
+    }
 }
 
 impl Ports {
@@ -41,66 +53,98 @@ impl Ports {
         Self { bound: Map::new(host.random()), next }
     }
 
-    /// Port 0 picks one. A wildcard of either family conflicts with every address.
-    fn reserve(&mut self, address: IpAddr, port: u16) -> Result<u16, Status> {
-        let port = if port == 0 { self.pick()? } else { port };
-        let Some(bound) = self.bound.get_mut(&port) else {
-            return self.bound.insert(port, heap::filled(address, 1)?).map(|()| port);
+    /// Port 0 picks one. Also tells whether the port is now shared.
+    fn reserve(&mut self, wanted: Service, shares: bool) -> Result<(Service, bool), Status> {
+        let Service { space, address, port } = wanted;
+        let port = if port == 0 { self.pick(space)? } else { port };
+        let (service, holder) = (Service { port, ..wanted }, Holder { address, shares });
+        let Some(bound) = self.bound.get_mut(&(space, port)) else {
+            self.bound.insert((space, port), heap::filled(holder, 1)?)?;
+            return Ok((service, false));
         };
-        let conflicts = |other: &IpAddr| *other == address || other.is_unspecified();
-        if address.is_unspecified() || bound.iter().any(conflicts) {
+        let mut rivals = bound.iter().filter(|other| other.overlaps(address));
+        let is_shared = rivals.clone().next().is_some();
+        if rivals.any(|other| !(shares && other.shares)) {
             return Err(Status::ADDRESS_ALREADY_EXISTS);
         }
-        heap::push(bound, address).map(|()| port)
+        if bound.len() >= MAX_HOLDERS {
+            return Err(Status::OBJECT_LIMIT);
+        }
+        heap::push(bound, holder).map(|()| (service, is_shared))
     }
 
-    fn pick(&mut self) -> Result<u16, Status> {
+    fn pick(&mut self, space: u8) -> Result<u16, Status> {
         let mut in_turn = (self.next..=*EPHEMERAL.end()).chain(*EPHEMERAL.start()..self.next);
-        let port = in_turn.find(|port| !self.bound.contains(port));
+        let port = in_turn.find(|port| !self.bound.contains(&(space, *port)));
         let port = port.ok_or(Status::TOO_MANY_ADDRESSES)?;
         self.next = port + 1;
         Ok(port)
     }
 
-    fn release(&mut self, address: IpAddr, port: u16) {
-        if let Some(bound) = self.bound.get_mut(&port) {
-            bound.retain(|other| *other != address);
-            if bound.is_empty() {
-                self.bound.remove(&port);
+    fn release(&mut self, Service { space, address, port }: Service) {
+        let Some(bound) = self.bound.get_mut(&(space, port)) else { return };
+        if let Some(index) = bound.iter().position(|holder| holder.address == address) {
+            bound.swap_remove(index);
+        }
+        if bound.is_empty() {
+            self.bound.remove(&(space, port));
+        }
+    }
+
+    /// A listener has its address to itself.
+    pub(super) fn stop_sharing(&mut self, service: Service) -> Result<(), Status> {
+        let bound = self.bound.get_mut(&(service.space, service.port));
+        let mut holders = bound.into_iter().flatten().filter(|one| one.overlaps(service.address));
+        match (holders.next(), holders.next()) {
+            (Some(own), None) => {
+                own.shares = false;
+                Ok(())
             }
+            _ => Err(Status::ADDRESS_ALREADY_EXISTS),
         }
     }
 }
 
 impl<P: Platform> Binding<P> {
-    pub(super) fn for_outgoing(driver: &Driver<P>, address: IpAddr) -> Result<Self, Status> {
-        let port = driver.connections.lock().ports.reserve(address, 0)?;
-        Ok(Self { address, port, claim: None })
+    pub(super) fn for_outgoing(
+        driver: &Driver<P>,
+        space: u8,
+        address: IpAddr,
+    ) -> Result<Self, Status> {
+        let wanted = Service { space, address, port: 0 };
+        let (service, _) = driver.connections.lock().ports.reserve(wanted, false)?;
+        Ok(Self { service, shares: false, claim: None })
     }
 
     /// Takes a port against this instance and all others on the machine.
     pub(super) fn claim(
         irql: &Passive,
         driver: &Driver<P>,
-        address: IpAddr,
-        wanted: u16,
+        wanted: Service,
+        shares: bool,
     ) -> Result<Self, Status> {
         for _ in 0..PICKS {
-            let port = driver.connections.lock().ports.reserve(address, wanted)?;
-            let claim = driver.host.network().claim(irql, service(address, port));
+            let (service, is_shared) = driver.connections.lock().ports.reserve(wanted, shares)?;
+            let claim =
+                (!is_shared).then(|| driver.host.network().claim(irql, service)).transpose();
             if claim.is_err() {
-                driver.connections.lock().ports.release(address, port);
+                driver.connections.lock().ports.release(service);
             }
             match claim {
-                Err(Status::ADDRESS_ALREADY_EXISTS) if wanted == 0 => {}
-                claim => return Ok(Self { address, port, claim: Some(claim?) }),
+                Err(Status::ADDRESS_ALREADY_EXISTS) if wanted.port == 0 => {}
+                claim => return Ok(Self { service, shares, claim: claim? }),
             }
         }
         Err(Status::TOO_MANY_ADDRESSES)
     }
 
+    /// The service, if this must still claim it before it can listen.
+    pub(super) fn unclaimed(&self) -> Option<Service> {
+        (self.shares && self.claim.is_none()).then_some(self.service)
+    }
+
     pub(super) fn release(self, driver: &Driver<P>) {
         drop(self.claim);
-        driver.connections.lock().ports.release(self.address, self.port);
+        driver.connections.lock().ports.release(self.service);
     }
 }

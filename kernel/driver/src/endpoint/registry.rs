@@ -6,7 +6,7 @@ use core::time::Duration;
 
 use winverbs_abi::Status;
 use winverbs_framework::heap::Map;
-use winverbs_framework::network::Network;
+use winverbs_framework::network::{Network, Service};
 use winverbs_framework::{Instant, Platform, Shared, Timer};
 
 use super::Endpoint;
@@ -23,20 +23,18 @@ const MAX_CONNECTIONS: usize = 1 << 17;
 
 /// A request's sender: the source of its datagram, and its communication identifier.
 pub(super) type PeerKey = (IpAddr, u32);
-/// A listener's bound address and port.
-pub(super) type ListenerKey = (IpAddr, u16);
 
 /// What has become of a request.
 #[derive(Clone, Copy)]
 pub(super) enum Known {
-    InBacklog(ListenerKey),
+    InBacklog(Service),
     Taken { id: u32 },
     TimeWait,
 }
 
 pub(crate) struct Registry<P: Platform> {
     pub(super) ports: Ports,
-    pub(super) listeners: Map<ListenerKey, Listener<P>>,
+    pub(super) listeners: Map<Service, Listener<P>>,
     pub(super) requests: Map<PeerKey, Known>,
     connections: Map<u32, Shared<Endpoint<P>>>,
     /// Identifiers rotate from a random start, so none comes again while a peer remembers it.

@@ -1,11 +1,14 @@
-//! One side of one connection's exchange of messages.
+//! One side of the exchange of messages for one connection, or for one lookup.
 
 use core::time::Duration;
 
 use winverbs_framework::Instant;
 
-use super::message::{MAX_RETRIES, RESPONSE_TIMEOUT};
-use super::{Answering, Body, Mad, Message, Reject, Reply, Request, reason};
+use super::message::{MAX_RETRIES, RESPONSE_TIMEOUT, shared_receives_bit};
+use super::{
+    Answer, Answering, Body, DATAGRAM_SPACE, LookupBody, LookupMessage, Mad, Message, Question,
+    Reject, Reply, Request, reason,
+};
 use crate::timeout_of;
 
 /// Duplicates are harmless, so a lost message need not cost a whole response timeout. The wait
@@ -52,6 +55,8 @@ pub struct Connection {
     local_qp: u32,
     peer_qp: u32,
     transaction: u64,
+    /// The service's port, if this is a lookup. That goes from its request straight to `Closed`.
+    lookup: Option<u16>,
     /// The last message. It is what gets repeated, on a timer or for a duplicate.
     outgoing: Mad,
     is_unsent: bool,
@@ -80,6 +85,21 @@ impl Connection {
         Self { peer_id, peer_qp, ..Self::new(Phase::RequestReceived, local_id, transaction) }
     }
 
+    /// The asking side of a lookup, with its question ready to poll.
+    pub fn ask(now: Instant, local_id: u32, port: u16, question: Question) -> Self {
+        let mut lookup = Self::new(Phase::RequestSent, local_id, local_id.into());
+        lookup.lookup = Some(port);
+        lookup.send_lookup(local_id, LookupBody::Question(question));
+        // A service forgets a question that it has answered, so an early copy would be a new one.
+        lookup.resend = Some(Resend::starting(now, timeout_of(RESPONSE_TIMEOUT)));
+        lookup
+    }
+
+    /// The asked side of a lookup from `asker`.
+    pub fn asked(local_id: u32, asker: u32, port: u16, transaction: u64) -> Self {
+        Self { lookup: Some(port), ..Self::incoming(local_id, asker, 0, transaction) }
+    }
+
     fn new(phase: Phase, local_id: u32, transaction: u64) -> Self {
         Self {
             phase,
@@ -89,6 +109,7 @@ impl Connection {
             local_qp: 0,
             peer_qp: 0,
             transaction,
+            lookup: None,
             outgoing: [0; _],
             is_unsent: false,
             resend: None,
@@ -118,8 +139,29 @@ impl Connection {
 
     pub fn reply(&mut self, now: Instant, reply: Reply<'_>) -> Result<(), WrongPhase> {
         self.require(Phase::RequestReceived)?;
+        if self.lookup.is_some() {
+            return Err(WrongPhase);
+        }
         self.local_qp = reply.offer.qp;
         self.send_until_answered(now, Phase::ReplySent, Body::Reply(reply));
+        Ok(())
+    }
+
+    /// Marks the request or the reply that was just made.
+    pub fn declare_shared_receives(&mut self) {
+        if let Some((index, mask)) = shared_receives_bit(&self.outgoing)
+            && let Some(byte) = self.outgoing.get_mut(index)
+        {
+            *byte |= mask;
+        }
+    }
+
+    /// Ends a lookup on the asked side.
+    pub fn answer(&mut self, answer: Answer<'_>) -> Result<(), WrongPhase> {
+        self.require(Phase::RequestReceived)?;
+        self.lookup.ok_or(WrongPhase)?;
+        self.send_lookup(self.peer_id, LookupBody::Answer(answer));
+        self.enter(Phase::Closed);
         Ok(())
     }
 
@@ -131,6 +173,15 @@ impl Connection {
     }
 
     pub fn reject(&mut self, reason: u16, data: &[u8]) -> Result<(), WrongPhase> {
+        match (self.lookup, self.phase) {
+            (None, _) => {}
+            // No message takes a question back.
+            (Some(_), Phase::RequestSent) => {
+                self.abort();
+                return Ok(());
+            }
+            (Some(_), _) => return self.answer(Answer::refusal(Answer::REJECTED, data)),
+        }
         let guid = self.local_guid.to_be_bytes();
         let (answering, reason, detail) = match self.phase {
             // The peer's identifier is unknown. Linux finds the request only by this reason,
@@ -200,7 +251,7 @@ impl Connection {
     pub fn handle_message<'a>(&mut self, now: Instant, message: &Message<'a>) -> Option<Event<'a>> {
         use Phase::*;
         // A peer that rejects a request at once has no identifier of its own.
-        if self.phase != RequestSent && message.sender != self.peer_id {
+        if self.lookup.is_some() || (self.phase != RequestSent && message.sender != self.peer_id) {
             return None;
         }
         match (message.body, self.phase) {
@@ -275,11 +326,20 @@ impl Connection {
 
     fn send_until_answered(&mut self, now: Instant, phase: Phase, body: Body<'_>) {
         self.send(phase, body);
-        self.resend = Some(Resend {
-            at: now + FIRST_RESEND,
-            interval: FIRST_RESEND,
-            give_up_at: now + timeout_of(RESPONSE_TIMEOUT) * (u32::from(MAX_RETRIES) + 1),
-            was_extended: false,
-        });
+        self.resend = Some(Resend::starting(now, FIRST_RESEND));
+    }
+
+    fn send_lookup(&mut self, asker: u32, body: LookupBody<'_>) {
+        let service = self.lookup.map(|port| (DATAGRAM_SPACE, port));
+        self.outgoing =
+            LookupMessage { transaction: self.transaction, asker, service, body }.encode();
+        self.is_unsent = true;
+    }
+}
+
+impl Resend {
+    fn starting(now: Instant, interval: Duration) -> Self {
+        let give_up_at = now + timeout_of(RESPONSE_TIMEOUT) * (u32::from(MAX_RETRIES) + 1);
+        Self { at: now + interval, interval, give_up_at, was_extended: false }
     }
 }

@@ -2,11 +2,12 @@
 //!
 //! A field whose name joins several holds them as bit fields, highest first.
 
-use winverbs_abi::limits::{REJECT_DATA, REPLY_DATA, REQUEST_DATA};
+use winverbs_abi::limits::{ANSWER_DATA, LOOKUP_DATA, REJECT_DATA, REPLY_DATA, REQUEST_DATA};
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 pub(super) const BODY_BYTES: usize = 224;
+const LOOKUP_BODY_BYTES: usize = 228;
 
 macro_rules! layouts {
     ($($(#[$meta:meta])* $name:ident = $bytes:expr => {
@@ -114,5 +115,42 @@ layouts! {
         /// In the top 24 bits.
         recipient_qp: U32,
         data: [u8; 220],
+    }
+
+    /// The common header, and the one identifier with which a lookup's messages begin.
+    LookupDatagram = 256 => {
+        kind: [u8; 4],
+        status: U16,
+        class_specific: U16,
+        transaction: U64,
+        attribute: U16,
+        reserved: U16,
+        attribute_modifier: U32,
+        asker: U32,
+        body: [u8; LOOKUP_BODY_BYTES],
+    }
+
+    Question = LOOKUP_BODY_BYTES => {
+        pkey: U16,
+        reserved: U16,
+        service_id: U64,
+        ip_header_version: u8,
+        ip_version: u8,
+        source_port: U16,
+        source_ip: [u8; 16],
+        destination_ip: [u8; 16],
+        data: [u8; LOOKUP_DATA],
+    }
+
+    Answer = LOOKUP_BODY_BYTES => {
+        status: u8,
+        detail_length: u8,
+        reserved: U16,
+        /// In the top 24 bits.
+        qp: U32,
+        service_id: U64,
+        qkey: U32,
+        detail: [u8; 72],
+        data: [u8; ANSWER_DATA],
     }
 }

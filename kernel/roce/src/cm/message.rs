@@ -1,5 +1,6 @@
 //! The CM's messages as meaning.
 
+use core::mem::offset_of;
 use core::net::IpAddr;
 
 use winverbs_abi::Gid;
@@ -18,7 +19,7 @@ pub(super) const RESPONSE_TIMEOUT: u8 = 20;
 pub(super) const MAX_RETRIES: u8 = 15;
 
 /// Base version 1, the CM's class, class version 2, the method "send".
-const CM_SEND: [u8; 4] = [1, 7, 2, 3];
+pub(super) const CM_SEND: [u8; 4] = [1, 7, 2, 3];
 const IP_SERVICE_PREFIX: u64 = 1;
 const PERMISSIVE_LID: u16 = 0xFFFF;
 
@@ -150,8 +151,14 @@ impl<'a> Message<'a> {
 
     /// The sender's identifier, from as much of a message as an ICMP error quotes.
     pub fn sender_of(start: &[u8]) -> Option<u32> {
-        let sender = start.get(core::mem::offset_of!(Datagram, sender)..)?;
+        let sender = start.get(offset_of!(Datagram, sender)..)?;
         sender.first_chunk().map(|bytes| u32::from_be_bytes(*bytes))
+    }
+
+    /// Whether these are the bytes of a request or a reply whose sender has a shared receive queue.
+    pub fn declares_shared_receives(bytes: &[u8]) -> bool {
+        let bit = shared_receives_bit(bytes);
+        bit.is_some_and(|(index, mask)| bytes.get(index).is_some_and(|byte| byte & mask != 0))
     }
 
     /// An answer from a side that keeps no state for the connection.
@@ -228,10 +235,8 @@ impl Answering {
 impl Request {
     /// The addresses come from the path's GIDs, which the IP header only repeats on RoCE.
     fn parse(wire: &layout::Request) -> Result<Self, WireError> {
-        let service_id = wire.service_id.get();
-        let is_ip = service_id >> 24 == IP_SERVICE_PREFIX && wire.ip_header_version == 0;
         Ok(Self {
-            service: is_ip.then_some(((service_id >> 16) as u8, service_id as u16)),
+            service: parse_service(wire.service_id.get()).filter(|_| wire.ip_header_version == 0),
             is_reliable: wire.timeout_transport_flow & 6 == 0 && wire.retries_srq_extended & 7 == 0,
             source: Gid { bytes: wire.primary.local_gid }.address(),
             source_port: wire.source_port.get(),
@@ -255,9 +260,7 @@ impl Request {
     fn emit(&self, wire: &mut layout::Request) {
         const RATE_10_GBPS: u32 = 3;
         let offer = &self.offer;
-        if let Some((space, port)) = self.service {
-            wire.service_id.set(IP_SERVICE_PREFIX << 24 | u64::from(space) << 16 | u64::from(port));
-        }
+        wire.service_id.set(self.service.map_or(0, service_id));
         wire.guid.set(offer.guid);
         wire.qp_resources.set(offer.qp << 8 | u32::from(offer.responder_resources));
         wire.eec_depth.set(offer.initiator_depth.into());
@@ -283,8 +286,26 @@ impl Request {
     }
 }
 
+pub(super) fn service_id((space, port): (u8, u16)) -> u64 {
+    IP_SERVICE_PREFIX << 24 | u64::from(space) << 16 | u64::from(port)
+}
+
+pub(super) fn parse_service(id: u64) -> Option<(u8, u16)> {
+    (id >> 24 == IP_SERVICE_PREFIX).then_some(((id >> 16) as u8, id as u16))
+}
+
+/// The place in a request or a reply of the bit for a shared receive queue, and its mask.
+pub(super) fn shared_receives_bit(mad: &[u8]) -> Option<(usize, u8)> {
+    let (offset, mask) = match Datagram::ref_from_bytes(mad).ok()?.attribute.get() {
+        REQ => (offset_of!(layout::Request, retries_srq_extended), 0x08),
+        REP => (offset_of!(layout::Reply, rnr_srq), 0x10),
+        _ => return None,
+    };
+    Some((offset_of!(Datagram, body) + offset, mask))
+}
+
 /// Unlike a GID, this has only zeros before an IPv4 address.
-fn ip_header_form(address: IpAddr) -> [u8; 16] {
+pub(super) fn ip_header_form(address: IpAddr) -> [u8; 16] {
     match address {
         IpAddr::V4(address) => address.to_ipv6_compatible().octets(),
         IpAddr::V6(address) => address.octets(),
@@ -341,6 +362,6 @@ impl<'a> Reject<'a> {
     }
 }
 
-fn copy_start(field: &mut [u8], data: &[u8]) {
+pub(super) fn copy_start(field: &mut [u8], data: &[u8]) {
     field.iter_mut().zip(data).for_each(|(to, from)| *to = *from);
 }

@@ -2,9 +2,11 @@
 
 mod connection;
 mod layout;
+mod lookup;
 mod message;
 
 pub use connection::{Connection, Event, Phase, WrongPhase};
+pub use lookup::{Answer, DATAGRAM_SPACE, LookupBody, LookupMessage, Question};
 pub use message::{Answering, Body, Mad, Message, Offer, Reject, Reply, Request, reason};
 
 use crate::Psn;
