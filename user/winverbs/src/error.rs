@@ -6,6 +6,8 @@ use std::{fmt, io};
 use winverbs_abi::Status;
 use winverbs_abi::ring::WorkStatus;
 
+use crate::log::{self, Level};
+
 /// The result of most calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -68,11 +70,12 @@ pub enum ErrorKind {
     Other,
 }
 
-/// A peer's refusal of a connection.
+/// A peer's refusal of a connection or of a lookup.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Rejection {
     pub(crate) reason: u16,
     pub(crate) private_data: Vec<u8>,
+    pub(crate) is_lookup: bool,
 }
 
 impl Rejection {
@@ -81,7 +84,7 @@ impl Rejection {
     /// The [`reason`](Self::reason) when the peer's application refused.
     pub const BY_APPLICATION: u16 = 28;
 
-    /// The InfiniBand CM's code.
+    /// The InfiniBand CM's code. For a lookup it is 1 if nothing listens, and 2 for a refusal.
     pub fn reason(&self) -> u16 {
         self.reason
     }
@@ -103,6 +106,11 @@ impl fmt::Debug for Rejection {
 impl fmt::Display for Rejection {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self.reason {
+            1 if self.is_lookup => "no datagram service listens on that address and port",
+            2 if self.is_lookup => "the service refused the lookup",
+            status if self.is_lookup => {
+                return write!(formatter, "the peer refused the lookup (status {status})");
+            }
             Self::NO_LISTENER => "nothing listens on that address and port",
             Self::BY_APPLICATION => "the peer rejected the connection",
             3 => "the peer could not set up its side of the connection",
@@ -154,31 +162,51 @@ impl Error {
         action: impl Into<Cow<'static, str>>,
         cause: impl Into<Cow<'static, str>>,
     ) -> Self {
-        Self { kind, action: action.into(), cause: Cause::Text(cause.into()) }
+        Self { kind, action: action.into(), cause: Cause::Text(cause.into()) }.logged()
     }
 
     pub(crate) fn driver(action: impl Into<Cow<'static, str>>, status: Status) -> Self {
         Self { kind: kind_of(status), action: action.into(), cause: Cause::Driver(status, None) }
+            .logged()
     }
 
     pub(crate) fn work(action: &'static str, status: WorkStatus) -> Self {
-        Self { kind: ErrorKind::Work, action: action.into(), cause: Cause::Work(status) }
+        Self { kind: ErrorKind::Work, action: action.into(), cause: Cause::Work(status) }.logged()
     }
 
     pub(crate) fn rejected(self, rejection: Rejection) -> Self {
+        log::write(self.level(), format_args!("  {rejection}"));
         Self { cause: Cause::Rejected(Box::new(rejection)), ..self }
     }
 
     /// Adds what the driver's status cannot say.
     pub(crate) fn explained(mut self, more: impl Into<Box<str>>) -> Self {
+        let level = self.level();
         if let Cause::Driver(_, explanation) = &mut self.cause {
-            *explanation = Some(more.into());
+            log::write(level, format_args!("  {}", explanation.insert(more.into())));
         }
         self
     }
 
     pub(crate) fn doing(self, action: impl Into<Cow<'static, str>>) -> Self {
-        Self { action: action.into(), ..self }
+        let action = action.into();
+        log::write(self.level(), format_args!("  while trying to {action}"));
+        Self { action, ..self }
+    }
+
+    /// An error is logged when it is made, so make one only to return it.
+    fn logged(self) -> Self {
+        log::write(self.level(), format_args!("{self}"));
+        self
+    }
+
+    fn level(&self) -> Level {
+        match (self.kind, &self.cause) {
+            (ErrorKind::QueueFull | ErrorKind::Cancelled, _)
+            | (ErrorKind::TimedOut, Cause::Text(_))
+            | (_, Cause::Work(WorkStatus::Flushed)) => Level::Debug,
+            _ => Level::Info,
+        }
     }
 
     /// Refuses a `value` above `most`.

@@ -52,18 +52,24 @@
 //! # Waiting
 //! Every operation that waits has a blocking form with a timeout, and an overlapped `start_` form
 //! that returns a [`Pending`]. [`Duration::MAX`](std::time::Duration::MAX) waits for ever.
+//! A `Pending` can also be awaited, on any executor. A [`Channel`] gathers the events of many
+//! objects, and has a descriptor or a handle for an event loop.
 
 #![warn(missing_docs)]
 
 mod address;
+mod channel;
+mod cm;
 mod completion;
 mod counters;
 mod cq;
 mod device;
+mod dispatcher;
 mod endpoint;
 mod entries;
 mod error;
 mod host;
+pub mod log;
 mod memory;
 mod pd;
 mod pending;
@@ -71,16 +77,26 @@ mod provider;
 mod qp;
 pub mod raw;
 mod session;
+mod signal;
 mod srq;
+mod thread;
 mod window;
 mod work;
 
 pub use address::{AddressHandle, AddressPath, RoutingHeader};
+pub use channel::{
+    Channel, CompletionChannel, CqEvent, CqWatch, DeviceChannel, DeviceEvent, DeviceEventKind,
+    SrqWatch, Watch,
+};
+pub use cm::{CmEvent, CmEventKind, CmId, CmRef, EventChannel};
 pub use completion::Completion;
 pub use counters::Counters;
 pub use cq::{CompletionQueue, NotifyOn};
 pub use device::{Device, Port, PortWatcher};
-pub use endpoint::{ConnectParams, Endpoint, ListenOptions, Listener, Peer, QpName};
+pub use endpoint::{
+    BindOptions, ConnectParams, Destination, Endpoint, ListenOptions, Listener, Peer, PortSpace,
+    QpName,
+};
 pub use error::{Error, ErrorKind, PostError, Rejection, Result};
 pub use host::HostKind;
 pub use memory::{Buffer, Memory, Region, RemoteMemory, Slice};
@@ -92,6 +108,7 @@ pub use srq::SharedReceiveQueue;
 pub use window::{MemoryWindow, WindowBinding};
 pub use winverbs_abi::ring::{CompletionKind, MULTICAST_QP, WorkStatus};
 pub use winverbs_abi::{
-    Access, Counter, EndpointState, PortEvents, QpEvents, QpKind, QpState, WindowKind,
+    Access, Counter, DATAGRAM_QKEY, EndpointState, PortEvents, QpEvents, QpKind, QpState,
+    WindowKind,
 };
 pub use work::{ReceiveWork, SendWork};

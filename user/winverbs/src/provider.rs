@@ -9,7 +9,9 @@ use winverbs_abi::{CounterList, DeviceList, Status};
 
 use crate::host::{self, Host};
 use crate::session::Session;
-use crate::{Counters, Device, Endpoint, Error, HostKind, ListenOptions, Listener, Result};
+use crate::{
+    Counters, Device, Endpoint, Error, HostKind, ListenOptions, Listener, PortSpace, Result, log,
+};
 
 /// An open handle to the driver. Clones share it, and it closes when its last object is dropped.
 #[derive(Clone)]
@@ -48,11 +50,13 @@ impl Provider {
     /// installed but refuses is an error. The environment variable `WINVERBS_HOST`, set to
     /// `driver` or `embedded`, forces the choice.
     pub fn open() -> Result<Self> {
+        log::check_setting()?;
         Self::on(host::open()?)
     }
 
     /// Opens the driver on this host or fails, whatever `WINVERBS_HOST` says.
     pub fn open_on(host: HostKind) -> Result<Self> {
+        log::check_setting()?;
         Self::on(host::open_kind(host)?)
     }
 
@@ -104,7 +108,12 @@ impl Provider {
 
     /// A new endpoint, to [bind](Endpoint::bind) before it listens or connects.
     pub fn create_endpoint(&self) -> Result<Endpoint> {
-        Endpoint::new(self)
+        Endpoint::new(self, PortSpace::Connected)
+    }
+
+    /// A new endpoint that [looks up](Endpoint::lookup) a datagram service, or listens as one.
+    pub fn create_datagram_endpoint(&self) -> Result<Endpoint> {
+        Endpoint::new(self, PortSpace::Datagram)
     }
 
     /// Listens on a local address with the default options. Port 0 picks a free one.

@@ -8,18 +8,21 @@ use winverbs_abi::{
 };
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+use crate::dispatcher::Dispatcher;
 use crate::host::{Host, Overlapped};
 use crate::{Error, Result};
 
 pub(crate) struct Session {
     pub(crate) host: Box<dyn Host>,
     pub(crate) limits: HelloReply,
+    pub(crate) dispatcher: Dispatcher,
     last_pin: AtomicU64,
 }
 
 impl Session {
     pub(crate) fn new(host: Box<dyn Host>) -> Result<Arc<Self>> {
-        let mut session = Self { host, limits: HelloReply::default(), last_pin: 0.into() };
+        let (limits, dispatcher, last_pin) = Default::default();
+        let mut session = Self { host, limits, dispatcher, last_pin };
         let hello = Hello { version: winverbs_abi::VERSION, ..Hello::default() };
         session.limits = session.call("open the driver", hello)?;
         Ok(Arc::new(session))

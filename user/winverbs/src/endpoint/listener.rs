@@ -1,9 +1,12 @@
+use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use winverbs_abi::{EndpointGetRequest, EndpointListen, Status, limits};
 
-use super::Endpoint;
+use super::{Endpoint, note};
+use crate::log::{self, Level};
+use crate::pending::Resumable;
 use crate::{Error, Pending, Result};
 
 /// How to [listen](Endpoint::listen).
@@ -40,19 +43,20 @@ impl Default for ListenOptions {
 
 /// Takes connection requests. Dropping it rejects those that nobody has taken; connections made
 /// from it live on.
-#[derive(Debug)]
 pub struct Listener {
     endpoint: Endpoint,
     address: SocketAddr,
+    next: Resumable<Endpoint>,
 }
 
-impl Listener {
-    pub(super) fn new(endpoint: Endpoint, options: &ListenOptions) -> Result<Self> {
-        let (session, address) = (&endpoint.object.session, endpoint.local_address()?);
+impl Endpoint {
+    /// Returns its address.
+    pub(crate) fn start_listening(&self, options: &ListenOptions) -> Result<SocketAddr> {
+        let (session, address) = (&self.object.session, self.local_address()?);
         let most = session.limits.max_backlog as usize;
         Error::check_limit("listen", "the backlog", options.backlog, most)?;
         let listen = EndpointListen {
-            endpoint: endpoint.object.handle,
+            endpoint: self.object.handle,
             backlog: options.backlog.max(1) as u32,
             local_only: options.local_only.into(),
             ..EndpointListen::default()
@@ -67,7 +71,25 @@ impl Listener {
                 _ => error,
             }
         })?;
-        Ok(Self { endpoint, address })
+        log::write(Level::Info, format_args!("{address}: listening"));
+        Ok(address)
+    }
+
+    pub(crate) fn start_next_request(&self) -> Result<Pending<Self>> {
+        let (listener, spare) = (&self.object, Self::new(&self.provider, self.space)?);
+        let get = EndpointGetRequest { listener: listener.handle, spare: spare.object.handle };
+        Pending::start(&listener.session, "wait for a connection", get, |done| {
+            done?;
+            note(&spare.object.session, spare.object.handle, "request received");
+            Ok(spare)
+        })
+    }
+}
+
+impl Listener {
+    pub(super) fn new(endpoint: Endpoint, options: &ListenOptions) -> Result<Self> {
+        let address = endpoint.start_listening(options)?;
+        Ok(Self { endpoint, address, next: Resumable::default() })
     }
 
     /// Its address, with the port that was picked.
@@ -83,8 +105,18 @@ impl Listener {
     /// The overlapped form of [`next_request`](Self::next_request). Several complete in the order
     /// in which they were started. Dropping one that has completed rejects its request.
     pub fn start_next_request(&self) -> Result<Pending<Endpoint>> {
-        let (listener, spare) = (&self.endpoint.object, Endpoint::new(&self.endpoint.provider)?);
-        let get = EndpointGetRequest { listener: listener.handle, spare: spare.object.handle };
-        Pending::start(&listener.session, "wait for a connection", get, |done| done.map(|_| spare))
+        self.next.take().map_or_else(|| self.endpoint.start_next_request(), Ok)
+    }
+
+    /// Like [`next_request`](Self::next_request), in a task. If the future is dropped, its request
+    /// goes to the next caller.
+    pub async fn next_request_async(&self) -> Result<Endpoint> {
+        self.next.run(|| self.endpoint.start_next_request()).await
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Listener({})", self.address)
     }
 }

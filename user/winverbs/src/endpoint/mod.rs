@@ -1,26 +1,30 @@
 //! Connections by IP address and port.
 
+mod datagram;
+mod future;
 mod listener;
+mod options;
 mod params;
+mod queue_pair;
 
 use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use winverbs_abi::limits::{REJECT_DATA, REPLY_DATA, REQUEST_DATA};
+use winverbs_abi::limits::{ANSWER_DATA, REJECT_DATA, REPLY_DATA, REQUEST_DATA};
 use winverbs_abi::{
-    EndpointAccept, EndpointBind, EndpointConnect, EndpointCreate, EndpointDisconnect,
-    EndpointDisconnectNotify, EndpointInfo, EndpointQuery, EndpointReject, EndpointResolve,
-    EndpointState, Handle, QpState, Status,
+    ConnectParameters, EndpointAccept, EndpointBind, EndpointConnect, EndpointCreate,
+    EndpointDisconnect, EndpointDisconnectNotify, EndpointEndNotify, EndpointEstablish,
+    EndpointInfo, EndpointQuery, EndpointReject, EndpointResolve, EndpointState, Handle, Status,
 };
 
+use crate::log::{self, Level};
 use crate::pending::Deadline;
 use crate::session::{Object, Session};
-use crate::{
-    Device, Error, ErrorKind, Pending, ProtectionDomain, Provider, QpChange, QpConfig, QueuePair,
-    Rejection, Result,
-};
+use crate::{Device, Error, ErrorKind, Pending, Provider, QueuePair, Rejection, Result};
+pub use datagram::Destination;
 pub use listener::{ListenOptions, Listener};
+pub use options::{BindOptions, PortSpace};
 pub use params::{ConnectParams, Peer, QpName};
 
 const ONE_PROCESS_PER_ADDRESS: &str = "one process at a time can talk to other machines from it";
@@ -35,12 +39,19 @@ const ONE_PROCESS_PER_ADDRESS: &str = "one process at a time can talk to other m
 pub struct Endpoint {
     object: Object,
     provider: Provider,
+    space: PortSpace,
+    steps: future::Steps,
 }
 
 impl Endpoint {
-    pub(crate) fn new(provider: &Provider) -> Result<Self> {
+    pub(crate) fn new(provider: &Provider, space: PortSpace) -> Result<Self> {
         let created = provider.session.call("create an endpoint", EndpointCreate::default())?;
-        Ok(Self { object: provider.session.own(created.handle), provider: provider.clone() })
+        let (object, steps) = (provider.session.own(created.handle), future::Steps::default());
+        let endpoint = Self { object, provider: provider.clone(), space, steps };
+        if space != PortSpace::Connected {
+            endpoint.set_options(&BindOptions::new())?;
+        }
+        Ok(endpoint)
     }
 
     /// Takes a local address. Port 0 picks a free one; ports are separate from TCP's and UDP's.
@@ -103,39 +114,6 @@ impl Endpoint {
         }
     }
 
-    /// A queue pair for this connection, ready for receives to be posted.
-    pub fn create_qp(&self, pd: &ProtectionDomain, config: &QpConfig<'_>) -> Result<QueuePair> {
-        const ACTION: &str = "create the connection's queue pair";
-        let info = self.info()?;
-        if info.qp.port == 0 {
-            return Err(Error::new(
-                ErrorKind::InvalidState,
-                ACTION,
-                "the endpoint has no peer yet",
-            ));
-        }
-        if pd.device().guid() != info.device_guid {
-            return Err(Error::driver(ACTION, Status::DIFFERENT_DEVICE));
-        }
-        let pkey_index = pd.device().find_pkey(info.qp.port, info.pkey)?;
-        let qp = pd.create_qp(config)?;
-        let init = QpChange::to(QpState::Init).port(info.qp.port).pkey_index(pkey_index);
-        qp.modify(&init.access(crate::Access::empty()))?;
-        Ok(qp)
-    }
-
-    /// The transition to `Init`, `ReadyToReceive` or `ReadyToSend`, for a queue pair that is
-    /// named [by number](QpName::number). The last two need the peer's request or reply.
-    pub fn qp_change(&self, to: QpState) -> Result<QpChange> {
-        const ACTION: &str = "plan the queue pair's transition";
-        let info = self.info()?;
-        if info.qp.port == 0 || (to != QpState::Init && info.qp.peer_qp == 0) {
-            return Err(Error::new(ErrorKind::InvalidState, ACTION, "the peer is not known yet"));
-        }
-        let cause = "a connection does not lead to that state";
-        QpChange::step_to(to, info.qp).ok_or(Error::new(ErrorKind::InvalidInput, ACTION, cause))
-    }
-
     /// Makes the whole connection: a [`request`](Self::request), and an
     /// [`accept`](Self::accept) of the reply.
     pub fn connect(
@@ -168,14 +146,30 @@ impl Endpoint {
         qp: impl Into<QpName<'a>>,
         params: &ConnectParams<'_>,
     ) -> Result<Pending<Peer>> {
-        let parameters = params.encode("connect", &self.object, qp.into(), REQUEST_DATA)?;
+        self.start_request_with(self.request_parameters(qp.into(), params)?)
+    }
+
+    pub(crate) fn request_parameters(
+        &self,
+        qp: QpName<'_>,
+        params: &ConnectParams<'_>,
+    ) -> Result<ConnectParameters> {
+        params.encode("connect", &self.object, qp, REQUEST_DATA)
+    }
+
+    pub(crate) fn start_request_with(
+        &self,
+        parameters: ConnectParameters,
+    ) -> Result<Pending<Peer>> {
         let (session, endpoint) = (self.object.session.clone(), self.object.handle);
+        note(&session, endpoint, "connecting");
         Pending::start(
             &self.object.session,
             "connect",
             EndpointConnect { parameters },
             move |done| {
                 done.map_err(|error| explain(&session, endpoint, "connect to", error))?;
+                note(&session, endpoint, "reply received");
                 Ok(Peer::new(&query(&session, endpoint)?))
             },
         )
@@ -198,20 +192,26 @@ impl Endpoint {
         qp: impl Into<QpName<'a>>,
         params: &ConnectParams<'_>,
     ) -> Result<Pending<()>> {
-        let parameters = params.encode("accept", &self.object, qp.into(), REPLY_DATA)?;
+        self.start_accept_with(params.encode("accept", &self.object, qp.into(), REPLY_DATA)?)
+    }
+
+    pub(crate) fn start_accept_with(&self, parameters: ConnectParameters) -> Result<Pending<()>> {
         let (session, endpoint) = (self.object.session.clone(), self.object.handle);
         Pending::start(&self.object.session, "accept", EndpointAccept { parameters }, move |done| {
-            done.map(drop).map_err(|error| explain(&session, endpoint, "accept", error))
+            done.map_err(|error| explain(&session, endpoint, "accept", error))?;
+            note(&session, endpoint, "established");
+            Ok(())
         })
     }
 
-    /// Refuses a request or a reply, with up to 148 bytes for the peer.
+    /// Refuses a request or a reply, with up to 148 bytes for the peer; or a lookup, with 136.
     pub fn reject(&self, private_data: &[u8]) -> Result<()> {
-        let data = params::private_data("reject", private_data, REJECT_DATA)?;
-        self.object
-            .session
-            .call("reject", EndpointReject { endpoint: self.object.handle, data })
-            .map(drop)
+        let most = if self.space == PortSpace::Datagram { ANSWER_DATA } else { REJECT_DATA };
+        let data = params::private_data("reject", private_data, most)?;
+        let Object { session, handle } = &self.object;
+        session.call("reject", EndpointReject { endpoint: *handle, data })?;
+        note(session, *handle, "rejected by this side");
+        Ok(())
     }
 
     /// Flushes the queue pair's work and tells the peer, both at once, and then waits until the
@@ -225,6 +225,7 @@ impl Endpoint {
     pub fn start_disconnect<'a>(&self, qp: impl Into<QpName<'a>>) -> Result<Pending<()>> {
         let qp = qp.into().handle(&self.object, "disconnect")?;
         let disconnect = EndpointDisconnect { endpoint: self.object.handle, qp };
+        note(&self.object.session, self.object.handle, "disconnecting");
         Pending::start(&self.object.session, "disconnect", disconnect, |done| done.map(drop))
     }
 
@@ -237,11 +238,41 @@ impl Endpoint {
 
     /// The overlapped form of [`wait_for_disconnect`](Self::wait_for_disconnect).
     pub fn start_wait_for_disconnect(&self) -> Result<Pending<()>> {
-        let notify = EndpointDisconnectNotify { endpoint: self.object.handle };
-        Pending::start(&self.object.session, "wait for a disconnect", notify, |done| done.map(drop))
+        let (session, endpoint) = (self.object.session.clone(), self.object.handle);
+        let notify = EndpointDisconnectNotify { endpoint };
+        Pending::start(&self.object.session, "wait for a disconnect", notify, move |done| {
+            done.map(|_| note(&session, endpoint, "disconnected"))
+        })
     }
 
-    fn info(&self) -> Result<EndpointInfo> {
+    /// Waits, from any state, until the peer has disconnected or the endpoint has failed.
+    pub(crate) fn start_wait_for_end(&self) -> Result<Pending<()>> {
+        let (session, endpoint) = (self.object.session.clone(), self.object.handle);
+        Pending::start(&self.object.session, "go on", EndpointEndNotify { endpoint }, move |done| {
+            done.map_err(|error| explain(&session, endpoint, "go on with", error))?;
+            note(&session, endpoint, "disconnected");
+            Ok(())
+        })
+    }
+
+    pub(crate) fn notify_established(&self) -> Result<()> {
+        let establish = EndpointEstablish { endpoint: self.object.handle };
+        self.object.session.call("take the connection as established", establish).map(drop)
+    }
+
+    pub(crate) fn reject_if_half_made(&self) {
+        if matches!(self.state(), Ok(EndpointState::ActiveConnect | EndpointState::PassiveConnect))
+        {
+            // It fails only if the peer has just ended the attempt itself.
+            let _ = self.reject(&[]);
+        }
+    }
+
+    pub(crate) fn session(&self) -> &Session {
+        &self.object.session
+    }
+
+    pub(crate) fn info(&self) -> Result<EndpointInfo> {
         query(&self.object.session, self.object.handle)
     }
 
@@ -258,14 +289,29 @@ fn query(session: &Session, endpoint: Handle) -> Result<EndpointInfo> {
     session.call("query the endpoint", EndpointQuery { endpoint })
 }
 
+/// Logs an event of a connection.
+fn note(session: &Session, endpoint: Handle, what: &str) {
+    if log::is_enabled(Level::Info)
+        && let Ok(info) = query(session, endpoint)
+    {
+        let (local, peer) = (SocketAddr::from(info.local), SocketAddr::from(info.peer));
+        log::write(Level::Info, format_args!("{local} with {peer}: {what}"));
+    }
+}
+
 /// Adds the peer's address, and its rejection if there was one.
 fn explain(session: &Session, endpoint: Handle, verb: &str, error: Error) -> Error {
     let Ok(info) = query(session, endpoint) else { return error };
-    let error = error.doing(format!("{verb} {}", SocketAddr::from(info.peer)));
+    let peer = SocketAddr::from(info.peer);
+    if peer.ip().is_unspecified() {
+        return error;
+    }
+    let error = error.doing(format!("{verb} {peer}"));
     match error.status() {
         Some(Status::CONNECTION_REFUSED) => {
             let private_data = Peer::new(&info).private_data;
-            error.rejected(Rejection { reason: info.reject_reason, private_data })
+            let (reason, is_lookup) = (info.reject_reason, info.is_datagram != 0);
+            error.rejected(Rejection { reason, private_data, is_lookup })
         }
         Some(Status::ROCE_PORT_IN_USE) => error.explained(format!(
             "that is {}, and {ONE_PROCESS_PER_ADDRESS}",

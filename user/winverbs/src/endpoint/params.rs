@@ -1,6 +1,6 @@
 //! What each side of a connection offers.
 
-use winverbs_abi::{ConnectParameters, EndpointInfo, Handle, PrivateData};
+use winverbs_abi::{ConnectParameters, EndpointInfo, Handle, PrivateData, limits};
 
 use crate::session::Object;
 use crate::{Error, QueuePair, Result};
@@ -70,6 +70,21 @@ impl<'a> ConnectParams<'a> {
         Self { mtu, ..self }
     }
 
+    /// Refuses at once what the driver would refuse by a completion.
+    pub(crate) fn check(&self, action: &'static str) -> Result<()> {
+        let check =
+            |what, value: u8, most: u8| Error::check_limit(action, what, value.into(), most.into());
+        check("the count of responder resources", self.responder_resources, limits::READ_DEPTH)?;
+        check("the initiator depth", self.initiator_depth, limits::READ_DEPTH)?;
+        check("the retry count", self.retry_count, 7)?;
+        check("the RNR retry count", self.rnr_retry_count, 7)?;
+        check("the ACK timeout", self.ack_timeout, 31)
+    }
+
+    pub(crate) fn data(&self) -> &'a [u8] {
+        self.private_data
+    }
+
     pub(super) fn encode(
         &self,
         action: &'static str,
@@ -87,6 +102,7 @@ impl<'a> ConnectParams<'a> {
             retry_count: self.retry_count,
             rnr_retry_count: self.rnr_retry_count,
             ack_timeout: self.ack_timeout,
+            shared_receives: qp.moved_by_driver.is_some_and(|qp| qp.receive_depth() == 0).into(),
             data: private_data(action, self.private_data, max_data)?,
             ..ConnectParameters::default()
         })
@@ -107,8 +123,8 @@ pub(super) fn private_data(action: &'static str, data: &[u8], most: usize) -> Re
 /// The queue pair of a connection. Given a `&QueuePair`, the driver makes its transitions.
 #[derive(Clone, Copy, Debug)]
 pub struct QpName<'a> {
-    moved_by_driver: Option<&'a QueuePair>,
-    number: u32,
+    pub(crate) moved_by_driver: Option<&'a QueuePair>,
+    pub(super) number: u32,
 }
 
 impl QpName<'_> {
@@ -143,6 +159,12 @@ pub struct Peer {
     pub responder_resources: u8,
     /// The reads that it lets us have in flight.
     pub initiator_depth: u8,
+    /// Timeouts in a row that both ends survive, as the request has set it.
+    pub retry_count: u8,
+    /// How often we retry while it has no receive posted.
+    pub rnr_retry_count: u8,
+    /// Its queue pair takes receives from a shared queue.
+    pub has_shared_receives: bool,
 }
 
 impl Peer {
@@ -152,6 +174,9 @@ impl Peer {
             qp_number: info.qp.peer_qp,
             responder_resources: info.qp.responder_resources,
             initiator_depth: info.qp.initiator_depth,
+            retry_count: info.qp.retry_count,
+            rnr_retry_count: info.qp.rnr_retry_count,
+            has_shared_receives: info.peer_shares_receives != 0,
         }
     }
 }

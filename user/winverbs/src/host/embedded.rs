@@ -94,7 +94,6 @@ impl Overlapped for Submitted {
         self.file.wait(&self.operation, deadline);
     }
 
-    #[cfg(windows)]
     fn on_completion(&self, tell: super::Tell) {
         self.operation.on_completion(tell);
     }

@@ -63,7 +63,6 @@ pub(crate) trait Host: Send + Sync {
     unsafe fn free(&self, start: NonNull<u8>, bytes: usize);
 }
 
-#[cfg(windows)]
 pub(crate) type Tell = Box<dyn FnOnce(Status) + Send>;
 
 /// An ioctl in flight. It owns its buffers, so dropping or leaking it is safe at any time.
@@ -78,7 +77,7 @@ pub(crate) trait Overlapped: Send + Sync {
     /// Until it completes, or until the deadline.
     fn sleep(&self, deadline: Option<Instant>);
 
-    /// Calls `tell` once it has completed, on any thread. `tell` must not call the driver.
-    #[cfg(windows)]
+    /// Calls `tell` once it has completed, on any thread. `tell` must not call the driver, so it
+    /// must own no object of the library's either.
     fn on_completion(&self, tell: Tell);
 }

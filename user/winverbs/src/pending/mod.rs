@@ -1,18 +1,21 @@
 //! Operations in flight.
 
+mod future;
 #[cfg(windows)]
 mod port;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use winverbs_abi::{Pended, Status};
 use zerocopy::{FromZeros, IntoBytes};
 
+use crate::dispatcher::Reactor;
 use crate::host::Overlapped;
 use crate::session::Session;
 use crate::{Error, ErrorKind, Result};
+pub(crate) use future::{Resumable, Wakers};
 
 /// An answer from a nearby peer comes sooner than a thread can sleep and wake.
 const SPIN: Duration = Duration::from_micros(100);
@@ -20,6 +23,7 @@ const SPIN: Duration = Duration::from_micros(100);
 type Finish<T> = Box<dyn FnOnce(Result<&dyn Overlapped>) -> Result<T> + Send + Sync>;
 
 /// An overlapped operation: it goes on while the caller does other things. Dropping it cancels it.
+/// Get its result with [`wait`](Self::wait), or with `.await` on any executor.
 ///
 /// ```
 /// use std::time::Duration;
@@ -37,6 +41,7 @@ pub struct Pending<T> {
     operation: Running,
     action: &'static str,
     finish: Finish<T>,
+    wakers: OnceLock<Arc<Wakers>>,
 }
 
 struct Running {
@@ -67,7 +72,8 @@ impl<T> Pending<T> {
             output
         };
         let finish: Finish<T> = Box::new(move |done| finish(done.map(output_of)));
-        Ok(Self { operation: Running { overlapped, session: session.clone() }, action, finish })
+        let operation = Running { overlapped, session: session.clone() };
+        Ok(Self { operation, action, finish, wakers: OnceLock::new() })
     }
 
     /// Whether the operation has ended, well or badly. This only reads memory.
@@ -109,6 +115,18 @@ impl<T> Pending<T> {
     /// Asks for the operation to end as [`Cancelled`](ErrorKind::Cancelled). It may succeed first.
     pub fn cancel(&self) {
         self.operation.overlapped.cancel();
+    }
+
+    /// Calls `tell` when the operation ends, with nobody polling. See [`Overlapped::on_completion`].
+    pub(crate) fn on_end(&self, tell: impl FnOnce(Status) + Send + 'static) {
+        self.operation.overlapped.on_completion(Box::new(tell));
+        self.operation.session.host.stop_polling();
+    }
+
+    /// Has the dispatcher, which must have been started, run `reactor` when the operation ends.
+    pub(crate) fn report_to<R: Reactor + 'static>(&self, reactor: &Arc<R>) {
+        let bell = self.operation.session.dispatcher.bell(Arc::downgrade(reactor));
+        self.on_end(move |_| bell.ring());
     }
 
     pub(crate) fn sleep(&self, deadline: Deadline) {

@@ -25,12 +25,11 @@ impl<T> Pending<T> {
         let port = port
             .try_clone_to_owned()
             .map_err(|error| Error::new(ErrorKind::OutOfResources, ACTION, error.to_string()))?;
-        self.operation.overlapped.on_completion(Box::new(move |status| {
+        self.on_end(move |status| {
             let context = std::ptr::with_exposed_provenance(context);
             // SAFETY: the port is open, and the pointer is only passed on.
             unsafe { PostQueuedCompletionStatus(port.as_raw_handle(), status.0, key, context) };
-        }));
-        self.operation.session.host.stop_polling();
+        });
         Ok(())
     }
 }

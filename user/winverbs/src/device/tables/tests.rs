@@ -81,7 +81,6 @@ impl Overlapped for NeverCompletes {
 
     fn sleep(&self, _: Option<Instant>) {}
 
-    #[cfg(windows)]
     fn on_completion(&self, _: host::Tell) {}
 }
 

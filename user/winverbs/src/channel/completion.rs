@@ -1,0 +1,153 @@
+//! One channel for the events of many completion queues.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use winverbs_abi::Status;
+
+use super::watch::Subscription;
+use super::{Channel, Inner, Receipt, Source, Watch};
+use crate::{CompletionQueue, Device, Error, NotifyOn, Pending, Result};
+
+/// Tells which of many completion queues has something to poll.
+///
+/// ```
+/// # use winverbs::*;
+/// # let device = Provider::open()?.devices()?.remove(0);
+/// let queues = [device.create_cq(16)?, device.create_cq(16)?];
+/// let channel = device.create_completion_channel()?;
+/// let watches = [0, 1].map(|index| channel.watch(&queues[index], index as u64));
+/// watches.iter().try_for_each(|watch| watch.arm(NotifyOn::Completion))?;
+/// while let Some(event) = channel.try_take()? {
+///     let index = event.context() as usize;
+///     watches[index].arm(NotifyOn::Completion)?;
+///     while queues[index].poll(&mut [Completion::default()])? > 0 {}
+/// }
+/// # Ok::<_, Error>(())
+/// ```
+pub type CompletionChannel = Channel<CqEvent>;
+
+/// An armed queue has got a completion, or has failed. Dropping the event acknowledges it.
+pub struct CqEvent {
+    context: u64,
+    receipt: Receipt,
+}
+
+/// A completion queue's place in a [`CompletionChannel`].
+#[must_use = "dropping the watch ends its events"]
+pub struct CqWatch {
+    watch: Watch,
+    arming: Arc<Arming>,
+    context: u64,
+}
+
+struct Arming {
+    source: Arc<Source<CqEvent>>,
+    /// Absent once closed.
+    state: Mutex<Option<State>>,
+}
+
+struct State {
+    armed: Option<(NotifyOn, Pending<()>)>,
+    failure: Option<Error>,
+    cq: CompletionQueue,
+}
+
+impl Device {
+    /// A channel for completion events.
+    pub fn create_completion_channel(&self) -> Result<CompletionChannel> {
+        Ok(Channel(Arc::new(Inner::new(&self.object().session)?)))
+    }
+}
+
+impl CompletionChannel {
+    /// Has the queue's events come here, with `context`, whenever the watch has been armed.
+    pub fn watch(&self, cq: &CompletionQueue, context: u64) -> CqWatch {
+        let source = Arc::new(self.new_source());
+        let tally = source.tally.clone();
+        let state = Mutex::new(Some(State { armed: None, failure: None, cq: cq.clone() }));
+        let arming = Arc::new(Arming { source, state });
+        CqWatch { watch: Watch { subscription: arming.clone(), tally }, arming, context }
+    }
+}
+
+impl CqWatch {
+    /// Asks for one event, however often it is called before that comes. Completions that are in
+    /// the queue already raise none, so poll after arming.
+    ///
+    /// A failure of the queue or of its device raises the event too, and then this returns it.
+    pub fn arm(&self, on: NotifyOn) -> Result<()> {
+        let mut state = self.arming.state.lock();
+        let closed = || Error::driver("arm the queue", Status::CANCELLED);
+        let state = state.as_mut().ok_or_else(closed)?;
+        if let Some((_, ended)) = state.armed.take_if(|(_, event)| event.is_complete()) {
+            state.failure = ended.wait(Duration::ZERO).err();
+        }
+        if let Some(failure) = &state.failure {
+            return Err(failure.clone());
+        }
+        if state.armed.as_ref().is_some_and(|(armed, _)| breadth(*armed) >= breadth(on)) {
+            return Ok(());
+        }
+        let (event, source, context) =
+            (state.cq.start_notify(on)?, self.arming.source.clone(), self.context);
+        event.on_end(move |status| {
+            if status != Status::CANCELLED {
+                source.post(0, move |receipt| CqEvent { context, receipt });
+            }
+        });
+        // Only now is a narrower request cancelled, so the queue never lacks one.
+        state.armed = Some((on, event));
+        Ok(())
+    }
+}
+
+fn breadth(on: NotifyOn) -> u8 {
+    match on {
+        NotifyOn::Failure => 0,
+        NotifyOn::Solicited => 1,
+        NotifyOn::Completion => 2,
+    }
+}
+
+impl Subscription for Arming {
+    fn close(&self) {
+        self.source.close();
+        let _state = self.state.lock().take();
+    }
+}
+
+impl CqEvent {
+    /// The value that was given to [`watch`](Channel::watch).
+    pub fn context(&self) -> u64 {
+        self.context
+    }
+
+    /// Leaves the event for [`Watch::acknowledge`].
+    pub fn keep(self) {
+        self.receipt.keep();
+    }
+}
+
+impl Deref for CqWatch {
+    type Target = Watch;
+
+    fn deref(&self) -> &Watch {
+        &self.watch
+    }
+}
+
+impl fmt::Debug for CqWatch {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "CqWatch({})", self.context)
+    }
+}
+
+impl fmt::Debug for CqEvent {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "CqEvent({})", self.context)
+    }
+}

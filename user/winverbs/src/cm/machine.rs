@@ -1,0 +1,242 @@
+//! An id's state, and how completed requests become events and further requests.
+//!
+//! Everything happens under the id's lock, and destroying the id takes its [`Live`] part away
+//! under that lock. So a request is either made before, and then cancelled, or not made.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use winverbs_abi::{ConnectParameters, Handle};
+
+use super::event::News;
+use super::multicast::Group;
+use super::{CmEvent, CmEventKind as Kind, CmRef, EventChannel};
+use crate::channel::Source;
+use crate::dispatcher::Reactor;
+use crate::{Destination, Endpoint, Error, ErrorKind, Peer, Pending, PortSpace, QpName, Result};
+
+pub(super) struct Id {
+    pub(super) context: AtomicU64,
+    pub(super) space: PortSpace,
+    pub(super) source: Source<CmEvent>,
+    pub(super) channel: Mutex<EventChannel>,
+    pub(super) live: Mutex<Option<Live>>,
+}
+
+pub(super) struct Live {
+    /// Dropped first, which ends the requests below and tells the peer.
+    pub(super) endpoint: Endpoint,
+    pub(super) phase: Phase,
+    /// Waits for the peer's or the device's end, from when the id has an address.
+    pub(super) end: Option<Pending<()>>,
+    pub(super) has_address: bool,
+    pub(super) was_established: bool,
+    pub(super) disconnect: Disconnect,
+    pub(super) groups: Vec<(IpAddr, Group)>,
+}
+
+pub(super) enum Phase {
+    /// New, or bound.
+    Idle,
+    AddressResolved,
+    RouteResolved,
+    Listening(Backlog),
+    LookingUp(Pending<Destination>),
+    Connecting(Pending<Peer>, Box<ConnectParameters>),
+    /// The application is to move its queue pair, and then establish.
+    Replied(Box<ConnectParameters>),
+    Requested,
+    /// With the event that success brings, if any.
+    Accepting(Pending<()>, Option<Box<News>>),
+    Established,
+    /// The final event has been posted, or none is due.
+    Ended,
+}
+
+pub(super) enum Disconnect {
+    NotAsked,
+    /// It is sent once the connection is established.
+    Asked,
+    Sent {
+        _request: Pending<()>,
+    },
+}
+
+/// One spare at a time waits in the driver, which keeps requests in order.
+pub(super) struct Backlog {
+    spare: Option<Pending<Endpoint>>,
+    /// How many more requests may be queued as events.
+    room: usize,
+    paused_until: Option<Instant>,
+}
+
+impl Backlog {
+    pub(super) fn new(room: usize) -> Self {
+        Self { spare: None, room, paused_until: None }
+    }
+}
+
+impl Live {
+    pub(super) fn new(endpoint: Endpoint, phase: Phase) -> Self {
+        Self {
+            has_address: matches!(phase, Phase::Requested),
+            endpoint,
+            phase,
+            end: None,
+            was_established: false,
+            disconnect: Disconnect::NotAsked,
+            groups: Vec::new(),
+        }
+    }
+}
+
+impl Reactor for Id {
+    fn react(self: Arc<Self>) {
+        if let Some(live) = &mut *self.live.lock() {
+            self.advance(live);
+        }
+    }
+}
+
+impl Id {
+    pub(super) fn post(self: &Arc<Self>, tag: u64, news: News) {
+        let id = CmRef(self.clone());
+        self.source.post(tag, move |_receipt| {
+            if news.kind == Kind::ConnectRequest {
+                id.0.make_room();
+            }
+            CmEvent { news, id, _receipt }
+        });
+    }
+
+    /// Has the id react when the request ends.
+    pub(super) fn follow<T>(self: &Arc<Self>, request: Pending<T>) -> Pending<T> {
+        request.report_to(self);
+        request
+    }
+
+    pub(super) fn advance(self: &Arc<Self>, live: &mut Live) {
+        if let Err(error) = self.take_step(live).and_then(|()| self.watch_end(live)) {
+            self.fail(live, error);
+        }
+        if matches!(live.phase, Phase::Ended) {
+            live.end = None;
+        }
+    }
+
+    fn take_step(self: &Arc<Self>, live: &mut Live) -> Result<()> {
+        live.phase = match std::mem::replace(&mut live.phase, Phase::Ended) {
+            Phase::Listening(mut backlog) => {
+                self.fill(&live.endpoint, &mut backlog);
+                Phase::Listening(backlog)
+            }
+            Phase::LookingUp(lookup) if lookup.is_complete() => {
+                let (destination, peer) = (lookup.wait(Duration::ZERO)?, live.endpoint.peer()?);
+                let (destination, peer) = (Some(destination), Some(peer));
+                self.post(0, News { destination, peer, ..Kind::Established.into() });
+                Phase::Ended
+            }
+            Phase::Connecting(request, parameters) if request.is_complete() => {
+                let peer = Some(request.wait(Duration::ZERO)?);
+                if parameters.qp == Handle::NONE {
+                    self.post(0, News { peer, ..Kind::ConnectResponse.into() });
+                    Phase::Replied(parameters)
+                } else {
+                    let confirm = self.follow(live.endpoint.start_accept_with(*parameters)?);
+                    Phase::Accepting(
+                        confirm,
+                        Some(Box::new(News { peer, ..Kind::Established.into() })),
+                    )
+                }
+            }
+            Phase::Accepting(accept, news) if accept.is_complete() => {
+                accept.wait(Duration::ZERO)?;
+                live.was_established = true;
+                news.into_iter().for_each(|news| self.post(0, *news));
+                Phase::Established
+            }
+            phase => phase,
+        };
+        if live.was_established && matches!(live.disconnect, Disconnect::Asked) {
+            let _request = live.endpoint.start_disconnect(QpName::number(0))?;
+            live.disconnect = Disconnect::Sent { _request };
+        }
+        Ok(())
+    }
+
+    /// A step that is under way ends too, and is reported first.
+    fn watch_end(self: &Arc<Self>, live: &mut Live) -> Result<()> {
+        match (&live.phase, &live.end) {
+            (
+                Phase::Ended | Phase::LookingUp(_) | Phase::Connecting(..) | Phase::Accepting(..),
+                _,
+            ) => {}
+            (_, None) if live.has_address => {
+                live.end = Some(self.follow(live.endpoint.start_wait_for_end()?));
+            }
+            _ => {
+                if let Some(end) = live.end.take_if(|end| end.is_complete()) {
+                    end.wait(Duration::ZERO)?;
+                    live.phase = Phase::Ended;
+                    self.post(0, Kind::Disconnected.into());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn fail(self: &Arc<Self>, live: &mut Live, error: Error) {
+        let was_listening =
+            matches!(std::mem::replace(&mut live.phase, Phase::Ended), Phase::Listening(_));
+        let kind = match error.kind() {
+            ErrorKind::DeviceRemoved => Kind::DeviceRemoved,
+            // Nothing else ends a listener, but its requests may fail before the cause is known.
+            ErrorKind::InvalidState if was_listening => Kind::DeviceRemoved,
+            ErrorKind::Refused
+                if error.rejection().is_some() && self.space == PortSpace::Connected =>
+            {
+                Kind::Rejected
+            }
+            ErrorKind::Refused | ErrorKind::Unreachable | ErrorKind::TimedOut => Kind::Unreachable,
+            _ => {
+                live.endpoint.reject_if_half_made();
+                Kind::ConnectError
+            }
+        };
+        self.post(0, News { error: Some(error), ..kind.into() });
+    }
+
+    fn fill(self: &Arc<Self>, listener: &Endpoint, backlog: &mut Backlog) {
+        backlog.paused_until.take_if(|end| *end <= Instant::now());
+        if backlog.paused_until.is_none() && self.try_fill(listener, backlog).is_err() {
+            backlog.paused_until =
+                Some(listener.session().dispatcher.bell(Arc::downgrade(self)).ring_later());
+        }
+    }
+
+    fn try_fill(self: &Arc<Self>, listener: &Endpoint, backlog: &mut Backlog) -> Result<()> {
+        if let Some(spare) = backlog.spare.take_if(|spare| spare.is_complete()) {
+            let request = spare.wait(Duration::ZERO)?;
+            let (peer, request) = (Some(request.peer()?), Some(request));
+            backlog.room -= 1;
+            self.post(0, News { peer, request, ..Kind::ConnectRequest.into() });
+        }
+        if backlog.spare.is_none() && backlog.room > 0 {
+            backlog.spare = Some(self.follow(listener.start_next_request()?));
+        }
+        Ok(())
+    }
+
+    /// A request has left the queue.
+    fn make_room(self: &Arc<Self>) {
+        if let Some(live) = &mut *self.live.lock()
+            && let Phase::Listening(backlog) = &mut live.phase
+        {
+            backlog.room += 1;
+            self.advance(live);
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Finding a datagram service's queue pair by its address and port.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use winverbs_abi::limits::{ANSWER_DATA, LOOKUP_DATA};
+use winverbs_abi::{EndpointAnswer, EndpointInfo, EndpointLookup};
+
+use super::{Endpoint, QpName, explain, note, params, query};
+use crate::{AddressPath, DATAGRAM_QKEY, Error, ErrorKind, MULTICAST_QP, Pending, Result};
+
+/// Where to send datagrams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Destination {
+    /// The local port.
+    pub port: u8,
+    /// The local address, by its index in the GID table.
+    pub gid_index: u16,
+    /// The peer's address, or a multicast group.
+    pub address: IpAddr,
+    /// The queue pair that receives.
+    pub qp_number: u32,
+    /// The key that it expects.
+    pub qkey: u32,
+}
+
+impl Destination {
+    /// For [an address handle](crate::ProtectionDomain::create_address_handle).
+    pub fn path(&self) -> AddressPath {
+        AddressPath::new(self.gid_index, self.address).port(self.port)
+    }
+
+    fn found(info: &EndpointInfo) -> Self {
+        Self {
+            port: info.qp.port,
+            gid_index: info.qp.gid_index,
+            address: info.peer.ip.address(),
+            qp_number: info.qp.peer_qp,
+            qkey: info.peer_qkey,
+        }
+    }
+}
+
+impl Endpoint {
+    /// Asks the service that a [datagram endpoint](crate::Provider::create_datagram_endpoint) has
+    /// resolved, with up to 180 bytes for it. Its own data is then in [`peer`](Self::peer).
+    pub fn lookup(&self, private_data: &[u8], timeout: Duration) -> Result<Destination> {
+        self.start_lookup(private_data)?.wait(timeout)
+    }
+
+    /// The overlapped form of [`lookup`](Self::lookup).
+    pub fn start_lookup(&self, private_data: &[u8]) -> Result<Pending<Destination>> {
+        const ACTION: &str = "look up";
+        let (session, endpoint) = (self.object.session.clone(), self.object.handle);
+        let data = params::private_data(ACTION, private_data, LOOKUP_DATA)?;
+        note(&session, endpoint, "looking up");
+        Pending::start(
+            &self.object.session,
+            ACTION,
+            EndpointLookup { endpoint, data },
+            move |done| {
+                done.map_err(|error| explain(&session, endpoint, ACTION, error))?;
+                note(&session, endpoint, "lookup answered");
+                Ok(Destination::found(&query(&session, endpoint)?))
+            },
+        )
+    }
+
+    /// A group's destination from the endpoint's address.
+    pub(crate) fn group_destination(&self, group: IpAddr) -> Result<Destination> {
+        const ACTION: &str = "join a group";
+        let info = self.info_with_port(ACTION)?;
+        let (port, local) = (info.qp.port, info.local.ip.address());
+        if local.is_ipv4() != group.is_ipv4() {
+            let cause = format!("{group} is not in the family of the local address, {local}");
+            return Err(Error::new(ErrorKind::InvalidInput, ACTION, cause));
+        }
+        // Loopback's table has 127.0.0.1 for all of its IPv4 addresses.
+        let gids = self.device()?.gids(port)?;
+        let gid_index = gids.iter().position(|gid| *gid == Some(local)).unwrap_or(0) as u16;
+        Ok(Destination {
+            port,
+            gid_index,
+            address: group,
+            qp_number: MULTICAST_QP,
+            qkey: DATAGRAM_QKEY,
+        })
+    }
+
+    /// Answers a lookup from a datagram listener with a queue pair whose key is
+    /// [`DATAGRAM_QKEY`](crate::DATAGRAM_QKEY), and up to 136 bytes. Nothing follows.
+    pub fn answer<'a>(&self, qp: impl Into<QpName<'a>>, private_data: &[u8]) -> Result<()> {
+        const ACTION: &str = "answer the lookup";
+        let data = params::private_data(ACTION, private_data, ANSWER_DATA)?;
+        let (endpoint, qp_number) = (self.object.handle, qp.into().number);
+        let answer = EndpointAnswer { endpoint, qp_number, data, ..<_>::default() };
+        self.object.session.call(ACTION, answer)?;
+        note(&self.object.session, endpoint, "answered");
+        Ok(())
+    }
+}

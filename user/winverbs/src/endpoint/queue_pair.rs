@@ -1,0 +1,71 @@
+//! Setting up an endpoint's queue pair.
+
+use winverbs_abi::{DATAGRAM_QKEY, EndpointInfo, QpKind, QpState, Status};
+
+use super::{Endpoint, PortSpace};
+use crate::{Error, ErrorKind, ProtectionDomain, QpChange, QpConfig, QueuePair, Result};
+
+impl Endpoint {
+    /// A queue pair for this connection, ready for receives to be posted. For a datagram endpoint
+    /// it is a datagram queue pair with [`DATAGRAM_QKEY`], and is ready to send too.
+    pub fn create_qp(&self, pd: &ProtectionDomain, config: &QpConfig<'_>) -> Result<QueuePair> {
+        const ACTION: &str = "create the endpoint's queue pair";
+        let info = self.info_with_port(ACTION)?;
+        if pd.device().guid() != info.device_guid {
+            return Err(Error::driver(ACTION, Status::DIFFERENT_DEVICE));
+        }
+        let pkey_index = match info.pkey {
+            0 => 0,
+            pkey => pd.device().find_pkey(info.qp.port, pkey)?,
+        };
+        let init = QpChange::to(QpState::Init).port(info.qp.port).pkey_index(pkey_index);
+        if self.space == PortSpace::Connected {
+            let qp = pd.create_qp(config)?;
+            return qp.modify(&init.access(crate::Access::empty())).map(|()| qp);
+        }
+        let qp = pd.create_qp(&config.clone().kind(QpKind::Datagram))?;
+        qp.modify(&init.qkey(DATAGRAM_QKEY))?;
+        qp.modify(&self.qp_change(QpState::ReadyToReceive)?)?;
+        qp.modify(&self.qp_change(QpState::ReadyToSend)?).map(|()| qp)
+    }
+
+    /// The transition to `Init`, `ReadyToReceive` or `ReadyToSend`, for a queue pair that is
+    /// named [by number](crate::QpName::number). For a connection, the last two need the peer's
+    /// request or reply.
+    pub fn qp_change(&self, to: QpState) -> Result<QpChange> {
+        const ACTION: &str = "plan the queue pair's transition";
+        let planned = self.info_with_port(ACTION)?.qp;
+        let change = match (self.space, to) {
+            (PortSpace::Datagram, QpState::Init) => Some(
+                QpChange::to(to)
+                    .port(planned.port)
+                    .pkey_index(planned.pkey_index)
+                    .qkey(DATAGRAM_QKEY),
+            ),
+            (PortSpace::Datagram, QpState::ReadyToReceive) => Some(QpChange::to(to)),
+            (PortSpace::Datagram, QpState::ReadyToSend) => Some(QpChange::to(to).send_psn(0)),
+            (PortSpace::Datagram, _) => None,
+            _ if to != QpState::Init && planned.peer_qp == 0 => {
+                return Err(Error::new(
+                    ErrorKind::InvalidState,
+                    ACTION,
+                    "the peer is not known yet",
+                ));
+            }
+            _ => QpChange::step_to(to, planned),
+        };
+        let cause = "a connection does not lead to that state";
+        change.ok_or_else(|| Error::new(ErrorKind::InvalidInput, ACTION, cause))
+    }
+
+    /// An endpoint that is only bound is on the first port of its device.
+    pub(super) fn info_with_port(&self, action: &'static str) -> Result<EndpointInfo> {
+        let mut info = self.info()?;
+        if info.device_guid == 0 {
+            let cause = "the endpoint has no specific address yet";
+            return Err(Error::new(ErrorKind::InvalidState, action, cause));
+        }
+        info.qp.port = info.qp.port.max(1);
+        Ok(info)
+    }
+}

@@ -1,0 +1,150 @@
+//! Waiting in a task. Wakers run on the dispatcher's thread, with no lock held.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::dispatcher::Reactor;
+use crate::{Completion, CompletionQueue, NotifyOn, Pending, Result};
+
+/// The tasks that wait for one thing.
+#[derive(Default)]
+pub(crate) struct Wakers(Mutex<Registered>);
+
+#[derive(Default)]
+struct Registered {
+    wakers: foldhash::HashMap<u64, Waker>,
+    last_key: u64,
+}
+
+/// Takes a future's waker away when the future is dropped.
+struct Interest<'a> {
+    wakers: &'a Wakers,
+    key: u64,
+}
+
+impl Wakers {
+    /// Makes `attempt` at each poll. Whatever makes it succeed later must have these wakers react.
+    pub(crate) async fn until<T>(&self, mut attempt: impl FnMut() -> Option<T>) -> T {
+        let key = {
+            let mut registered = self.0.lock();
+            registered.last_key += 1;
+            registered.last_key
+        };
+        let interest = Interest { wakers: self, key };
+        poll_fn(|context| {
+            let waker = context.waker().clone();
+            let _earlier = self.0.lock().wakers.insert(interest.key, waker);
+            attempt().map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}
+
+impl Reactor for Wakers {
+    fn react(self: Arc<Self>) {
+        let wakers = std::mem::take(&mut self.0.lock().wakers);
+        wakers.into_values().for_each(Waker::wake);
+    }
+}
+
+impl Drop for Interest<'_> {
+    fn drop(&mut self) {
+        let _waker = self.wakers.0.lock().wakers.remove(&self.key);
+    }
+}
+
+impl<T> Pending<T> {
+    /// Waits in a task until the operation has ended, and leaves its result to [`wait`](Self::wait).
+    /// Dropping this future leaves the operation running, whereas awaiting the `Pending` itself
+    /// and dropping that future cancels it.
+    pub async fn ready(&self) -> Result<()> {
+        if !self.is_complete() {
+            self.operation.session.dispatcher.start(self.action)?;
+            let wakers = self.wakers.get_or_init(|| {
+                let wakers = Arc::default();
+                self.report_to::<Wakers>(&wakers);
+                wakers
+            });
+            self.operation.session.host.stop_polling();
+            wakers.until(|| self.is_complete().then_some(())).await;
+        }
+        Ok(())
+    }
+}
+
+impl<T: 'static> IntoFuture for Pending<T> {
+    type Output = Result<T>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Result<T>> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move {
+            self.ready().await?;
+            self.wait(Duration::ZERO)
+        })
+    }
+}
+
+/// An operation that outlives the futures that wait for it, so that dropping one loses nothing.
+pub(crate) struct Resumable<T> {
+    running: Mutex<Option<Pending<T>>>,
+    wakers: Arc<Wakers>,
+}
+
+impl<T> Default for Resumable<T> {
+    fn default() -> Self {
+        Self { running: Mutex::new(None), wakers: Arc::default() }
+    }
+}
+
+impl<T> Resumable<T> {
+    /// Waits for the operation that is running, or else for a new one. Each result goes to one
+    /// future.
+    pub(crate) async fn run(&self, start: impl Fn() -> Result<Pending<T>>) -> Result<T> {
+        let attempt = || {
+            let mut running = self.running.lock();
+            if running.is_none() {
+                let pending = start()?;
+                pending.operation.session.dispatcher.start(pending.action)?;
+                pending.report_to(&self.wakers);
+                *running = Some(pending);
+            }
+            let ended = running.take_if(|pending| pending.is_complete());
+            drop(running);
+            ended.map(|pending| pending.wait(Duration::ZERO)).transpose()
+        };
+        self.wakers.until(|| attempt().transpose()).await
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        self.running.lock().is_some()
+    }
+
+    /// Futures that wait for it start another when it ends.
+    pub(crate) fn take(&self) -> Option<Pending<T>> {
+        self.running.lock().take()
+    }
+}
+
+impl CompletionQueue {
+    /// Like [`wait`](Self::wait), in a task. It takes completions only in the poll that returns
+    /// them, so dropping it loses none.
+    pub async fn wait_async(&self, completions: &mut [Completion]) -> Result<usize> {
+        let mut armed: Option<Pending<()>> = None;
+        loop {
+            let count = self.poll(completions)?;
+            if count > 0 || completions.is_empty() {
+                return Ok(count);
+            }
+            match armed.take() {
+                None => armed = Some(self.start_notify(NotifyOn::Completion)?),
+                Some(event) if event.is_complete() => event.wait(Duration::ZERO)?,
+                Some(event) => armed.insert(event).ready().await?,
+            }
+        }
+    }
+}
