@@ -66,13 +66,11 @@ pub trait Network: Send + Sync + 'static {
     /// of the group's family.
     fn join(
         &self,
-        _irql: &Passive,
-        _interface: u32,
-        _address: IpAddr,
-        _group: IpAddr,
-    ) -> Result<Self::Socket, Status> {
-        Err(Status::NETWORK_UNREACHABLE)
-    }
+        irql: &Passive,
+        interface: u32,
+        address: IpAddr,
+        group: IpAddr,
+    ) -> Result<Self::Socket, Status>;
 
     /// Reserves a service against the other instances, and receives what they send to it. An
     /// unspecified address stands for all addresses.

@@ -1,5 +1,7 @@
 //! What the scenarios share: connected pairs, and a peer in another process.
 
+pub mod datagrams;
+
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};

@@ -11,7 +11,14 @@ pub(crate) const WskSetOption: i32 = 0;
 pub(crate) const SOCK_DGRAM: u16 = 2;
 pub(crate) const IPPROTO_IP: u32 = 0;
 pub(crate) const IPPROTO_UDP: u32 = 17;
+pub(crate) const IPPROTO_IPV6: u32 = 41;
 pub(crate) const IP_DONTFRAGMENT: u32 = 14;
+// IPv6's options of the same purposes have the same five numbers.
+pub(crate) const IP_MULTICAST_IF: u32 = 9;
+pub(crate) const IP_MULTICAST_TTL: u32 = 10;
+pub(crate) const IP_ADD_MEMBERSHIP: u32 = 12;
+pub(crate) const IP_DROP_MEMBERSHIP: u32 = 13;
+pub(crate) const IP_PKTINFO: u32 = 19;
 pub(crate) const SOL_SOCKET: u32 = 0xFFFF;
 pub(crate) const SO_EXCLUSIVEADDRUSE: u32 = !4;
 pub(crate) const SO_WSK_EVENT_CALLBACK: u32 = 0x4002;
@@ -22,6 +29,25 @@ pub(crate) static NPI_WSK_INTERFACE_ID: GUID = GUID {
     Data3: 0x11D4,
     Data4: [0xAB, 0xAD, 0x00, 0x90, 0x27, 0x71, 0x9E, 0x09],
 };
+
+#[repr(C)]
+pub(crate) struct IP_MREQ {
+    pub(crate) imr_multiaddr: [u8; 4],
+    pub(crate) imr_interface: u32,
+}
+
+#[repr(C)]
+pub(crate) struct IPV6_MREQ {
+    pub(crate) ipv6mr_multiaddr: [u8; 16],
+    pub(crate) ipv6mr_interface: u32,
+}
+
+#[repr(C)]
+pub(crate) struct WSACMSGHDR {
+    pub(crate) cmsg_len: usize,
+    pub(crate) cmsg_level: u32,
+    pub(crate) cmsg_type: u32,
+}
 
 #[repr(C)]
 pub(crate) struct WSK_SOCKET {

@@ -3,6 +3,7 @@
 mod inbox;
 pub(crate) mod interfaces;
 mod irp;
+mod multicast;
 mod sockets;
 mod udp;
 
@@ -87,14 +88,20 @@ impl network::Network for Network {
             Flow { source, destination: peer, source_port: UDP_PORT, destination_port: UDP_PORT };
         if source.is_loopback() || peer.is_loopback() {
             let socket = Socket { source: None, _peer: None, interface };
-            return Ok(Route { socket, flow, window_bytes: LOOPBACK_WINDOW_BYTES, is_local: true });
+            let is_local = !peer.is_multicast();
+            return Ok(Route { socket, flow, window_bytes: LOOPBACK_WINDOW_BYTES, is_local });
         }
-        if !is_own {
+        if !is_own && !peer.is_multicast() {
             let from = (interface, on_interface(source, UDP_PORT, interface));
             interfaces::best_source(irql, Some(from), on_interface(peer, UDP_PORT, interface))?;
         }
+        let source = self.lease(irql, interface, source)?;
+        if peer.is_multicast() {
+            // SAFETY: the lease keeps the socket open.
+            unsafe { source.udp().prepare_to_multicast(irql, interface) }?;
+        }
         let socket = Socket {
-            source: Some(self.lease(irql, interface, source)?),
+            source: Some(source),
             _peer: is_own.then(|| self.lease(irql, interface, peer)).transpose()?,
             interface,
         };
@@ -104,6 +111,18 @@ impl network::Network for Network {
     fn open(&self, irql: &Passive, interface: u32, address: IpAddr) -> Result<Socket, Status> {
         let source = (!address.is_loopback()).then(|| self.lease(irql, interface, address));
         Ok(Socket { source: source.transpose()?, _peer: None, interface })
+    }
+
+    fn join(
+        &self,
+        irql: &Passive,
+        interface: u32,
+        address: IpAddr,
+        group: IpAddr,
+    ) -> Result<Socket, Status> {
+        let socket = self.open(irql, interface, address)?;
+        let source = socket.source.map(|lease| lease.join(irql, (group, interface))).transpose()?;
+        Ok(Socket { source, ..socket })
     }
 
     fn claim(&self, _: &Passive, _: Service) -> Result<(), Status> {

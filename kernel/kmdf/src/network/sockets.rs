@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 use core::cell::UnsafeCell;
 use core::mem::ManuallyDrop;
-use core::net::SocketAddr;
+use core::net::{IpAddr, SocketAddr};
 use core::ptr::{null, null_mut};
 
 use wdk_sys::{DEVICE_OBJECT, PEPROCESS, ntddk};
@@ -17,7 +17,7 @@ use crate::headers::wsk::{
 };
 use crate::janitor::Janitor;
 use crate::object::{Handle, check};
-use crate::sync::WaitLock;
+use crate::sync::{WaitLock, nap_until};
 
 const PROVIDER_WAIT_MILLISECONDS: u32 = 5000;
 
@@ -74,6 +74,8 @@ struct Table {
     owner: PEPROCESS,
     /// An entry that only the table holds is unused.
     open: Vec<Shared<Entry>>,
+    /// Likewise.
+    memberships: Vec<Shared<Membership>>,
 }
 
 // SAFETY: Winsock Kernel's client and the system process may be used from any thread.
@@ -82,15 +84,30 @@ unsafe impl Send for Table {}
 /// Counted apart from the socket, which sends in flight hold too.
 struct Entry(Shared<Udp>);
 
+struct Membership {
+    entry: Shared<Entry>,
+    /// With the index of its interface.
+    group: (IpAddr, u32),
+}
+
 impl Sockets {
     pub(crate) fn new(device: Handle<DEVICE_OBJECT>) -> Result<Self, Status> {
         // SAFETY: callable anywhere.
         let owner = unsafe { ntddk::IoGetCurrentProcess() };
-        Ok(Self { device, table: WaitLock::new(Table { client: None, owner, open: Vec::new() })? })
+        let table = Table { client: None, owner, open: Vec::new(), memberships: Vec::new() };
+        Ok(Self { device, table: WaitLock::new(table)? })
     }
 
     pub(crate) fn close_unused(&self, irql: &Passive) {
         self.table.with(irql, |table| {
+            for unused in table.memberships.extract_if(.., |membership| membership.is_unique()) {
+                let Membership { entry, group } = &*unused;
+                // SAFETY: the entry keeps the socket open.
+                let leave =
+                    || unsafe { entry.0.change_membership(irql, wsk::IP_DROP_MEMBERSHIP, *group) };
+                // A membership that stayed would make the next join fail.
+                nap_until(irql, || leave() != Err(Status::INSUFFICIENT_RESOURCES));
+            }
             for entry in table.open.extract_if(.., |entry| entry.is_unique()) {
                 // SAFETY: there is no lease to send on it, and it leaves the table.
                 unsafe { entry.0.close(irql) };
@@ -106,6 +123,7 @@ impl Sockets {
 
 pub(super) struct Lease {
     entry: ManuallyDrop<Shared<Entry>>,
+    membership: Option<Shared<Membership>>,
     janitor: Shared<Janitor>,
 }
 
@@ -132,7 +150,24 @@ impl Lease {
             table.open.push(entry.clone());
             Ok(entry)
         })?;
-        Ok(Self { entry: ManuallyDrop::new(entry), janitor: janitor.clone() })
+        Ok(Self { entry: ManuallyDrop::new(entry), membership: None, janitor: janitor.clone() })
+    }
+
+    /// Has a socket of the group's family and interface receive for it, while this lease lasts.
+    pub(super) fn join(mut self, irql: &Passive, group: (IpAddr, u32)) -> Result<Self, Status> {
+        let membership = self.janitor.sockets.table.with(irql, |table| {
+            if let Some(known) = table.memberships.iter().find(|known| known.group == group) {
+                return Ok(known.clone());
+            }
+            table.memberships.try_reserve(1).map_err(heap::exhausted)?;
+            let membership = heap::share(Membership { entry: Shared::clone(&self.entry), group })?;
+            // SAFETY: the lease keeps the socket open.
+            unsafe { self.udp().change_membership(irql, wsk::IP_ADD_MEMBERSHIP, group) }?;
+            table.memberships.push(membership.clone());
+            Ok(membership)
+        })?;
+        self.membership = Some(membership);
+        Ok(self)
     }
 
     pub(super) fn udp(&self) -> &Shared<Udp> {
@@ -142,6 +177,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
+        self.membership = None;
         // SAFETY: this is its last use. It goes first, for the janitor to find it unused.
         unsafe { ManuallyDrop::drop(&mut self.entry) };
         self.janitor.summon();

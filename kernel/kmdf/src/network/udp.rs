@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 use core::net::SocketAddr;
-use core::ptr::{from_mut, from_ref, null_mut};
+use core::ptr::{NonNull, from_mut, from_ref, null_mut};
 use core::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst};
 
 use wdk_sys::_MEMORY_CACHING_TYPE::MmCached;
@@ -18,6 +18,7 @@ use winverbs_framework::{Passive, Shared, heap};
 
 use super::inbox::Inbox;
 use super::irp::{self, Irp};
+use super::multicast::destination_in;
 use super::sockets::Client;
 use crate::headers::netio::SOCKADDR_INET;
 use crate::headers::wsk::{
@@ -108,13 +109,25 @@ impl Udp {
     }
 
     /// # Safety
+    /// The socket must be open, and `T` must be what the option takes.
+    pub(super) unsafe fn set_option<T>(
+        &self,
+        irql: &Passive,
+        level: u32,
+        option: u32,
+        mut value: T,
+    ) -> Result<(), Status> {
+        // SAFETY: the caller's promise.
+        unsafe { irp::call(irql, &self.device, |irp| self.set(level, option, &mut value, irp)) }
+            .map(drop)
+    }
+
+    /// # Safety
     /// The socket must be open.
     unsafe fn bind(&self, irql: &Passive) -> Result<(), Status> {
-        let (address, mut on) = (SOCKADDR_INET::from(self.address), 1_u32);
-        let mut enable = |level, option| {
-            // SAFETY: the socket is open, and each option takes a 32-bit flag.
-            unsafe { irp::call(irql, &self.device, |irp| self.set(level, option, &mut on, irp)) }
-        };
+        let address = SOCKADDR_INET::from(self.address);
+        // SAFETY: the socket is open, and each option takes a 32-bit flag.
+        let enable = |level, option| unsafe { self.set_option(irql, level, option, 1_u32) };
         enable(wsk::SOL_SOCKET, wsk::SO_EXCLUSIVEADDRUSE)?;
         if self.address.is_ipv4() {
             // The ICRC covers this flag.
@@ -309,10 +322,15 @@ unsafe extern "C" fn receive(
         // SAFETY: as above.
         let (from, pieces) =
             unsafe { (SOCKADDR_INET::read(datagram.RemoteAddress), pieces(datagram.Buffer)) };
+        let control = NonNull::new(datagram.ControlInfo.cast()).map(|start| {
+            let control = NonNull::slice_from_raw_parts(start, datagram.ControlInfoLength as usize);
+            // SAFETY: as above.
+            unsafe { control.as_ref() }
+        });
         if let Some(from) = from {
             let flow = Flow {
                 source: from.ip(),
-                destination: udp.address.ip(),
+                destination: control.and_then(destination_in).unwrap_or(udp.address.ip()),
                 source_port: from.port(),
                 destination_port: udp.address.port(),
             };

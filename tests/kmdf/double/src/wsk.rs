@@ -1,7 +1,7 @@
 //! Winsock Kernel's datagram sockets. Every IRP completes on another thread, at dispatch level.
 
 use std::collections::BTreeMap;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
@@ -28,6 +28,15 @@ struct Socket {
     /// Held shared during a callback, so that closing waits for it.
     is_receiving: RwLock<bool>,
     is_closed: AtomicBool,
+    multicast: Mutex<Multicast>,
+}
+
+/// Groups' datagrams stay in the double.
+#[derive(Default)]
+struct Multicast {
+    groups: Vec<IpAddr>,
+    has_interface: bool,
+    tells_destination: bool,
 }
 
 static SOCKETS: Mutex<BTreeMap<usize, Arc<Socket>>> = Mutex::new(BTreeMap::new());
@@ -42,6 +51,10 @@ static DATAGRAMS: WSK_PROVIDER_DATAGRAM_DISPATCH = WSK_PROVIDER_DATAGRAM_DISPATC
     others: [0; _],
     WskSendMessages,
 };
+
+pub fn groups_joined() -> usize {
+    SOCKETS.lock().values().map(|socket| socket.multicast.lock().groups.len()).sum()
+}
 
 pub fn datagrams_sent() -> usize {
     DATAGRAMS_SENT.load(SeqCst)
@@ -73,9 +86,43 @@ fn bind_on_host(address: SocketAddr) -> std::io::Result<UdpSocket> {
     Ok(socket.into())
 }
 
+impl Multicast {
+    /// Takes the options of either family, for a socket that is bound to `own`.
+    fn set(&mut self, own: IpAddr, (level, code): (u32, u32), input: &[u8]) -> Result<(), Status> {
+        let (group, index) = input.split_last_chunk().ok_or(Status::INVALID_PARAMETER)?;
+        let (own_level, index, group) = match own {
+            IpAddr::V4(_) => (
+                IPPROTO_IP,
+                u32::from_be_bytes(*index),
+                <[u8; 4]>::try_from(group).map(IpAddr::from),
+            ),
+            IpAddr::V6(_) => (
+                IPPROTO_IPV6,
+                u32::from_ne_bytes(*index),
+                <[u8; 16]>::try_from(group).map(IpAddr::from),
+            ),
+        };
+        let is_own = netio::interface_of(own).is_none_or(|interface| interface.index == index);
+        match (code, group.ok(), input.len()) {
+            _ if level != own_level => return Err(violate(Rule::BadArgument, "the wrong level")),
+            (IP_MULTICAST_TTL, _, 4) => {}
+            (IP_PKTINFO, _, 4) => self.tells_destination = true,
+            (IP_MULTICAST_IF, _, 4) if is_own => self.has_interface = true,
+            (IP_ADD_MEMBERSHIP, Some(group), _) if is_own && !self.groups.contains(&group) => {
+                self.groups.push(group);
+            }
+            (IP_DROP_MEMBERSHIP, Some(group), _) if is_own && self.groups.contains(&group) => {
+                self.groups.retain(|joined| *joined != group);
+            }
+            _ => return Err(violate(Rule::BadArgument, format!("IP option {code} of {input:?}"))),
+        }
+        Ok(())
+    }
+}
+
 impl Socket {
     /// Shows the datagram as a network card might: after a header, in two pieces, not yet mapped.
-    fn indicate(&self, from: SocketAddr, datagram: &[u8]) {
+    fn indicate(&self, from: SocketAddr, to: IpAddr, datagram: &[u8]) {
         const HEADER: usize = 8;
         let (front, back) = datagram.split_at(datagram.len() / 3);
         let (front, back) = ([&[0xEE; HEADER], front].concat(), [back, &[0xEE; 4]].concat());
@@ -91,6 +138,17 @@ impl Socket {
             ControlInfoLength: 0,
             RemoteAddress: &from,
         };
+        let (level, address) = match to {
+            IpAddr::V4(to) => (IPPROTO_IP, to.octets().to_vec()),
+            IpAddr::V6(to) => (IPPROTO_IPV6, to.octets().to_vec()),
+        };
+        let length = size_of::<WSACMSGHDR>() + address.len() + 4;
+        let words = [level, IP_PKTINFO].map(u32::to_ne_bytes).concat();
+        let mut control = [&length.to_ne_bytes()[..], &words, &address, &[0; 4]].concat();
+        if self.multicast.lock().tells_destination {
+            indication.ControlInfo = control.as_mut_ptr().cast();
+            indication.ControlInfoLength = length as u32;
+        }
         let (is_receiving, context) =
             (self.is_receiving.read(), with_exposed_provenance_mut(self.context));
         if *is_receiving {
@@ -122,11 +180,11 @@ impl Socket {
     fn receive_from_host(&self) {
         let mut buffer = vec![0; 1 << 16];
         while let Some(real) = self.real.get().filter(|_| !self.is_closed.load(SeqCst)) {
-            if let Ok((length, from)) = real.recv_from(&mut buffer) {
-                self.indicate(
-                    SocketAddr::new(from.ip().to_canonical(), from.port()),
-                    &buffer[..length],
-                );
+            if let (Ok((length, from)), Some(own)) =
+                (real.recv_from(&mut buffer), self.address.get())
+            {
+                let from = SocketAddr::new(from.ip().to_canonical(), from.port());
+                self.indicate(from, own.ip(), &buffer[..length]);
             }
         }
     }
@@ -134,12 +192,20 @@ impl Socket {
     fn send(&self, to: SocketAddr, datagram: &[u8]) -> Result<(), Status> {
         let from = *self.address.get().ok_or(Status::INVALID_DEVICE_STATE)?;
         DATAGRAMS_SENT.fetch_add(1, SeqCst);
+        if to.ip().is_multicast() {
+            let has_interface = self.multicast.lock().has_interface;
+            require(has_interface, Rule::BadArgument, "multicast with no interface chosen")?;
+            let all: Vec<_> = SOCKETS.lock().values().cloned().collect();
+            let members = all.iter().filter(|one| one.multicast.lock().groups.contains(&to.ip()));
+            members.for_each(|member| member.indicate(from, to.ip(), datagram));
+            return Ok(());
+        }
         match self.real.get() {
             Some(real) => {
                 real.send_to(datagram, as_ipv6(to)).map(drop).map_err(|_| Status::HOST_UNREACHABLE)
             }
             None => {
-                bound_to(to).inspect(|peer| peer.indicate(from, datagram));
+                bound_to(to).inspect(|peer| peer.indicate(from, to.ip(), datagram));
                 Ok(())
             }
         }
@@ -173,6 +239,7 @@ unsafe extern "C" fn WskSocket(
             real: OnceLock::new(),
             is_receiving: RwLock::new(false),
             is_closed: AtomicBool::new(false),
+            multicast: Mutex::default(),
         };
         count("sockets", 1);
         let handle = socket.handle;
@@ -202,7 +269,7 @@ unsafe extern "C" fn WskControlSocket(
     code: u32,
     level: u32,
     input_bytes: usize,
-    _input: PVOID,
+    input: PVOID,
     _output_bytes: usize,
     _output: PVOID,
     _returned: *mut usize,
@@ -218,6 +285,12 @@ unsafe extern "C" fn WskControlSocket(
             }
             ((0, SOL_SOCKET, SO_EXCLUSIVEADDRUSE, 4), false, false)
             | ((0, IPPROTO_IP, IP_DONTFRAGMENT, 4), _, false) => {}
+            ((0, IPPROTO_IP | IPPROTO_IPV6, ..), true, false) => {
+                // SAFETY: by the contract.
+                let input = unsafe { std::slice::from_raw_parts(input.cast(), input_bytes) };
+                let own = socket.address.get().ok_or(Status::INVALID_DEVICE_STATE)?.ip();
+                socket.multicast.lock().set(own, (level, code), input)?;
+            }
             _ => return Err(violate(Rule::BadArgument, format!("socket option {code:#x}"))),
         }
         Ok(0)

@@ -20,6 +20,7 @@ const SHAPES: [Shape; 3] = [Shape::completions(16), Shape::sends(8, 1, 0), Shape
 pub(crate) struct Side {
     pub(crate) handle: Handle,
     pub(crate) device: abi::Handle,
+    pub(crate) pd: abi::Handle,
     pub(crate) cq: abi::Handle,
     pub(crate) qp: abi::Handle,
     pub(crate) endpoint: abi::Handle,
@@ -39,6 +40,14 @@ pub(crate) fn open_device(handle: &Handle, address: IpAddr) -> Result<abi::Handl
 
 impl Side {
     pub(crate) fn new(machine: &Machine, address: IpAddr) -> Result<Self, Status> {
+        Self::of_kind(machine, address, QpKind::Reliable)
+    }
+
+    pub(crate) fn of_kind(
+        machine: &Machine,
+        address: IpAddr,
+        kind: QpKind,
+    ) -> Result<Self, Status> {
         let handle = machine.open()?;
         let device = open_device(&handle, address)?;
         let rings = SHAPES.map(|shape| handle.app.allocate(shape.bytes() as usize, true));
@@ -61,16 +70,17 @@ impl Side {
             receive_ring,
             max_send_segments: 1,
             max_receive_segments: 1,
-            kind: QpKind::Reliable as u8,
+            kind: kind as u8,
             ..Default::default()
         };
         let qp = handle.call(create)?.handle;
-        let mask = (QpMask::STATE | QpMask::PKEY_INDEX | QpMask::PORT | QpMask::ACCESS).bits();
+        let (required, _) = QpMask::for_kind(kind, QpState::Reset, QpState::Init).unwrap();
+        let mask = (QpMask::STATE | required).bits();
         let state = QpState::Init as u8;
         let attributes = QpAttributes { state, port: 1, access, ..Default::default() };
         handle.call(QpModify { qp, mask, attributes, ..Default::default() })?;
         let (endpoint, polled) = (handle.call(EndpointCreate::default())?.handle, Cell::new(0));
-        Ok(Self { handle, device, cq, qp, endpoint, buffer, pins, rings, region, polled })
+        Ok(Self { handle, device, pd, cq, qp, endpoint, buffer, pins, rings, region, polled })
     }
 
     /// Returns the listener.
@@ -127,7 +137,7 @@ impl Side {
     }
 
     /// Posts work on the whole buffer.
-    fn post(&self, ring: usize, entry: &[u8]) -> Result<(), Status> {
+    pub(crate) fn post(&self, ring: usize, entry: &[u8]) -> Result<(), Status> {
         let whole = Segment { address: 0, length: BUFFER_BYTES as u32, key: self.region.local_key };
         let (ring, bytes) = (self.ring(ring), [entry, whole.as_bytes()].concat());
         ring.entry(ring.producer.load(SeqCst)).unwrap().copy_in(0, &bytes).unwrap();

@@ -6,5 +6,6 @@ mod connections;
 mod host;
 mod lifecycle;
 mod machine;
+mod multicast;
 mod rules;
 mod sweep;

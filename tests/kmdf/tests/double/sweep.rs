@@ -22,6 +22,11 @@ fn story(machine: &mut Machine) -> Result<(), Status> {
 
 #[test]
 fn no_failed_allocation_leaks_or_strands_a_request() {
+    sweep(story, 300);
+}
+
+/// `least` is a count of allocations that the story is sure to exceed.
+pub(crate) fn sweep(story: fn(&mut Machine) -> Result<(), Status>, least: usize) {
     for nth in 1.. {
         let mut machine = Machine::empty();
         expect_failure(nth);
@@ -30,7 +35,7 @@ fn no_failed_allocation_leaks_or_strands_a_request() {
         assert!(violations.is_empty(), "when allocation {nth} fails: {violations:#?}");
         if pool::is_failure_to_come() {
             assert_eq!(result, Ok(()));
-            assert!(nth > 300, "the story made only {nth} allocations");
+            assert!(nth > least, "the story made only {nth} allocations");
             return println!("failed each of {} allocations", nth - 1);
         }
     }
