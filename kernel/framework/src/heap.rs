@@ -13,6 +13,13 @@ pub fn share<T>(value: T) -> Result<Shared<T>, Status> {
     Shared::try_new(value).map_err(exhausted)
 }
 
+/// A box, made by [`own`].
+pub type Owned<T> = triomphe::UniqueArc<T>;
+
+pub fn own<T>(value: T) -> Result<Owned<T>, Status> {
+    Owned::try_new(value).map_err(exhausted)
+}
+
 /// The status for any failed allocation.
 pub fn exhausted<Cause>(_: Cause) -> Status {
     Status::INSUFFICIENT_RESOURCES

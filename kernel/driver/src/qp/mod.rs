@@ -13,7 +13,7 @@ use winverbs_abi::ring::Shape;
 use winverbs_abi::{
     Handle, QpAttributes, QpCreate, QpCreated, QpEvents, QpKind, QpQuery, QpState, Status, limits,
 };
-use winverbs_framework::heap::{self, Map};
+use winverbs_framework::heap::{self, Map, Owned};
 use winverbs_framework::network::Network;
 use winverbs_framework::{Lock, Passive, Platform, Shared, Timer};
 use winverbs_roce::rc::Transport;
@@ -54,7 +54,7 @@ struct Inner<P: Platform> {
     attributes: QpAttributes,
     queues: Queues<P>,
     /// From "ready to receive" until reset, a queue pair has one of these two, by its kind.
-    link: Option<Link<P>>,
+    link: Option<Owned<Link<P>>>,
     unreliable: Option<Unreliable<P>>,
     /// The events that come once in a state, and have.
     reported: QpEvents,
@@ -66,6 +66,7 @@ struct Inner<P: Platform> {
     awaiting_first_packet: Option<u32>,
 }
 
+/// On the heap, or each move of a queue pair would cost a kilobyte of the kernel's stack.
 struct Link<P: Platform> {
     transport: Transport<Ticket>,
     destination: Lease<P>,

@@ -5,6 +5,7 @@ use core::net::IpAddr;
 use winverbs_abi::{
     Access, Nothing, QpAttributes, QpEvents, QpKind, QpMask, QpModify, QpState, Status, limits,
 };
+use winverbs_framework::heap::{self, Owned};
 use winverbs_framework::network::{Network, Recipient};
 use winverbs_framework::{Passive, Platform};
 use winverbs_roce::rc::{Path, RetryPolicy, Transport, WorkQueues};
@@ -134,7 +135,7 @@ impl<P: Platform> Qp<P> {
         driver: &Driver<P>,
         attributes: &QpAttributes,
         local_address: IpAddr,
-    ) -> Result<Link<P>, Status> {
+    ) -> Result<Owned<Link<P>>, Status> {
         let mtu = self.path_mtu(attributes)?;
         let (peer, peer_qp) = (attributes.peer_gid.address(), attributes.peer_qp);
         let recipient = Recipient::Instance((peer_qp >> 16) as u8);
@@ -143,7 +144,7 @@ impl<P: Platform> Qp<P> {
         let path = Path { peer_qp, pkey: self.adapter.pkey(attributes.pkey_index), mtu };
         let (expected, resources) =
             (Psn::new(attributes.receive_psn), attributes.responder_resources);
-        Ok(Link {
+        heap::own(Link {
             transport: Transport::new(path, expected, resources, attributes.rnr_timer),
             destination: driver.destinations.lease(route)?,
             local_address,
@@ -156,7 +157,7 @@ impl<P: Platform> Qp<P> {
 
 impl<P: Platform> Inner<P> {
     fn is_ready_to_send_on(&self, wanted: impl FnOnce(&Link<P>) -> bool) -> bool {
-        self.state == QpState::ReadyToSend && self.link.as_ref().is_some_and(wanted)
+        self.state == QpState::ReadyToSend && self.link.as_deref().is_some_and(wanted)
     }
 
     fn local_address(&self) -> Option<IpAddr> {
@@ -231,7 +232,7 @@ impl<P: Platform> Inner<P> {
         &mut self,
         to: QpState,
         attributes: QpAttributes,
-        mut new_link: Option<Link<P>>,
+        mut new_link: Option<Owned<Link<P>>>,
     ) -> Result<(), Status> {
         if self.is_destroyed {
             return Err(Status::NOT_FOUND);
@@ -239,7 +240,7 @@ impl<P: Platform> Inner<P> {
         let is_starting = to == QpState::ReadyToSend
             && matches!(self.state, QpState::Reset | QpState::Init | QpState::ReadyToReceive);
         let first = Psn::new(attributes.send_psn);
-        if let Some(link) = new_link.as_mut().or(self.link.as_mut()) {
+        if let Some(link) = new_link.as_deref_mut().or(self.link.as_deref_mut()) {
             // A drained requester holds nothing but its next number, so it can be made anew.
             if is_starting || (self.state, to) == (QpState::SendDrained, QpState::SendDrained) {
                 let QpAttributes { ack_timeout, retry_count, rnr_retry_count, .. } = attributes;

@@ -189,7 +189,7 @@ impl<P: Platform> Inner<P> {
     #[inline]
     fn fill(&mut self, now: Instant, pkey: u16, batch: &mut Batch<'_>) -> Pause {
         let mut pause = Pause::Idle;
-        if let Some(link) = &mut self.link {
+        if let Some(link) = self.link.as_deref_mut() {
             let (mtu, destination) = (link.transport.path.mtu, &link.destination);
             destination.charge(&mut link.charged, link.transport.in_flight(), mtu);
             let allowance = destination.allowance(mtu, link.turn == WindowTurn::Ours);
@@ -224,7 +224,7 @@ impl<P: Platform> Inner<P> {
     /// Nothing more can be sent now. Returns when to look again.
     #[inline]
     fn come_to_rest(&mut self, now: Instant, number: u32, pause: Pause) -> Instant {
-        let Some(link) = &mut self.link else { return Instant::NEVER };
+        let Some(link) = self.link.as_deref_mut() else { return Instant::NEVER };
         if link.turn == WindowTurn::Ours {
             link.turn = WindowTurn::NotNeeded;
         }
@@ -242,7 +242,7 @@ impl<P: Platform> Inner<P> {
 
     #[inline]
     fn account(&mut self) {
-        if let Some(link) = &mut self.link {
+        if let Some(link) = self.link.as_deref_mut() {
             let (mtu, feedback) = (link.transport.path.mtu, link.transport.take_feedback());
             link.destination.adapt(feedback, mtu);
             link.destination.charge(&mut link.charged, link.transport.in_flight(), mtu);
@@ -258,14 +258,14 @@ impl<P: Platform> Inner<P> {
         }
         if failed.is_some() || has_broken {
             self.enter(QpState::Error);
-            if let Some(link) = &mut self.link {
+            if let Some(link) = self.link.as_deref_mut() {
                 link.transport.halt(&mut self.queues);
             }
         }
     }
 
     fn reset(&mut self) {
-        if let Some(mut link) = self.link.take() {
+        if let Some(link) = self.link.take().as_deref_mut() {
             link.destination.charge(&mut link.charged, 0, link.transport.path.mtu);
         }
         (self.attributes, self.awaiting_first_packet) = (<_>::default(), None);
