@@ -12,6 +12,7 @@ mod output;
 mod partner;
 mod pattern;
 mod ping;
+mod run;
 mod server;
 mod timings;
 mod transfer;
@@ -33,6 +34,8 @@ Exit codes:
   3    cannot listen or connect
   4    the connection broke, or the peer misbehaved
   5    a file cannot be read or stored
+  126  `run` cannot start the program
+  127  `run` cannot find it
   130  interrupted";
 
 /// RDMA over software RoCEv2, with no RDMA hardware. Start with `winverbs demo`.
@@ -61,13 +64,22 @@ enum Command {
     /// Measure latency, bandwidth or the connection rate
     #[command(subcommand)]
     Bench(bench::Command),
+    /// Run a program that uses libibverbs or librdmacm, with WinVerbs in their place
+    Run(run::Arguments),
+    /// Unpack those two libraries and their headers, and print the folder
+    Libs(run::LibsArguments),
     #[command(hide = true)]
     Partner(partner::Arguments),
 }
 
 impl Command {
     fn run(self, output: &Output) -> Result<()> {
-        interrupt::install()?;
+        // These need no driver, and the program must inherit the signals as they are.
+        match &self {
+            Self::Run(arguments) => return run::run(arguments),
+            Self::Libs(arguments) => return run::run_libs(arguments, output),
+            _ => interrupt::install()?,
+        }
         let provider = &Provider::open()?;
         match self {
             Self::Demo => demo::run(provider, output),
@@ -77,6 +89,7 @@ impl Command {
             Self::Recv(arguments) => transfer::run_receive(provider, &arguments, output),
             Self::Bench(command) => bench::run(provider, &command, output),
             Self::Partner(arguments) => partner::run(provider, &arguments, output),
+            Self::Run(_) | Self::Libs(_) => Ok(()),
         }?;
         output.check()
     }

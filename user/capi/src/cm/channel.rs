@@ -1,0 +1,76 @@
+//! Event channels.
+
+use std::collections::VecDeque;
+use std::ffi::c_int;
+
+use parking_lot::Mutex;
+use winverbs::EventChannel;
+
+use super::Event;
+use crate::abi::*;
+use crate::call::{Errno, Result, guard, minus_one_if, or_null, wait_on};
+use crate::pointer::{Object, Out, Ref, get};
+use crate::sys;
+use crate::verbs::process;
+
+/// Empty once it is destroyed. A reader holds the lock until a new id has its context.
+pub(crate) type Channel = Object<rdma_event_channel, Mutex<Option<EventChannel>>>;
+
+/// Programs destroy a channel while another thread goes back to wait on it, and get away with that
+/// on Linux. So the memory of the last few stays.
+const DESTROYED_KEPT: usize = 64;
+
+impl Channel {
+    pub(super) fn create() -> Result<Ref<Self>> {
+        let channel = process()?.provider.create_event_channel()?;
+        let public = rdma_event_channel { fd: sys::descriptor(&channel) };
+        Ok(Ref::from_box(Box::new(Self::new(public, Some(channel).into()))))
+    }
+
+    pub(super) fn events(&self) -> Result<EventChannel> {
+        self.lock().clone().ok_or(Errno(libc::EBADF))
+    }
+
+    /// Waits as [`wait_on`] does.
+    pub(super) fn next_event(&self) -> Result<Ref<Event>> {
+        let taken = wait_on(get!(self.fd), || {
+            let channel = self.lock();
+            let event = channel.as_ref().ok_or(Errno(libc::EBADF))?.try_take()?;
+            event.map_or(Ok(None), Event::create)
+        });
+        taken.map_err(|errno| {
+            if errno.0 == libc::EBADF && self.lock().is_none() {
+                sys::wait_for_ever()
+            } else {
+                errno
+            }
+        })
+    }
+}
+
+impl Ref<Channel> {
+    pub(super) fn destroy(self) -> Result<()> {
+        static DESTROYED: Mutex<VecDeque<Box<Channel>>> = Mutex::new(VecDeque::new());
+        self.get()?.lock().take().ok_or(Errno(libc::EBADF))?;
+        let mut destroyed = DESTROYED.lock();
+        destroyed.truncate(DESTROYED_KEPT - 1);
+        // SAFETY: `create` boxed it, and C is done with it.
+        destroyed.push_front(unsafe { self.into_box() }?);
+        Ok(())
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_create_event_channel() -> Ref<Channel> {
+    or_null(Channel::create)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_destroy_event_channel(channel: Ref<Channel>) {
+    let _ = guard(|| channel.destroy());
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_get_cm_event(channel: Ref<Channel>, out: Out<Ref<Event>>) -> c_int {
+    minus_one_if(out.check().and_then(|out| out.put(channel.get()?.next_event()?)))
+}

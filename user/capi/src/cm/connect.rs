@@ -1,0 +1,201 @@
+//! From an address to a connection or a group, and back.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use winverbs::log::{self, Level};
+use winverbs::{ConnectParams, QpName, QpState};
+use winverbs_abi::limits::READ_DEPTH;
+
+use super::Id;
+use crate::abi::*;
+use crate::call::{Errno, Result, guard, minus_one_if, or_minus_one};
+use crate::pointer::{Out, Ref, get, set};
+use crate::verbs::{Qp, qp_attributes};
+
+type Address = Ref<sockaddr_storage>;
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_bind_addr(id: Ref<Id>, address: Address) -> c_int {
+    or_minus_one(|| id.get()?.bind(address))
+}
+
+impl Id {
+    pub(super) fn bind(&self, address: Address) -> Result<()> {
+        self.handle.bind(address.address()?)?;
+        self.publish_route(false)
+    }
+}
+
+impl Ref<Id> {
+    pub(super) fn resolve_address(self, source: Address, peer: Address) -> Result<()> {
+        self.start(|id, handle| {
+            let (source, peer) = (source.optional_address()?, peer.address()?);
+            set!(id.route.addr.dst_storage = peer.into());
+            Ok(handle.resolve_address(source, peer)?)
+        })
+    }
+
+    pub(super) fn resolve_route(self) -> Result<()> {
+        self.start(|_, handle| Ok(handle.resolve_route()?))
+    }
+}
+
+/// Resolving asks only this machine, so it needs no timeout.
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_resolve_addr(id: Ref<Id>, source: Address, peer: Address) -> c_int {
+    minus_one_if(id.resolve_address(source, peer))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_resolve_route(id: Ref<Id>) -> c_int {
+    minus_one_if(id.resolve_route())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_listen(id: Ref<Id>, backlog: c_int) -> c_int {
+    or_minus_one(|| {
+        let id = id.get()?;
+        id.handle.listen(backlog.max(0) as usize)?;
+        log::write(Level::Info, format_args!("listening on {}", id.handle.local_address()?));
+        id.publish_route(false)
+    })
+}
+
+fn terms<'a>(id: &Id, given: Option<&rdma_conn_param>) -> Result<ConnectParams<'a>> {
+    let terms = id
+        .settings
+        .lock()
+        .ack_timeout
+        .into_iter()
+        .fold(ConnectParams::new(), ConnectParams::ack_timeout);
+    let Some(given) = given else { return Ok(terms) };
+    let depth = |asked: u8| if u32::from(asked) == RDMA_MAX_RESP_RES { READ_DEPTH } else { asked };
+    let length = if given.private_data.is_null() { 0 } else { given.private_data_len };
+    let terms = terms.private_data(given.private_data.slice(length.into())?);
+    Ok(terms
+        .responder_resources(depth(given.responder_resources))
+        .initiator_depth(depth(given.initiator_depth))
+        .retry_count(given.retry_count.min(7))
+        .rnr_retry_count(given.rnr_retry_count.min(7)))
+}
+
+/// The id's own queue pair, or else one that the program moves itself.
+fn name_of<'a>(qp: &'a Option<Arc<Qp>>, given: Option<&rdma_conn_param>) -> QpName<'a> {
+    qp.as_ref()
+        .map_or(QpName::number(given.map_or(0, |given| given.qp_num)), |qp| (&qp.pair).into())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_connect(id: Ref<Id>, given: Ref<rdma_conn_param>) -> c_int {
+    let given = given.optional();
+    minus_one_if(
+        id.start(|id, handle| Ok(handle.connect(name_of(&id.qp(), given), &terms(id, given)?)?)),
+    )
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_accept(id: Ref<Id>, given: Ref<rdma_conn_param>) -> c_int {
+    let given = given.optional();
+    let accept = |id: &Id, handle: winverbs::CmRef| {
+        let qp = id.qp();
+        handle.accept(name_of(&qp, given), &terms(id, given)?)?;
+        qp.inspect(|qp| qp.publish_state());
+        Ok(())
+    };
+    minus_one_if(match id.optional() {
+        // No event follows the answer to a lookup.
+        Some(id) if get!(id.qp_type) == IBV_QPT_UD => guard(|| accept(id, id.handle.clone())),
+        _ => id.start(accept),
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_establish(id: Ref<Id>) -> c_int {
+    or_minus_one(|| {
+        let id = id.get()?;
+        Errno::INVALID
+            .unless(get!(id.qp).is_null(), "an id with a queue pair establishes itself")?;
+        Ok(id.handle.clone().establish()?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_reject(id: Ref<Id>, data: Ref<u8>, length: u8) -> c_int {
+    let length = if data.is_null() { 0 } else { length.into() };
+    or_minus_one(|| Ok(id.get()?.handle.clone().reject(data.slice(length)?)?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_notify(id: Ref<Id>, event: u32) -> c_int {
+    or_minus_one(|| {
+        Errno::INVALID
+            .unless(event == IBV_EVENT_COMM_EST, "only IBV_EVENT_COMM_EST can be passed on")?;
+        Ok(id.get()?.handle.clone().notify_established()?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_disconnect(id: Ref<Id>) -> c_int {
+    minus_one_if(id.start(|id, handle| {
+        let qp = id.qp();
+        let result = handle.disconnect(name_of(&qp, None));
+        qp.inspect(|qp| qp.publish_state());
+        Ok(result?)
+    }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_init_qp_attr(
+    id: Ref<Id>,
+    attributes: Out<ibv_qp_attr>,
+    mask: Out<u32>,
+) -> c_int {
+    or_minus_one(|| {
+        let attributes = attributes.get_mut()?;
+        let state = attributes.qp_state.try_into().ok().and_then(QpState::from_code);
+        let change = id.get()?.handle.qp_change(state.ok_or(Errno::INVALID)?)?;
+        *attributes = qp_attributes(&change.attributes());
+        mask.put(change.mask())
+    })
+}
+
+fn join(id: Ref<Id>, group: Address, receives: bool, context: *mut c_void) -> Result<()> {
+    id.start(|id, handle| {
+        let (group, qp) = (group.address()?.ip(), id.qp().filter(|_| receives));
+        Ok(handle.join_multicast(
+            group,
+            qp.as_ref().map(|qp| &qp.pair),
+            context.expose_provenance() as u64,
+        )?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_join_multicast(
+    id: Ref<Id>,
+    group: Address,
+    context: *mut c_void,
+) -> c_int {
+    minus_one_if(join(id, group, true, context))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_join_multicast_ex(
+    id: Ref<Id>,
+    wanted: Ref<rdma_cm_join_mc_attr_ex>,
+    context: *mut c_void,
+) -> c_int {
+    const BOTH: u32 = RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS;
+    minus_one_if(wanted.get().and_then(|wanted| match (wanted.comp_mask, wanted.join_flags) {
+        (BOTH, RDMA_MC_JOIN_FLAG_FULLMEMBER) => join(id, wanted.addr, true, context),
+        (BOTH, RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER) => join(id, wanted.addr, false, context),
+        (..=BOTH, _) => Err(Errno::INVALID),
+        _ => Err(Errno::UNSUPPORTED),
+    }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_rdma_leave_multicast(id: Ref<Id>, group: Address) -> c_int {
+    or_minus_one(|| Ok(id.get()?.handle.leave_multicast(group.address()?.ip())?))
+}

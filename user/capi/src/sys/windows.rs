@@ -1,0 +1,94 @@
+use std::ffi::{c_char, c_int};
+use std::os::windows::io::{AsHandle, AsRawHandle};
+use std::sync::Once;
+
+pub(crate) use libc::ENODATA;
+use windows_sys::Win32::Networking::WinSock;
+pub(crate) use windows_sys::Win32::Networking::WinSock::{
+    ADDRINFOA as AddressInfo, AF_INET, AF_INET6, AI_NUMERICHOST, AI_PASSIVE, SOCK_STREAM,
+    freeaddrinfo,
+};
+use windows_sys::Win32::System::LibraryLoader::{
+    GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS, GET_MODULE_HANDLE_EX_FLAG_PIN, GetModuleHandleExW,
+    GetModuleHandleW, GetProcAddress,
+};
+use windows_sys::Win32::System::Threading::{INFINITE, WaitForSingleObject};
+use windows_sys::{s, w};
+
+use crate::call::{Errno, Result};
+
+/// As large as x86-64 Linux has them, so that one set of offsets serves both.
+pub(crate) type Lock = [u64; 5];
+pub(crate) type Condition = [u64; 6];
+
+type ErrnoPlace = unsafe extern "C" fn() -> *mut c_int;
+
+unsafe extern "C" {
+    fn _errno() -> *mut c_int;
+}
+
+pub(crate) fn prepare() {
+    static ONCE: Once = Once::new();
+    let flags = GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN;
+    // SAFETY: the address lies in this module, and the results have room.
+    ONCE.call_once(|| unsafe {
+        // The driver's threads outlive a `FreeLibrary`.
+        GetModuleHandleExW(flags, (&raw const ONCE).cast(), &mut std::ptr::null_mut());
+        WinSock::WSAStartup(0x0202, &mut WinSock::WSADATA::default());
+    });
+}
+
+/// In the universal C runtime, and in the older one that MinGW's programs use.
+pub(crate) fn set_errno(value: c_int) {
+    // SAFETY: both functions are `_errno`, whose place is this thread's own.
+    unsafe {
+        *_errno() = value;
+        let older = GetModuleHandleW(w!("msvcrt.dll"));
+        if !older.is_null()
+            && let Some(place) = GetProcAddress(older, s!("_errno"))
+        {
+            *std::mem::transmute::<unsafe extern "system" fn() -> isize, ErrnoPlace>(place)() =
+                value;
+        }
+    }
+}
+
+#[inline]
+pub(crate) fn without_cancellation<T>(call: impl FnOnce() -> T) -> T {
+    call()
+}
+
+/// Only the low 32 bits of a handle are significant.
+pub(crate) fn descriptor(channel: &impl AsHandle) -> c_int {
+    channel.as_handle().as_raw_handle().addr() as c_int
+}
+
+pub(crate) fn wait_until_readable(descriptor: c_int) -> Result<()> {
+    let event = std::ptr::without_provenance_mut(descriptor as usize);
+    // SAFETY: the channel keeps its event open.
+    if unsafe { WaitForSingleObject(event, INFINITE) } == 0 {
+        Ok(())
+    } else {
+        Err(Errno(libc::EIO))
+    }
+}
+
+/// # Safety
+/// As for the function of C.
+pub(crate) unsafe fn getaddrinfo(
+    node: *const c_char,
+    service: *const c_char,
+    hints: *const AddressInfo,
+    found: *mut *mut AddressInfo,
+) -> c_int {
+    prepare();
+    // SAFETY: as the caller promises.
+    unsafe { WinSock::getaddrinfo(node.cast(), service.cast(), hints, found) }
+}
+
+/// What a thread does on Linux whose channel is destroyed while it waits.
+pub(crate) fn wait_for_ever() -> Errno {
+    loop {
+        std::thread::park();
+    }
+}

@@ -1,0 +1,250 @@
+//! The `ibv_wr_*` interface. It gathers an ordinary list, which is posted whole or not at all.
+
+use std::ffi::c_int;
+
+use super::post::{bind_work, post_sends};
+use super::{Ah, Mw, Qp};
+use crate::abi::*;
+use crate::call::{Errno, Result, or_errno};
+use crate::pointer::{Out, Ref, get};
+
+/// Each list has its full capacity from the start, so it never allocates or moves.
+pub(super) struct Batch {
+    requests: Vec<ibv_send_wr>,
+    segments: Vec<ibv_sge>,
+    inline: Vec<u8>,
+    most: ibv_qp_cap,
+    /// The `send_ops_flags` of its creation, whose bits are numbered by opcode.
+    allowed: u64,
+    failure: Result<()>,
+}
+
+// SAFETY: its pointers are to its own lists, and to objects that any thread may use.
+unsafe impl Send for Batch {}
+
+impl Batch {
+    pub(super) fn new(most: &ibv_qp_cap, allowed: u64) -> Self {
+        let room = |each: u32| most.max_send_wr as usize * each as usize;
+        Self {
+            requests: Vec::with_capacity(room(1)),
+            segments: Vec::with_capacity(room(most.max_send_sge)),
+            inline: Vec::with_capacity(room(most.max_inline_data)),
+            most: *most,
+            allowed,
+            failure: Ok(()),
+        }
+    }
+
+    #[inline]
+    fn add(&mut self, request: ibv_send_wr) -> Result<()> {
+        let is_allowed = self.allowed >> request.opcode & 1 != 0;
+        Errno::INVALID.unless(is_allowed, "the operation is not among the send_ops_flags")?;
+        if self.requests.len() == self.most.max_send_wr as usize {
+            return Err(Errno(libc::ENOMEM));
+        }
+        self.requests.push(request);
+        Ok(())
+    }
+
+    #[inline]
+    fn set_segments(&mut self, list: &[ibv_sge], flags: u32) -> Result<()> {
+        let request = self.requests.last_mut().filter(|request| request.sg_list.is_null());
+        let request =
+            request.ok_or_else(|| Errno::INVALID.because("no request waits for its data"))?;
+        Errno::INVALID
+            .unless(list.len() <= self.most.max_send_sge as usize, "too many segments")?;
+        let start = self.segments.len();
+        self.segments.extend_from_slice(list);
+        // SAFETY: the list stays where it is until the batch has been posted.
+        request.sg_list = unsafe { Ref::new(self.segments.as_ptr().add(start)) };
+        (request.num_sge, request.send_flags) = (list.len() as c_int, request.send_flags | flags);
+        Ok(())
+    }
+
+    #[inline]
+    fn set_inline(&mut self, pieces: &[ibv_data_buf]) -> Result<()> {
+        let start = self.inline.len();
+        let end = self.inline.capacity().min(start + self.most.max_inline_data as usize);
+        for piece in pieces {
+            Errno::INVALID
+                .unless(piece.length <= end - self.inline.len(), "the inline data is too long")?;
+            self.inline.extend_from_slice(piece.addr.slice(piece.length)?);
+        }
+        let addr = self.inline.as_ptr().wrapping_add(start).expose_provenance() as u64;
+        let length = (self.inline.len() - start) as u32;
+        self.set_segments(&[ibv_sge { addr, length, lkey: 0 }], IBV_SEND_INLINE)
+    }
+
+    fn post(&mut self, qp: &Qp) -> Result<()> {
+        self.failure?;
+        if self.requests.len() > qp.pair.send_room() {
+            return Err(Errno(libc::ENOMEM));
+        }
+        let mut first = Ref::NULL;
+        for request in self.requests.iter_mut().rev() {
+            // SAFETY: a datagram has that member, and it is only compared.
+            let lacks_address =
+                get!(qp.qp_base.qp_type) == IBV_QPT_UD && unsafe { request.wr.ud.ah }.is_null();
+            Errno::INVALID.unless(!lacks_address, "a datagram has no address")?;
+            request.next = first;
+            // SAFETY: it stays where it is until it has been posted.
+            first = unsafe { Ref::new(request) };
+        }
+        post_sends(qp, first, Out::NULL)
+    }
+}
+
+/// Failures wait for `wr_complete`.
+#[inline]
+fn step(qp: Ref<Qp>, change: impl FnOnce(&Qp, &mut Batch) -> Result<()>) {
+    let Some((qp, turn)) = qp.optional().and_then(|qp| Some((qp, qp.batch.as_ref()?))) else {
+        return;
+    };
+    // SAFETY: C builds work only between `wr_start` and `wr_complete`.
+    let batch = unsafe { turn.value() };
+    if batch.failure.is_ok() {
+        batch.failure = change(qp, batch);
+    }
+}
+
+#[inline]
+fn add(qp: Ref<Qp>, opcode: u32, rest: ibv_send_wr) {
+    step(qp, |qp, batch| {
+        let (wr_id, send_flags) = (get!(qp.wr_id), get!(qp.wr_flags) & !IBV_SEND_INLINE);
+        batch.add(ibv_send_wr { wr_id, opcode, send_flags, ..rest })
+    });
+}
+
+#[inline]
+fn add_transfer(qp: Ref<Qp>, opcode: u32, rkey: u32, remote_addr: u64, imm_data: u32) {
+    let mut request = ibv_send_wr { imm_data, ..<_>::default() };
+    request.wr.rdma = Remote { remote_addr, rkey };
+    add(qp, opcode, request);
+}
+
+pub(super) fn operations() -> ibv_qp_ex {
+    ibv_qp_ex {
+        wr_atomic_cmp_swp: Some(compare_swap),
+        wr_atomic_fetch_add: Some(fetch_add),
+        wr_bind_mw: Some(bind),
+        wr_local_inv: Some(invalidate),
+        wr_rdma_read: Some(read),
+        wr_rdma_write: Some(write),
+        wr_rdma_write_imm: Some(write_immediate),
+        wr_send: Some(send),
+        wr_send_imm: Some(send_immediate),
+        wr_send_inv: Some(send_invalidating),
+        wr_send_tso: Some(unsupported),
+        wr_set_ud_addr: Some(set_address),
+        wr_set_xrc_srqn: Some(unsupported),
+        wr_set_inline_data: Some(set_inline),
+        wr_set_inline_data_list: Some(set_inline_list),
+        wr_set_sge: Some(set_segment),
+        wr_set_sge_list: Some(set_segment_list),
+        wr_start: Some(start),
+        wr_complete: Some(complete),
+        wr_abort: Some(abort),
+        wr_atomic_write: Some(unsupported),
+        ..<_>::default()
+    }
+}
+
+extern "C" fn start(qp: Ref<Qp>) {
+    if let Some(turn) = qp.optional().and_then(|qp| qp.batch.as_ref()) {
+        turn.begin();
+    }
+}
+
+extern "C" fn complete(qp: Ref<Qp>) -> c_int {
+    let result = or_errno(|| {
+        let qp = qp.get()?;
+        // SAFETY: C calls this only after `wr_start`.
+        unsafe { qp.batch.as_ref().ok_or(Errno::INVALID)?.value() }.post(qp)
+    });
+    abort(qp);
+    result
+}
+
+extern "C" fn abort(qp: Ref<Qp>) {
+    let Some(turn) = qp.optional().and_then(|qp| qp.batch.as_ref()) else { return };
+    // SAFETY: C calls this only after `wr_start`.
+    let batch = unsafe { turn.value() };
+    batch.requests.clear();
+    batch.segments.clear();
+    batch.inline.clear();
+    batch.failure = Ok(());
+    // SAFETY: as above.
+    unsafe { turn.end() };
+}
+
+extern "C" fn compare_swap(qp: Ref<Qp>, rkey: u32, remote_addr: u64, compare_add: u64, swap: u64) {
+    let wr = Target { atomic: Atomic { remote_addr, compare_add, swap, rkey } };
+    add(qp, IBV_WR_ATOMIC_CMP_AND_SWP, ibv_send_wr { wr, ..<_>::default() });
+}
+
+extern "C" fn fetch_add(qp: Ref<Qp>, rkey: u32, remote_addr: u64, compare_add: u64) {
+    let wr = Target { atomic: Atomic { remote_addr, compare_add, swap: 0, rkey } };
+    add(qp, IBV_WR_ATOMIC_FETCH_AND_ADD, ibv_send_wr { wr, ..<_>::default() });
+}
+
+extern "C" fn bind(qp: Ref<Qp>, mw: Ref<Mw>, rkey: u32, info: Ref<ibv_mw_bind_info>) {
+    let bind_mw = Bind { mw, rkey, bind_info: info.optional().copied().unwrap_or_default() };
+    step(qp, |_, _| bind_work(&bind_mw, IBV_MW_TYPE_2).map(drop));
+    add(qp, IBV_WR_BIND_MW, ibv_send_wr { bind_mw, ..<_>::default() });
+}
+
+extern "C" fn invalidate(qp: Ref<Qp>, key: u32) {
+    add_transfer(qp, IBV_WR_LOCAL_INV, 0, 0, key);
+}
+
+extern "C" fn read(qp: Ref<Qp>, key: u32, address: u64) {
+    add_transfer(qp, IBV_WR_RDMA_READ, key, address, 0);
+}
+
+extern "C" fn write(qp: Ref<Qp>, key: u32, address: u64) {
+    add_transfer(qp, IBV_WR_RDMA_WRITE, key, address, 0);
+}
+
+extern "C" fn write_immediate(qp: Ref<Qp>, key: u32, address: u64, immediate: u32) {
+    add_transfer(qp, IBV_WR_RDMA_WRITE_WITH_IMM, key, address, immediate);
+}
+
+extern "C" fn send(qp: Ref<Qp>) {
+    add_transfer(qp, IBV_WR_SEND, 0, 0, 0);
+}
+
+extern "C" fn send_immediate(qp: Ref<Qp>, immediate: u32) {
+    add_transfer(qp, IBV_WR_SEND_WITH_IMM, 0, 0, immediate);
+}
+
+extern "C" fn send_invalidating(qp: Ref<Qp>, key: u32) {
+    add_transfer(qp, IBV_WR_SEND_WITH_INV, 0, 0, key);
+}
+
+extern "C" fn unsupported(qp: Ref<Qp>) {
+    step(qp, |_, _| Err(Errno::UNSUPPORTED));
+}
+
+extern "C" fn set_address(qp: Ref<Qp>, ah: Ref<Ah>, remote_qpn: u32, remote_qkey: u32) {
+    step(qp, |_, batch| {
+        batch.requests.last_mut().ok_or(Errno::INVALID)?.wr.ud =
+            Datagram { ah, remote_qpn, remote_qkey };
+        Ok(())
+    });
+}
+
+extern "C" fn set_inline(qp: Ref<Qp>, addr: Ref<u8>, length: usize) {
+    step(qp, |_, batch| batch.set_inline(&[ibv_data_buf { addr, length }]));
+}
+
+extern "C" fn set_inline_list(qp: Ref<Qp>, count: usize, pieces: Ref<ibv_data_buf>) {
+    step(qp, |_, batch| batch.set_inline(pieces.slice(count)?));
+}
+
+extern "C" fn set_segment(qp: Ref<Qp>, lkey: u32, addr: u64, length: u32) {
+    step(qp, |_, batch| batch.set_segments(&[ibv_sge { addr, length, lkey }], 0));
+}
+
+extern "C" fn set_segment_list(qp: Ref<Qp>, count: usize, list: Ref<ibv_sge>) {
+    step(qp, |_, batch| batch.set_segments(list.slice(count)?, 0));
+}

@@ -1,0 +1,165 @@
+//! An open device, which owns the objects that are made on it.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use winverbs::{DeviceChannel, Limits};
+
+use super::device::Process;
+use super::{Device, cq, memory, poll, post, process, qp, query};
+use crate::abi::*;
+use crate::call::{Errno, Result, or_minus_one, or_null};
+use crate::pointer::{Object, Ref};
+use crate::sys;
+
+pub(crate) type Context = Object<verbs_context, ContextState>;
+
+pub(crate) struct ContextState {
+    /// By address. Each holds its parents too, so an object with a second owner is in use.
+    objects: Mutex<BTreeMap<u64, Arc<dyn Any + Send + Sync>>>,
+    handles: AtomicU32,
+    pub(super) events: DeviceChannel,
+    pub(crate) device: winverbs::Device,
+    pub(crate) limits: Limits,
+}
+
+/// C points into the middle: the newer operations lie before the context.
+const OFFSET: usize = std::mem::offset_of!(verbs_context, context);
+
+impl Ref<ibv_context> {
+    pub(crate) fn state<'a>(self) -> Result<&'a Context> {
+        self.whole()?.get()
+    }
+
+    fn whole(self) -> Result<Ref<Context>> {
+        Errno::INVALID.unless(!self.is_null(), "the context is null")?;
+        // SAFETY: every context that C has is from `Context::open`.
+        Ok(unsafe { Ref::new(self.as_ptr().byte_sub(OFFSET).cast()) })
+    }
+}
+
+impl Context {
+    pub(crate) fn open(
+        process: &mut Process,
+        device: &winverbs::Device,
+    ) -> Result<Ref<ibv_context>> {
+        let events = device.create_event_channel()?;
+        let ops = ibv_context_ops {
+            alloc_mw: Some(memory::alloc_mw),
+            bind_mw: Some(post::bind_mw),
+            dealloc_mw: Some(memory::dealloc_mw),
+            poll_cq: Some(poll::poll_cq),
+            req_notify_cq: Some(cq::req_notify_cq),
+            post_srq_recv: Some(post::post_srq_recv),
+            post_send: Some(post::post_send),
+            post_recv: Some(post::post_recv),
+            ..<_>::default()
+        };
+        let public = verbs_context {
+            query_port: Some(query::query_port),
+            create_cq_ex: Some(cq::create_cq_ex),
+            query_device_ex: Some(query::query_device_ex),
+            create_qp_ex: Some(qp::create_qp_ex),
+            sz: size_of::<verbs_context>(),
+            context: ibv_context {
+                device: process.describe(device),
+                ops,
+                cmd_fd: -1,
+                async_fd: sys::descriptor(&events),
+                num_comp_vectors: 1,
+                // Says that `verbs_context` is there.
+                abi_compat: usize::MAX,
+                ..<_>::default()
+            },
+            ..<_>::default()
+        };
+        let state = ContextState {
+            objects: Mutex::default(),
+            handles: 0.into(),
+            events,
+            device: device.clone(),
+            limits: process.provider.limits(),
+        };
+        let whole = Ref::from_box(Box::new(Self::new(public, state)));
+        // SAFETY: it lies within the whole, which stays until C closes it.
+        Ok(unsafe { Ref::new(whole.as_ptr().byte_add(OFFSET).cast()) })
+    }
+
+    pub(super) fn new_handle(&self) -> u32 {
+        self.handles.fetch_add(1, Relaxed)
+    }
+
+    /// Keeps an object until C destroys it or closes the device.
+    pub(super) fn adopt<T: Any + Send + Sync>(&self, object: T) -> Ref<T> {
+        self.keep(Arc::new(object))
+    }
+
+    /// The same, for an object that needs its own token to be made.
+    pub(super) fn adopt_with<T: Any + Send + Sync>(
+        &self,
+        make: impl FnOnce(u64) -> Result<T>,
+    ) -> Result<Ref<T>> {
+        let mut place = Arc::<T>::new_uninit();
+        let object = make(Ref::to(&place).token())?;
+        Arc::get_mut(&mut place).expect("it is new").write(object);
+        // SAFETY: it has just been written.
+        Ok(self.keep(unsafe { place.assume_init() }))
+    }
+
+    fn keep<T: Any + Send + Sync>(&self, object: Arc<T>) -> Ref<T> {
+        let pointer = Ref::to(&object);
+        self.objects.lock().insert(pointer.token(), object);
+        pointer
+    }
+
+    /// For a child to keep its parent.
+    pub(crate) fn share<T: Any + Send + Sync>(&self, parent: Ref<T>) -> Result<Arc<T>> {
+        let found = self.objects.lock().get(&parent.token()).cloned();
+        let foreign = || Errno::INVALID.because("an object is null, or belongs to another context");
+        found.and_then(|object| object.downcast().ok()).ok_or_else(foreign)
+    }
+
+    /// Hands over an object that has no children, once the calls that have borrowed it are done.
+    pub(super) fn release_borrowed<T>(&self, object: Ref<T>) -> Result<Arc<dyn Any + Send + Sync>> {
+        let object = self.objects.lock().remove(&object.token()).ok_or(Errno::INVALID)?;
+        while Arc::strong_count(&object) > 1 {
+            std::thread::sleep(Duration::from_micros(50));
+        }
+        Ok(object)
+    }
+
+    /// Hands an object over to be dropped, unless it has children.
+    pub(super) fn release<T>(&self, object: Ref<T>) -> Result<Arc<dyn Any + Send + Sync>> {
+        let mut objects = self.objects.lock();
+        let owners = Arc::strong_count(objects.get(&object.token()).ok_or(Errno::INVALID)?);
+        Errno::BUSY.unless(owners == 1, "cannot destroy an object that others still use")?;
+        objects.remove(&object.token()).ok_or(Errno::INVALID)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_ibv_open_device(device: Ref<Device>) -> Ref<ibv_context> {
+    or_null(|| {
+        let (guid, mut process) = (device.get()?.guid, process()?);
+        let device = process.provider.devices()?.into_iter().find(|device| device.guid() == guid);
+        Context::open(&mut process, &device.ok_or(Errno(libc::ENODEV))?)
+    })
+}
+
+/// As on Linux, what the program has not destroyed stops too, so it may then free its memory.
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_ibv_close_device(context: Ref<ibv_context>) -> c_int {
+    or_minus_one(|| {
+        // The ids of the whole process share theirs.
+        if process()?.for_ids.values().any(|shared| shared.context() == context) {
+            return Ok(());
+        }
+        // SAFETY: `open` boxed it, and C is done with it.
+        unsafe { context.whole()?.into_box() }.map(drop)
+    })
+}

@@ -1,0 +1,109 @@
+//! Completion queues.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use winverbs::{CompletionQueue, CqWatch, NotifyOn, Watch};
+
+use super::CompChannel;
+use super::poll::{self, Cursor};
+use crate::abi::*;
+use crate::call::{Errno, Result, or_errno, or_null};
+use crate::pointer::{Object, Ref, get, set};
+
+pub(crate) type Cq = Object<ibv_cq_ex, CqState>;
+
+pub(crate) struct CqState {
+    pub(super) completions: Option<CqWatch>,
+    pub(super) failures: Watch,
+    pub(super) queue: CompletionQueue,
+    pub(super) cursor: Cursor,
+    _channel: Option<Arc<CompChannel>>,
+}
+
+impl Cq {
+    pub(crate) fn create(
+        context: Ref<ibv_context>,
+        wanted: &ibv_cq_init_attr_ex,
+    ) -> Result<Ref<Self>> {
+        let ibv_cq_init_attr_ex { cqe, cq_context, channel, comp_vector, .. } = *wanted;
+        Errno::INVALID.unless(cqe != 0, "a completion queue needs at least one entry")?;
+        Errno::INVALID.unless(comp_vector == 0, "there is one completion vector")?;
+        let owner = context.state()?;
+        let queue = owner.device.create_cq(cqe as usize)?;
+        let shared = channel.optional().map(|_| owner.share(channel)).transpose()?;
+        let (handle, cqe) = (owner.new_handle(), queue.depth() as c_int);
+        let public = ibv_cq_ex { context, channel, cq_context, handle, cqe, ..poll::operations() };
+        owner.adopt_with(|token| {
+            let completions = shared.as_ref().map(|channel| channel.watch(&queue, token));
+            let failures = owner.events.watch_cq(&queue, token)?;
+            let cursor = Cursor::default();
+            Ok(Self::new(
+                public,
+                CqState { completions, failures, queue, cursor, _channel: shared },
+            ))
+        })
+    }
+}
+
+impl Ref<Cq> {
+    pub(crate) fn destroy(self) -> Result<()> {
+        let cq = self.get()?;
+        let _released = get!(cq.context).state()?.release(self)?;
+        for watch in cq.completions.as_deref().into_iter().chain([&cq.failures]) {
+            watch.close_and_wait(format_args!("the completion queue {:p}", self.as_ptr()));
+        }
+        Ok(())
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_ibv_create_cq(
+    context: Ref<ibv_context>,
+    cqe: u32,
+    cq_context: *mut c_void,
+    channel: Ref<CompChannel>,
+    comp_vector: u32,
+) -> Ref<Cq> {
+    let wanted = ibv_cq_init_attr_ex { cqe, cq_context, channel, comp_vector, ..<_>::default() };
+    or_null(|| Cq::create(context, &wanted))
+}
+
+pub(super) extern "C" fn create_cq_ex(
+    context: Ref<ibv_context>,
+    wanted: Ref<ibv_cq_init_attr_ex>,
+) -> Ref<Cq> {
+    or_null(|| {
+        let wanted = wanted.get()?;
+        let flags =
+            if wanted.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 { wanted.flags } else { 0 };
+        let is_plain = wanted.comp_mask & !IBV_CQ_INIT_ATTR_MASK_FLAGS == 0
+            && flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED == 0
+            && wanted.wc_flags & !u64::from(IBV_WC_STANDARD_FLAGS) == 0;
+        Errno::UNSUPPORTED
+            .unless(is_plain, "completion queues have only the standard fields and flags")?;
+        Cq::create(context, wanted)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_ibv_resize_cq(cq: Ref<Cq>, depth: u32) -> c_int {
+    or_errno(|| {
+        let cq = cq.get()?;
+        Errno::INVALID.unless(depth != 0, "a completion queue needs at least one entry")?;
+        cq.queue.resize(depth as usize)?;
+        set!(cq.cqe = cq.queue.depth() as c_int);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_ibv_destroy_cq(cq: Ref<Cq>) -> c_int {
+    or_errno(|| cq.destroy())
+}
+
+/// With no channel there is nobody to tell.
+pub(super) extern "C" fn req_notify_cq(cq: Ref<Cq>, solicited_only: c_int) -> c_int {
+    let on = if solicited_only != 0 { NotifyOn::Solicited } else { NotifyOn::Completion };
+    or_errno(|| Ok(cq.get()?.completions.as_ref().map_or(Ok(()), |watch| watch.arm(on))?))
+}

@@ -1,0 +1,173 @@
+//! Domains, regions and windows.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use winverbs::{Access, MemoryWindow, ProtectionDomain, WindowKind, raw};
+
+use crate::abi::*;
+use crate::call::{Errno, Result, or_errno, or_minus_one, or_null};
+use crate::pointer::{Object, Ref, get, set};
+
+pub(crate) type Pd = Object<ibv_pd, ProtectionDomain>;
+pub(crate) type Mr = Object<ibv_mr, Mutex<Registered>>;
+pub(crate) type Mw = Object<ibv_mw, Window>;
+
+pub(crate) struct Registered {
+    registration: raw::Registration,
+    access: u32,
+    _pd: Arc<Pd>,
+}
+
+pub(crate) struct Window {
+    _window: MemoryWindow,
+    _pd: Arc<Pd>,
+}
+
+impl Pd {
+    pub(crate) fn create(context: Ref<ibv_context>) -> Result<Ref<Self>> {
+        let owner = context.state()?;
+        let public = ibv_pd { context, handle: owner.new_handle() };
+        Ok(owner.adopt(Self::new(public, owner.device.create_pd()?)))
+    }
+}
+
+impl Ref<Pd> {
+    pub(crate) fn context(self) -> Result<Ref<ibv_context>> {
+        self.get().map(|pd| get!(pd.context))
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_ibv_alloc_pd(context: Ref<ibv_context>) -> Ref<Pd> {
+    or_null(|| Pd::create(context))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_ibv_dealloc_pd(pd: Ref<Pd>) -> c_int {
+    or_errno(|| pd.context()?.state()?.release(pd).map(drop))
+}
+
+/// Work names the first byte by `address`.
+fn register(pd: Arc<Pd>, memory: *mut [u8], address: u64, access: u32) -> Result<Registered> {
+    Errno::UNSUPPORTED
+        .unless(access & IBV_ACCESS_ON_DEMAND == 0, "there is no on-demand paging")?;
+    let hints = IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB;
+    let rights = Access::from_bits(access & !(hints | IBV_ACCESS_ZERO_BASED));
+    let rights = rights.ok_or_else(|| Errno::INVALID.because("unknown access flags"))?;
+    let address = if access & IBV_ACCESS_ZERO_BASED != 0 { 0 } else { address };
+    // SAFETY: the manual has C keep it mapped, and no Rust reference covers C's memory.
+    let registration = unsafe { raw::register(&pd, memory, rights, Some(address)) }?;
+    Ok(Registered { registration, access, _pd: pd })
+}
+
+impl Registered {
+    fn check_unbound(&self) -> Result<()> {
+        // This fails only where the driver no longer has the region.
+        let windows = self.registration.bound_windows().unwrap_or(0);
+        Errno::BUSY.unless(windows == 0, "a window is still bound to the region")
+    }
+}
+
+impl Mr {
+    fn publish(&self, pd: Ref<Pd>, memory: *mut [u8], registration: &raw::Registration) {
+        set!(self.pd = pd);
+        set!(self.addr = memory.cast::<u8>());
+        set!(self.length = memory.len());
+        set!(self.lkey = registration.local_key());
+        set!(self.rkey = registration.remote().key);
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_ibv_reg_mr(
+    pd: Ref<Pd>,
+    start: *mut u8,
+    length: usize,
+    access: u32,
+) -> Ref<Mr> {
+    winverbs_ibv_reg_mr_iova2(pd, start, length, start.addr() as u64, access)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_ibv_reg_mr_iova2(
+    pd: Ref<Pd>,
+    start: *mut u8,
+    length: usize,
+    address: u64,
+    access: u32,
+) -> Ref<Mr> {
+    or_null(|| {
+        let (context, memory) = (pd.context()?, std::ptr::slice_from_raw_parts_mut(start, length));
+        let owner = context.state()?;
+        let registered = register(owner.share(pd)?, memory, address, access)?;
+        let public = ibv_mr { context, handle: owner.new_handle(), ..<_>::default() };
+        let mr = Mr::new(public, registered.into());
+        mr.publish(pd, memory, &mr.lock().registration);
+        Ok(owner.adopt(mr))
+    })
+}
+
+/// The keys change. A failure leaves the old region as it was, which -1 says.
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_ibv_rereg_mr(
+    mr: Ref<Mr>,
+    changes: u32,
+    pd: Ref<Pd>,
+    start: *mut u8,
+    length: usize,
+    access: u32,
+) -> c_int {
+    or_minus_one(|| {
+        let (mr, has) = (mr.get()?, |change| changes & change != 0);
+        let is_meant = has(IBV_REREG_MR_FLAGS_SUPPORTED)
+            && !has(!IBV_REREG_MR_FLAGS_SUPPORTED)
+            && (has(IBV_REREG_MR_CHANGE_ACCESS) || access == 0)
+            && (!has(IBV_REREG_MR_CHANGE_TRANSLATION) || (length != 0 && !start.is_null()));
+        Errno::INVALID.unless(is_meant, "the flags do not fit the arguments")?;
+        let mut old = mr.lock();
+        old.check_unbound()?;
+        let pd = if has(IBV_REREG_MR_CHANGE_PD) { pd } else { get!(mr.pd) };
+        let access = if has(IBV_REREG_MR_CHANGE_ACCESS) { access } else { old.access };
+        let (start, length, address) = match has(IBV_REREG_MR_CHANGE_TRANSLATION) {
+            true => (start, length, start.addr() as u64),
+            false => (get!(mr.addr), get!(mr.length), old.registration.remote().address),
+        };
+        let memory = std::ptr::slice_from_raw_parts_mut(start, length);
+        *old = register(get!(mr.context).state()?.share(pd)?, memory, address, access)?;
+        mr.publish(pd, memory, &old.registration);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn winverbs_ibv_dereg_mr(mr: Ref<Mr>) -> c_int {
+    or_errno(|| {
+        let region = mr.get()?;
+        let registered = region.lock();
+        if registered.access & Access::WINDOW_BIND.bits() != 0 {
+            registered.check_unbound()?;
+        }
+        drop(registered);
+        get!(region.context).state()?.release(mr).map(drop)
+    })
+}
+
+pub(super) extern "C" fn alloc_mw(pd: Ref<Pd>, kind: u32) -> Ref<Mw> {
+    or_null(|| {
+        let (context, domain) = (pd.context()?, pd.get()?);
+        let window = domain.create_window(match kind {
+            IBV_MW_TYPE_1 => WindowKind::One,
+            IBV_MW_TYPE_2 => WindowKind::Two,
+            _ => return Err(Errno::INVALID.because("a window is of type 1 or 2")),
+        })?;
+        let owner = context.state()?;
+        let public = ibv_mw { context, pd, rkey: window.key(), handle: owner.new_handle(), kind };
+        Ok(owner.adopt(Mw::new(public, Window { _window: window, _pd: owner.share(pd)? })))
+    })
+}
+
+pub(super) extern "C" fn dealloc_mw(mw: Ref<Mw>) -> c_int {
+    or_errno(|| mw.get().and_then(|window| get!(window.context).state()?.release(mw)).map(drop))
+}
