@@ -171,7 +171,10 @@ impl Id {
 
     /// Waits for a synchronous id's next event, and leaves it in the id. Call it outside [`guard`].
     pub(super) fn await_event(&self) -> Result<()> {
-        guard(|| Ok(self.drop_event()))?;
+        guard(|| {
+            self.drop_event();
+            Ok(())
+        })?;
         let event = get!(self.channel).get()?.next_event()?;
         set!(self.event = event);
         event.get()?.result()

@@ -88,10 +88,10 @@ unsafe fn send_work<'a>(
     wr: &'a ibv_send_wr,
     scratch: *mut Scratch,
 ) -> Result<SendWork<'a>> {
-    // Programs leave the list unset in work that has none.
+    // Not read in advance, as programs leave the list unset in work that has none.
     let memory = || match list_of(wr.sg_list, wr.num_sge)? {
-        // SAFETY: as the caller promises.
         list if wr.send_flags & IBV_SEND_INLINE != 0 => {
+            // SAFETY: as the caller promises.
             unsafe { inline_data(list, scratch) }.map(Memory::inline)
         }
         list => Ok(registered(list)),
