@@ -65,6 +65,14 @@ macro_rules! with_ioctls {
                 0x5B EndpointConfigure -> Nothing,
                 0x5E EndpointAnswer -> Nothing,
                 0x5F EndpointEstablish -> Nothing,
+                0x60 RdsBind -> RdsBound,
+                0x61 RdsConfigure -> Nothing,
+                0x62 RdsSend -> Nothing,
+                0x63 RdsReceive -> RdsEvent,
+                0x64 RdsRegister -> RdsRegistered,
+                0x65 RdsFree -> Nothing,
+                0x66 RdsCancelSent -> Nothing,
+                0x67 RdsQuery -> RdsInfo,
             }
             listing {
                 0x04 CounterList -> CounterValue,
@@ -87,6 +95,7 @@ macro_rules! with_ioctls {
                 0x5A EndpointDisconnectNotify -> Nothing,
                 0x5C EndpointEndNotify -> Nothing,
                 0x5D EndpointLookup -> Nothing,
+                0x68 RdsWait -> Nothing,
             }
         }
     };

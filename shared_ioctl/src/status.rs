@@ -80,6 +80,21 @@ statuses! {
     READ_DEPTH_LIMIT = 0xE000_0105, "over the limit on RDMA reads in flight";
     MTU_LIMIT = 0xE000_0106, "the MTU is larger than the port's";
     MULTICAST_LIMIT = 0xE000_0110, "over the limit on multicast groups, or on a group's members";
+
+    RDS_SEND_BUFFER_FULL = 0xE000_0030, "the socket's send buffer is full";
+    RDS_PORT_CONGESTED = 0xE000_0031, "the peer's port is congested";
+    RDS_ADDRESS_TAKEN = 0xE000_0032, "address in use: RDS on it belongs to another process";
+    RDS_UNKNOWN_COOKIE = 0xE000_0033, "the cookie names no region of this socket";
+    RDS_BAD_ADDRESS = 0xE000_0034, "RDS needs a specific unicast address, and keeps port 1 for itself";
+    RDS_MESSAGE_LIMIT = 0xE000_0130, "the message is longer than 1 MiB or than the send buffer";
+    RDS_TRANSFER_LIMIT = 0xE000_0131, "a region or transfer has 1 byte to 1 MiB, in up to 1,024 pieces";
+    RDS_BUFFER_LIMIT = 0xE000_0132, "a socket's buffers hold from 1 byte to 16 MiB";
+    RDS_NOTIFICATION_LIMIT = 0xE000_0133, "too many notifications are owed or unread; receive some";
+    RDS_SOCKET_LIMIT = 0xE000_0134, "over the limit on RDS sockets, or on their addresses";
+    RDS_CONNECTION_LIMIT = 0xE000_0135, "over the limit on RDS connections";
+    RDS_REGION_LIMIT = 0xE000_0136, "over the limit on RDS regions";
+    RDS_MEMORY_LIMIT = 0xE000_0137, "the send buffers of all RDS sockets together are over their limit";
+    RDS_WAIT_LIMIT = 0xE000_0138, "over the limit on waits for one RDS socket";
 }
 
 impl Status {

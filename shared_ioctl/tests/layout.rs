@@ -137,6 +137,25 @@ fn codes_and_layouts_are_as_released() {
             qp_context id kind status length flags immediate qp_number qp index peer_qp pkey_index
             reserved
         }
+        RdsBind { address options }
+        RdsBound { handle address }
+        RdsOptions {
+            send_buffer receive_buffer notify_when report_failures monitor_congestion reserved
+        }
+        RdsConfigure { socket options }
+        RdsRange { pin offset length }
+        RdsSend {
+            socket peer payload cookie pieces remote_cookie remote_offset token flags reserved
+        }
+        RdsReceive { socket buffer peek reserved }
+        RdsEvent { source value length kind status has_more reserved }
+        RdsRegister { socket memory access use_once reserved }
+        RdsRegistered { cookie }
+        RdsFree { socket cookie }
+        RdsCancelSent { socket peer }
+        RdsWait { socket peer until reserved }
+        RdsQuery { socket }
+        RdsInfo { send_bytes receive_bytes connects reserved }
     }
     assert_eq!(text, include_str!("layout.txt").replace('\r', ""));
 }

@@ -19,6 +19,7 @@ use crate::multicast::Groups;
 use crate::objects::{Object, Objects};
 use crate::pacing::Census;
 use crate::qp::QpTable;
+use crate::rds::Rds;
 
 pub(crate) type Socket<P> = <<P as Platform>::Network as Network>::Socket;
 
@@ -32,6 +33,7 @@ pub struct Driver<P: Platform> {
     pub(crate) qps: Lock<P, QpTable<P>>,
     pub(crate) connections: Lock<P, Registry<P>>,
     pub(crate) destinations: Destinations<P>,
+    pub(crate) rds: Rds<P>,
     pub(crate) timers: Timers<P, Wake>,
     pub(crate) groups: Lock<P, Groups<P>>,
     pub(crate) senders: Lock<P, Census>,
@@ -54,6 +56,7 @@ impl<P: Platform> Driver<P> {
             qps: Lock::new(QpTable::new(&host)),
             connections: Lock::new(Registry::new(&host)),
             destinations: Destinations::new(&host)?,
+            rds: Rds::new()?,
             timers: Timers::default(),
             groups: Lock::new(Groups::new(&host)),
             senders: Lock::new(Census::default()),
@@ -94,6 +97,7 @@ impl<P: Platform> Driver<P> {
             Object::Srq(srq) => srq.handle_adapter_change(),
             Object::Qp(qp) => qp.handle_adapter_change(irql, self),
             Object::Endpoint(endpoint) => endpoint.handle_adapter_change(irql, self),
+            Object::RdsSocket(socket) => socket.handle_adapter_change(irql, self),
             Object::Pd(_)
             | Object::Region { .. }
             | Object::Window { .. }
@@ -115,6 +119,7 @@ impl<P: Platform> Driver<P> {
                 endpoint.say_goodbye(irql, self);
             }
         });
+        self.rds.say_goodbye(irql, self);
     }
 
     fn update_adapter(&self, interface: &Interface<'_>) -> Result<(), Status> {

@@ -19,6 +19,7 @@ const TIMERS_PER_STEP: usize = 64;
 pub(crate) enum Wake {
     Qp { number: u32 },
     Connection { id: u32 },
+    Rds { id: u32 },
 }
 
 impl<P: Platform> Driver<P> {
@@ -40,6 +41,7 @@ impl<P: Platform> Driver<P> {
                     }
                 }
                 Wake::Connection { id } => endpoint::handle_timer(irql, self, id),
+                Wake::Rds { id } => self.rds.handle_timer(irql, self, id),
             }
         }
         worked

@@ -3,8 +3,9 @@
 //! A host makes one [`Driver`], tells it the network interfaces, and calls [`Driver::step`] when
 //! a packet or a deadline is due. For each open handle it makes a [`Provider`].
 //!
-//! Locks are taken in this order: the connection registry, a provider's objects, an endpoint, the
-//! multicast groups, a queue pair, a shared receive queue, a completion queue. All others are leaves.
+//! Locks are taken in this order: the list of RDS nodes, the connection registry, a provider's
+//! objects, an endpoint, the multicast groups, a queue pair, an RDS node or a shared receive queue,
+//! a completion queue. All others are leaves.
 
 #![no_std]
 #![deny(unsafe_code)]
@@ -14,6 +15,7 @@ extern crate alloc;
 
 mod adapter;
 mod address_handle;
+mod alarm;
 mod counters;
 mod cq;
 mod destination;
@@ -30,6 +32,7 @@ mod pd;
 mod pin;
 mod provider;
 mod qp;
+mod rds;
 mod region;
 mod ring;
 mod srq;

@@ -9,6 +9,7 @@ use crate::device::Device;
 use crate::endpoint::Endpoint;
 use crate::pd::Pd;
 use crate::qp::Qp;
+use crate::rds::RdsSocket;
 use crate::srq::Srq;
 
 macro_rules! objects {
@@ -51,6 +52,7 @@ objects! {
     Srq srq or NOT_FOUND,
     Qp qp or NOT_FOUND,
     Endpoint endpoint or NOT_FOUND,
+    RdsSocket rds_socket or NOT_FOUND,
 }
 
 pub(crate) struct Objects<P: Platform>(Lock<P, Tables<P>>);

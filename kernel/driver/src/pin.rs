@@ -10,6 +10,7 @@ impl<P: Platform> Provider<P> {
     /// The only way in which a request completes once its pin is in the table.
     pub(crate) fn end_pin(&self, request: Request<P>, status: Status) {
         if let Some(pin) = self.objects.remove_pin(request.label().tag) {
+            self.driver.rds.release_pin(&self.driver, &pin);
             pin.revoke();
         }
         request.complete(status);

@@ -83,7 +83,7 @@ impl<P: Platform> Provider<P> {
         }
         // Queue pairs go before endpoints, so that owed ACKs leave before disconnect requests.
         let turn_of = |object: &Object<P>| match object {
-            Object::Qp(_) => 0,
+            Object::Qp(_) | Object::RdsSocket(_) => 0,
             Object::Region { .. } | Object::Window { .. } | Object::AddressHandle => 1,
             Object::Endpoint(_) | Object::Srq(_) | Object::Cq(_) => 1,
             Object::Pd(_) => 2,
@@ -117,6 +117,7 @@ impl<P: Platform> Provider<P> {
             Object::Srq(srq) => srq.waiters.end(Status::CANCELLED),
             Object::Qp(qp) => qp.destroy(irql, &self.driver),
             Object::Endpoint(endpoint) => endpoint.destroy(irql, self),
+            Object::RdsSocket(socket) => socket.destroy(irql, &self.driver),
         }
         Ok(())
     }
@@ -156,8 +157,9 @@ impl<P: Platform> Serve<P> for Cancel {
             Object::Device(device) => device.cancel(),
             Object::Cq(cq) => cq.waiters.cancel(),
             Object::Srq(srq) => srq.waiters.cancel(),
-            Object::Qp(qp) => qp.waiters.cancel(),
+            Object::Qp(qp) => qp.waiters().into_iter().for_each(|waiters| waiters.cancel()),
             Object::Endpoint(endpoint) => endpoint.cancel(provider),
+            Object::RdsSocket(socket) => socket.cancel(),
             Object::Pd(_)
             | Object::Region { .. }
             | Object::Window { .. }

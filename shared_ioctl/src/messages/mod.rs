@@ -5,6 +5,7 @@ mod endpoint;
 mod memory;
 mod provider;
 mod queue;
+mod rds;
 mod transitions;
 
 pub use device::*;
@@ -12,6 +13,7 @@ pub use endpoint::*;
 pub use memory::*;
 pub use provider::*;
 pub use queue::*;
+pub use rds::*;
 pub use transitions::*;
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};

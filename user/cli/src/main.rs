@@ -12,6 +12,7 @@ mod output;
 mod partner;
 mod pattern;
 mod ping;
+mod rds;
 mod run;
 mod server;
 mod timings;
@@ -61,13 +62,16 @@ enum Command {
     Send(transfer::SendArguments),
     /// Receive one file from `winverbs send`
     Recv(transfer::ReceiveArguments),
-    /// Measure latency, bandwidth or the connection rate
+    /// Measure latency, bandwidth, the connection rate or RDS
     #[command(subcommand)]
     Bench(bench::Command),
     /// Run a program that uses libibverbs or librdmacm, with WinVerbs in their place
     Run(run::Arguments),
     /// Unpack those two libraries and their headers, and print the folder
     Libs(run::LibsArguments),
+    /// Use reliable datagram sockets
+    #[command(subcommand)]
+    Rds(rds::Command),
     #[command(hide = true)]
     Partner(partner::Arguments),
 }
@@ -88,6 +92,7 @@ impl Command {
             Self::Send(arguments) => transfer::run_send(provider, &arguments, output),
             Self::Recv(arguments) => transfer::run_receive(provider, &arguments, output),
             Self::Bench(command) => bench::run(provider, &command, output),
+            Self::Rds(command) => rds::run(provider, &command, output),
             Self::Partner(arguments) => partner::run(provider, &arguments, output),
             Self::Run(_) | Self::Libs(_) => Ok(()),
         }?;

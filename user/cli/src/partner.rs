@@ -19,7 +19,7 @@ use crate::greeting::Service;
 use crate::output::Output;
 use crate::server::Server;
 use crate::transfer::{self, Destination};
-use crate::{bench, interrupt};
+use crate::{bench, interrupt, rds};
 
 const EXIT_TIME: Duration = Duration::from_secs(2);
 
@@ -30,6 +30,9 @@ pub(crate) struct Arguments {
     /// Also receive one file, into a temporary folder
     #[arg(long)]
     file: bool,
+    /// Serve the RDS benchmark and nothing else
+    #[arg(long)]
+    rds: bool,
 }
 
 pub(crate) fn run(provider: &Provider, arguments: &Arguments, output: &Output) -> Result<()> {
@@ -39,6 +42,12 @@ pub(crate) fn run(provider: &Provider, arguments: &Arguments, output: &Output) -
         interrupt::request();
     };
     thread::Builder::new().spawn(watch_parent).map_err(interrupt::no_thread)?;
+    if arguments.rds {
+        let socket = rds::bind_on_loopback(provider, None)?;
+        let (ip, port) = (socket.local_address().ip(), socket.local_address().port());
+        output.event(&json!({"address": ip.to_string(), "bench": port, "files": 0}));
+        return bench::rds::serve(&socket);
+    }
     let any_port = Address::Numeric((Ipv4Addr::LOCALHOST, 0).into());
     let listen = |service| Server::listen(provider, &any_port, true, service, None);
     let (benchmarks, files) = (listen(Service::Bench)?, listen(Service::Transfer)?);
@@ -72,6 +81,10 @@ struct Process {
 impl Partner {
     pub(crate) fn for_benchmarks(processor: Option<usize>) -> Result<Self> {
         Self::start(processor.map(|processor| format!("--cpu={processor}")))
+    }
+
+    pub(crate) fn for_rds() -> Result<Self> {
+        Self::start(Some("--rds".into()))
     }
 
     /// It serves benchmarks only after the file.
@@ -110,9 +123,11 @@ impl Partner {
         let line = BufReader::new(stdout).lines().next().transpose().map_err(failure)?;
         let said: Value = line.and_then(|line| line.parse().ok()).unwrap_or_default();
         process.folder = said["folder"].as_str().map(|name| std::env::temp_dir().join(name));
+        let ip = said["address"].as_str().and_then(|ip| ip.parse().ok());
+        let ip = ip.unwrap_or(Ipv4Addr::LOCALHOST);
         let address = |service: &str| {
             let port = said[service].as_u64().and_then(|port| u16::try_from(port).ok());
-            port.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port))).ok_or_else(|| {
+            port.map(|port| SocketAddr::from((ip, port))).ok_or_else(|| {
                 failure(io::Error::other(said["message"].as_str().unwrap_or("it ended at once")))
             })
         };

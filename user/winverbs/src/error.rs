@@ -68,6 +68,8 @@ pub enum ErrorKind {
     Unavailable,
     /// Something else.
     Other,
+    /// The peer's RDS port takes no more messages until its socket has received some.
+    Congested,
 }
 
 /// A peer's refusal of a connection or of a lookup.
@@ -202,7 +204,7 @@ impl Error {
 
     fn level(&self) -> Level {
         match (self.kind, &self.cause) {
-            (ErrorKind::QueueFull | ErrorKind::Cancelled, _)
+            (ErrorKind::QueueFull | ErrorKind::Congested | ErrorKind::Cancelled, _)
             | (ErrorKind::TimedOut, Cause::Text(_))
             | (_, Cause::Work(WorkStatus::Flushed)) => Level::Debug,
             _ => Level::Info,
@@ -271,6 +273,19 @@ fn kind_of(status: Status) -> ErrorKind {
         S::CQ_OVERRUN => ErrorKind::Overrun,
         S::ACCESS_DENIED => ErrorKind::PermissionDenied,
         S::REVISION_MISMATCH | S::LOOPBACK_DOWN => ErrorKind::Unavailable,
+        S::RDS_SEND_BUFFER_FULL => ErrorKind::QueueFull,
+        S::RDS_PORT_CONGESTED => ErrorKind::Congested,
+        S::RDS_ADDRESS_TAKEN => ErrorKind::AddressInUse,
+        S::RDS_UNKNOWN_COOKIE | S::RDS_BAD_ADDRESS => ErrorKind::InvalidInput,
+        S::RDS_MESSAGE_LIMIT
+        | S::RDS_TRANSFER_LIMIT
+        | S::RDS_BUFFER_LIMIT
+        | S::RDS_NOTIFICATION_LIMIT
+        | S::RDS_SOCKET_LIMIT
+        | S::RDS_CONNECTION_LIMIT
+        | S::RDS_REGION_LIMIT
+        | S::RDS_MEMORY_LIMIT
+        | S::RDS_WAIT_LIMIT => ErrorKind::LimitExceeded,
         _ => ErrorKind::Other,
     }
 }
@@ -295,7 +310,7 @@ impl From<Error> for io::Error {
         let kind = match error.kind {
             ErrorKind::InvalidInput | ErrorKind::LimitExceeded => io::ErrorKind::InvalidInput,
             ErrorKind::NotFound => io::ErrorKind::NotFound,
-            ErrorKind::QueueFull => io::ErrorKind::WouldBlock,
+            ErrorKind::QueueFull | ErrorKind::Congested => io::ErrorKind::WouldBlock,
             ErrorKind::AddressInUse => io::ErrorKind::AddrInUse,
             ErrorKind::AddressNotAvailable => io::ErrorKind::AddrNotAvailable,
             ErrorKind::Unreachable => io::ErrorKind::HostUnreachable,

@@ -76,6 +76,7 @@ mod pending;
 mod provider;
 mod qp;
 pub mod raw;
+pub mod rds;
 mod session;
 mod signal;
 mod srq;

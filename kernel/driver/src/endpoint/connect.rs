@@ -12,10 +12,10 @@ use winverbs_roce::{Mtu, Psn};
 
 use super::attempt::Path;
 use super::{Endpoint, Inner};
-use crate::Provider;
 use crate::adapter::Adapter;
 use crate::dispatch::{Pend, Serve, or_fail};
 use crate::qp::Qp;
+use crate::{Driver, Provider};
 
 impl<P: Platform> Pend<P> for EndpointConnect {
     fn begin(self, _: &Passive, provider: &Provider<P>, request: Request<P>) {
@@ -107,24 +107,32 @@ pub(crate) fn work_on<P: Platform>(irql: &Passive, provider: &Provider<P>, reque
     let endpoint = provider.objects.endpoint(parameters.endpoint);
     let endpoint = or_fail!(request, endpoint.map_err(|_| Status::CANCELLED));
     let tag = request.label().tag;
-    let job = Job { irql, provider, endpoint: &endpoint, parameters: &parameters, tag };
+    let (driver, asker) = (&*provider.driver, Asker::Provider(provider));
+    let job = Job { irql, driver, asker, endpoint: &endpoint, parameters: &parameters, tag };
     let mut request = Some(request);
     let result = if is_connect { job.connect(&mut request) } else { job.accept(&mut request) };
     if result.is_err() {
         // Once forwarded, the request may have been cancelled or answered already.
-        request = request.or_else(|| endpoint.queue.take(|label| label.tag == tag));
+        request = request.or_else(|| endpoint.owner.take(|label| label.tag == tag));
     }
     if let Some(request) = request {
         finish(provider, parameters.endpoint, request, result.err().unwrap_or(Status::SUCCESS));
     }
 }
 
-struct Job<'a, P: Platform> {
-    irql: &'a Passive,
-    provider: &'a Provider<P>,
-    endpoint: &'a Shared<Endpoint<P>>,
-    parameters: &'a ConnectParameters,
-    tag: u64,
+pub(super) struct Job<'a, P: Platform> {
+    pub(super) irql: &'a Passive,
+    pub(super) driver: &'a Driver<P>,
+    pub(super) asker: Asker<'a, P>,
+    pub(super) endpoint: &'a Shared<Endpoint<P>>,
+    pub(super) parameters: &'a ConnectParameters,
+    pub(super) tag: u64,
+}
+
+pub(super) enum Asker<'a, P: Platform> {
+    Provider(&'a Provider<P>),
+    /// It has no request, and gives its queue pair itself.
+    Driver(&'a Shared<Qp<P>>),
 }
 
 /// The queue pair that a request names.
@@ -135,8 +143,8 @@ struct NamedQp<P: Platform> {
 }
 
 impl<P: Platform> Job<'_, P> {
-    fn connect(&self, request: &mut Option<Request<P>>) -> Result<(), Status> {
-        let driver = &self.provider.driver;
+    pub(super) fn connect(&self, request: &mut Option<Request<P>>) -> Result<(), Status> {
+        let driver = self.driver;
         let inner = self.endpoint.inner.lock();
         self.check_wanted(&inner)?;
         let path = inner.path(CONNECTION_SPACE)?;
@@ -172,7 +180,7 @@ impl<P: Platform> Job<'_, P> {
         })
     }
 
-    fn accept(&self, request: &mut Option<Request<P>>) -> Result<(), Status> {
+    pub(super) fn accept(&self, request: &mut Option<Request<P>>) -> Result<(), Status> {
         let mut inner = self.endpoint.inner.lock();
         self.check_wanted(&inner)?;
         if inner.space != CONNECTION_SPACE {
@@ -191,7 +199,7 @@ impl<P: Platform> Job<'_, P> {
         drop(inner);
 
         let qp = self.named_qp(&adapter)?;
-        let driver = &self.provider.driver;
+        let driver = self.driver;
         let move_qp = || {
             qp.moved.iter().try_for_each(|qp| qp.connect(self.irql, driver, &attributes, local, id))
         };
@@ -215,8 +223,10 @@ impl<P: Platform> Job<'_, P> {
         id: u32,
     ) -> Result<(), Status> {
         // A bare number may name any queue pair, but only the caller's own is watched.
-        let named = self.provider.driver.find_qp(qp_number);
-        let own = named.and_then(|qp| self.provider.objects.qp(qp.handle).ok());
+        let own = self.driver.find_qp(qp_number).and_then(|named| match self.asker {
+            Asker::Provider(provider) => provider.objects.qp(named.handle).ok(),
+            Asker::Driver(qp) => Some(qp.clone()),
+        });
         if let Some(qp) = own.filter(|qp| qp.number == qp_number) {
             qp.await_first_packet(id);
         }
@@ -230,7 +240,7 @@ impl<P: Platform> Job<'_, P> {
 
     /// The active side has nothing to wait for, so its request stays with the worker.
     fn confirm(&self, qp_moved: Result<(), Status>) -> Result<(), Status> {
-        self.endpoint.update(self.irql, &self.provider.driver, |inner, _| {
+        self.endpoint.update(self.irql, self.driver, |inner, _| {
             self.check_wanted(inner)?;
             let connection = &mut inner.link()?.connection;
             match qp_moved {
@@ -249,12 +259,12 @@ impl<P: Platform> Job<'_, P> {
         request: &mut Option<Request<P>>,
         start: impl FnOnce(&mut Inner<P>, Instant) -> Result<(), Status>,
     ) -> Result<(), Status> {
-        if let Some(Err((refused, status))) = request.take().map(|r| self.endpoint.queue.forward(r))
+        if let Some(Err((refused, status))) = request.take().map(|r| self.endpoint.owner.forward(r))
         {
             *request = Some(refused);
             return Err(status);
         }
-        self.endpoint.update(self.irql, &self.provider.driver, |inner, now| {
+        self.endpoint.update(self.irql, self.driver, |inner, now| {
             self.check_wanted(inner)?;
             start(inner, now)?;
             if self.parameters.shared_receives != 0 {
@@ -271,10 +281,13 @@ impl<P: Platform> Job<'_, P> {
     }
 
     fn named_qp(&self, adapter: &Shared<Adapter<P>>) -> Result<NamedQp<P>, Status> {
-        if self.parameters.qp == Handle::NONE {
-            return Ok(NamedQp { number: self.parameters.qp_number, moved: None });
-        }
-        let qp = self.provider.objects.qp(self.parameters.qp)?;
+        let qp = match self.asker {
+            Asker::Driver(qp) => qp.clone(),
+            Asker::Provider(_) if self.parameters.qp == Handle::NONE => {
+                return Ok(NamedQp { number: self.parameters.qp_number, moved: None });
+            }
+            Asker::Provider(provider) => provider.objects.qp(self.parameters.qp)?,
+        };
         if !Shared::ptr_eq(&qp.adapter, adapter) {
             return Err(Status::DIFFERENT_DEVICE);
         }

@@ -42,7 +42,7 @@ impl<P: Platform> Pend<P> for EndpointDisconnect {
         if let Some(qp) = qp {
             qp.fail(irql, &provider.driver);
         }
-        endpoint.queue.park(request);
+        endpoint.owner.park(request);
         endpoint.update(irql, &provider.driver, |inner, now| {
             // A second disconnect stops waiting for the peer.
             if let Stage::Linked(link) = &mut inner.stage
@@ -63,7 +63,7 @@ impl<P: Platform> Pend<P> for EndpointDisconnectNotify {
         if !matches!(state, Connected | ActiveDisconnect | PassiveDisconnect | Disconnected) {
             return request.complete(Status::NOT_SUPPORTED);
         }
-        endpoint.queue.park(request);
+        endpoint.owner.park(request);
         endpoint.end_requests_if_destroyed();
         endpoint.update(irql, &provider.driver, |_, _| {});
     }
@@ -72,7 +72,7 @@ impl<P: Platform> Pend<P> for EndpointDisconnectNotify {
 impl<P: Platform> Pend<P> for EndpointEndNotify {
     fn begin(self, irql: &Passive, provider: &Provider<P>, request: Request<P>) {
         let endpoint = or_fail!(request, provider.objects.endpoint(self.endpoint));
-        endpoint.queue.park(request);
+        endpoint.owner.park(request);
         endpoint.end_requests_if_destroyed();
         endpoint.update(irql, &provider.driver, |_, _| {});
     }

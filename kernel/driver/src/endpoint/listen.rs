@@ -97,6 +97,34 @@ impl<P: Platform> Registry<P> {
         Ok(listener.endpoint.clone())
     }
 
+    /// For the driver's own listeners, each of which has one address.
+    pub(super) fn add_listener(
+        &mut self,
+        key: Service,
+        endpoint: &Shared<Endpoint<P>>,
+        sockets: Vec<Socket<P>>,
+    ) -> Result<(), Status> {
+        let listener = Listener {
+            endpoint: endpoint.clone(),
+            backlog: VecDeque::new(),
+            max_backlog: limits::BACKLOG as usize,
+            local_only: key.address.is_loopback(),
+            is_ipv6_only: false,
+            sockets,
+        };
+        self.listeners.insert(key, listener)
+    }
+
+    pub(super) fn forget_listener(&mut self, now: Instant, key: Service) {
+        for waiting in self.listeners.remove(&key).into_iter().flat_map(|gone| gone.backlog) {
+            self.enter_time_wait(now, waiting.key);
+        }
+    }
+
+    pub(super) fn has_waiting(&self, key: Service) -> bool {
+        self.listeners.get(&key).is_some_and(|listener| !listener.backlog.is_empty())
+    }
+
     /// The sender has given up.
     pub(super) fn withdraw(&mut self, now: Instant, key: Service, request: PeerKey) {
         if let Some(listener) = self.listeners.get_mut(&key) {
@@ -114,7 +142,7 @@ impl<P: Platform> Registry<P> {
     }
 
     /// Gives the oldest request to a spare. A failure leaves both as they were.
-    fn hand_over(
+    pub(super) fn hand_over(
         &mut self,
         driver: &Driver<P>,
         key: Service,
@@ -163,7 +191,7 @@ impl<P: Platform> Registry<P> {
 }
 
 impl<P: Platform> Endpoint<P> {
-    fn listener_key(&self) -> Result<Service, Status> {
+    pub(super) fn listener_key(&self) -> Result<Service, Status> {
         let inner = self.inner.lock();
         let is_listening = matches!(inner.stage, Stage::Listening);
         let binding = inner.binding.as_ref().filter(|_| is_listening);
@@ -172,16 +200,17 @@ impl<P: Platform> Endpoint<P> {
 
     /// Pairs waiting requests with waiting spares, oldest first.
     pub(super) fn match_requests(&self, driver: &Driver<P>) {
+        self.owner.ring(driver);
         loop {
             let mut registry = driver.connections.lock();
             let Ok(key) = self.listener_key() else { return };
             registry.drop_expired(key, driver.host.now());
-            let has_waiting = registry.listeners.get(&key).is_some_and(|l| !l.backlog.is_empty());
-            let oldest_spare = || self.queue.take(|label| label.code == EndpointGetRequest::CODE);
+            let has_waiting = registry.has_waiting(key);
+            let oldest_spare = || self.owner.take(|label| label.code == EndpointGetRequest::CODE);
             let Some(request) = has_waiting.then(oldest_spare).flatten() else {
                 return;
             };
-            let spare = self.objects.endpoint(Handle(request.label().tag));
+            let spare = self.owner.spare(Handle(request.label().tag));
             let spare = spare.map_err(|_| Status::CANCELLED);
             let result = spare.and_then(|spare| registry.hand_over(driver, key, &spare));
             drop(registry);
@@ -195,7 +224,7 @@ impl<P: Platform> Endpoint<P> {
     /// A request for a connection owns its spare, so whoever ends it without one calls this.
     pub(super) fn release_spare_of(&self, request: &Request<P>) {
         if let Ok(get) = request.decode::<EndpointGetRequest>() {
-            release_spare(self.objects.endpoint(get.spare));
+            release_spare(self.owner.spare(get.spare));
         }
     }
 
@@ -325,12 +354,12 @@ impl<P: Platform> Pend<P> for EndpointGetRequest {
             return request.complete(Status::CONNECTION_IN_USE);
         }
         request.set_tag(tag);
-        if let Err((request, status)) = listener.queue.forward(request) {
+        if let Err((request, status)) = listener.owner.forward(request) {
             listener.release_spare_of(&request);
             return request.complete(status);
         }
         if spare.inner.lock().is_destroyed {
-            listener.queue.complete_each(Status::CANCELLED, |label| label.tag == tag);
+            listener.owner.complete_each(Status::CANCELLED, |label| label.tag == tag);
         }
         listener.end_requests_if_destroyed();
         match listener.listener_key() {

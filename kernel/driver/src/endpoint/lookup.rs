@@ -23,9 +23,9 @@ impl<P: Platform> Pend<P> for EndpointLookup {
         let endpoint = or_fail!(request, provider.objects.endpoint(self.endpoint));
         let tag = provider.new_tag();
         request.set_tag(tag);
-        endpoint.queue.park(request);
+        endpoint.owner.park(request);
         if let Err(status) = ask(irql, &provider.driver, &endpoint, data, tag) {
-            endpoint.queue.complete_each(status, |label| label.tag == tag);
+            endpoint.owner.complete_each(status, |label| label.tag == tag);
         }
     }
 }

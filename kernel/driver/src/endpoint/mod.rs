@@ -5,6 +5,7 @@ mod attempt;
 mod connect;
 mod disconnect;
 mod incoming;
+mod internal;
 mod listen;
 mod lookup;
 mod ports;
@@ -24,18 +25,18 @@ use winverbs_roce::cm::{self, CONNECTION_SPACE, Connection, DATAGRAM_SPACE, Even
 use crate::adapter::Adapter;
 use crate::dispatch::Serve;
 use crate::driver::Socket;
-use crate::objects::{Object, Objects};
+use crate::objects::Object;
 use crate::{Driver, Provider};
 pub(crate) use connect::work_on;
 pub(crate) use incoming::{handle_first_packet, handle_packet, handle_timer, handle_undelivered};
+use internal::Owner;
+pub(crate) use internal::{Doorway, Progress};
 use ports::Binding;
 use registry::PeerKey;
 pub(crate) use registry::Registry;
 
 pub(crate) struct Endpoint<P: Platform> {
-    queue: IoQueue<P>,
-    /// Where a listener finds its spares.
-    objects: Shared<Objects<P>>,
+    owner: Owner<P>,
     inner: Lock<P, Inner<P>>,
 }
 
@@ -91,6 +92,35 @@ struct Link<P: Platform> {
 }
 
 impl<P: Platform> Endpoint<P> {
+    fn create(owner: Owner<P>) -> Result<Shared<Self>, Status> {
+        let nowhere = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
+        heap::share(Self {
+            owner,
+            inner: Lock::new(Inner {
+                stage: Stage::Idle,
+                is_destroyed: false,
+                busy_with: None,
+                awaiting: None,
+                answer: None,
+                failure: None,
+                may_disconnect: false,
+                space: CONNECTION_SPACE,
+                reuses_address: false,
+                is_ipv6_only: false,
+                binding: None,
+                adapter: None,
+                local: nowhere,
+                peer: nowhere,
+                pkey: 0,
+                qp: QpAttributes::default(),
+                reject_reason: 0,
+                peer_qkey: 0,
+                peer_shares_receives: false,
+                peer_data: PrivateData::default(),
+            }),
+        })
+    }
+
     /// Applies a change under the lock. Then, unlocked, sends the message and completes the
     /// requests that follow from it, in that order, since a completed caller may exit.
     fn update<T>(
@@ -124,14 +154,15 @@ impl<P: Platform> Endpoint<P> {
         if let Some((id, peer_key)) = retired {
             driver.connections.lock().retire(driver.host.now(), id, peer_key);
         }
+        self.owner.ring(driver);
         if let Some((tag, status)) = answer {
-            self.queue.complete_each(status, |label| label.tag == tag);
+            self.owner.complete_each(status, |label| label.tag == tag);
         }
         if matches!(state, EndpointState::PassiveDisconnect | EndpointState::Disconnected) {
             let is_end_notify = |label: Label| label.code == EndpointEndNotify::CODE;
-            self.queue.complete_each(failure.unwrap_or(Status::SUCCESS), is_end_notify);
+            self.owner.complete_each(failure.unwrap_or(Status::SUCCESS), is_end_notify);
             let ending = failure.filter(|failure| *failure == Status::DEVICE_REMOVED);
-            self.queue.complete_each(ending.unwrap_or(Status::SUCCESS), |label| {
+            self.owner.complete_each(ending.unwrap_or(Status::SUCCESS), |label| {
                 label.code == EndpointDisconnectNotify::CODE
                     || (label.code == EndpointDisconnect::CODE
                         && state == EndpointState::Disconnected)
@@ -209,7 +240,7 @@ impl<P: Platform> Endpoint<P> {
             (inner.binding.take(), place)
         });
         if let Some((listener, tag)) = earlier {
-            listener.queue.complete_each(Status::CANCELLED, |label| label.tag == tag);
+            listener.owner.complete_each(Status::CANCELLED, |label| label.tag == tag);
         }
         if let Some(binding) = binding {
             binding.release(driver);
@@ -217,7 +248,7 @@ impl<P: Platform> Endpoint<P> {
     }
 
     fn end_requests(&self, status: Status) {
-        while let Some(request) = self.queue.take_oldest() {
+        while let Some(request) = self.owner.take(|_| true) {
             self.release_spare_of(&request);
             request.complete(status);
         }
@@ -329,33 +360,8 @@ impl<P: Platform> Inner<P> {
 
 impl<P: Platform> Serve<P> for EndpointCreate {
     fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<Created, Status> {
-        let nowhere = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
-        let endpoint = heap::share(Endpoint {
-            queue: IoQueue::new(&provider.session)?,
-            objects: provider.objects.clone(),
-            inner: Lock::new(Inner {
-                stage: Stage::Idle,
-                is_destroyed: false,
-                busy_with: None,
-                awaiting: None,
-                answer: None,
-                failure: None,
-                may_disconnect: false,
-                space: CONNECTION_SPACE,
-                reuses_address: false,
-                is_ipv6_only: false,
-                binding: None,
-                adapter: None,
-                local: nowhere,
-                peer: nowhere,
-                pkey: 0,
-                qp: QpAttributes::default(),
-                reject_reason: 0,
-                peer_qkey: 0,
-                peer_shares_receives: false,
-                peer_data: PrivateData::default(),
-            }),
-        })?;
+        let (queue, objects) = (IoQueue::new(&provider.session)?, provider.objects.clone());
+        let endpoint = Endpoint::create(Owner::Provider { queue, objects })?;
         Ok(Created { handle: provider.objects.insert([], |_| Ok(Object::Endpoint(endpoint)))? })
     }
 }

@@ -116,6 +116,16 @@ impl<P: Platform> Binding<P> {
         Ok(Self { service, shares: false, claim: None })
     }
 
+    /// For a port that is already ours against the other instances.
+    pub(super) fn with_claim(
+        driver: &Driver<P>,
+        service: Service,
+        claim: <P::Network as Network>::Claim,
+    ) -> Result<Self, Status> {
+        driver.connections.lock().ports.reserve(service, false)?;
+        Ok(Self { service, shares: false, claim: Some(claim) })
+    }
+
     /// Takes a port against this instance and all others on the machine.
     pub(super) fn claim(
         irql: &Passive,

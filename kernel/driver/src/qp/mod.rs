@@ -1,10 +1,12 @@
 //! Queue pairs: their making and their end.
 
 mod events;
+mod lane;
 mod modify;
 mod queues;
 mod segments;
 mod service;
+mod supply;
 mod unreliable;
 
 use core::net::IpAddr;
@@ -27,6 +29,7 @@ use crate::dispatch::Serve;
 use crate::engine::Wake;
 use crate::keys::Domain;
 use crate::objects::Object;
+use crate::rds::Node;
 use crate::ring::{MappedRing, WorkRing};
 use crate::srq::Srq;
 use crate::waiters::Waiters;
@@ -34,6 +37,7 @@ use crate::{Driver, Provider};
 use queues::{Queues, Receives};
 use segments::Ticket;
 pub(crate) use service::Arrived;
+use supply::Supply;
 use unreliable::{Peer, Unreliable};
 
 pub(crate) struct Qp<P: Platform> {
@@ -42,17 +46,25 @@ pub(crate) struct Qp<P: Platform> {
     pub(crate) handle: Handle,
     pub(crate) adapter: Shared<Adapter<P>>,
     pub(crate) kind: QpKind,
-    pub(crate) waiters: Waiters<P>,
-    addresses: Shared<AddressHandles<P>>,
-    cqs: [Shared<Cq<P>>; 2],
-    srq: Option<Shared<Srq<P>>>,
+    owner: Owner<P>,
     inner: Lock<P, Inner<P>>,
+}
+
+/// Who hears of what a queue pair has done.
+enum Owner<P: Platform> {
+    Provider {
+        waiters: Waiters<P>,
+        addresses: Shared<AddressHandles<P>>,
+        cqs: [Shared<Cq<P>>; 2],
+        srq: Option<Shared<Srq<P>>>,
+    },
+    Rds(Shared<Node<P>>),
 }
 
 struct Inner<P: Platform> {
     state: QpState,
     attributes: QpAttributes,
-    queues: Queues<P>,
+    queues: Supply<P>,
     /// From "ready to receive" until reset, a queue pair has one of these two, by its kind.
     link: Option<Owned<Link<P>>>,
     unreliable: Option<Unreliable<P>>,
@@ -130,7 +142,39 @@ impl<P: Platform> Qp<P> {
         if self.kind == QpKind::Datagram {
             driver.groups.lock().remove(self, |_| true);
         }
-        self.waiters.end(Status::CANCELLED);
+        self.waiters().into_iter().for_each(|waiters| waiters.end(Status::CANCELLED));
+    }
+
+    pub(crate) fn waiters(&self) -> Option<&Waiters<P>> {
+        if let Owner::Provider { waiters, .. } = &self.owner { Some(waiters) } else { None }
+    }
+
+    /// Makes a queue pair, with its number and its timer.
+    fn enrol(
+        driver: &Driver<P>,
+        (handle, adapter, kind): (Handle, Shared<Adapter<P>>, QpKind),
+        owner: Owner<P>,
+        mut queues: Supply<P>,
+    ) -> Result<Shared<Self>, Status> {
+        let mut table = driver.qps.lock();
+        let number = table.free_number(driver.host.network().instance())?;
+        queues.rings().into_iter().for_each(|rings| rings.name(handle, number));
+        let inner = Lock::new(Inner {
+            state: QpState::Reset,
+            attributes: QpAttributes::default(),
+            queues,
+            link: None,
+            unreliable: None,
+            reported: QpEvents::empty(),
+            timer: Timer::UNREGISTERED,
+            is_transmitting: false,
+            is_destroyed: false,
+            awaiting_first_packet: None,
+        });
+        let qp = heap::share(Self { number, handle, adapter, kind, owner, inner })?;
+        qp.inner.lock().timer = driver.timers.create(Wake::Qp { number })?;
+        // `free_number` has reserved the room.
+        table.qps.insert(number, qp.clone()).map(|()| qp)
     }
 
     pub(crate) fn check_alive(&self) -> Result<(), Status> {
@@ -170,32 +214,14 @@ impl<P: Platform> Serve<P> for QpCreate {
         let domain = Domain::new(provider.keys.clone(), self.pd);
         let (sends, waiters) = (ring(self.send_ring, sends)?, Waiters::new(&provider.session)?);
         let counters = QpCounters::new(adapter.clone(), driver.counters.clone());
-        let mut queues = Queues::new(&self, sends, receives, cqs.clone(), domain, counters)?;
-        let addresses = provider.addresses.clone();
+        let queues = Queues::new(&self, sends, receives, cqs.clone(), domain, counters)?;
+        let owner = Owner::Provider { waiters, addresses: provider.addresses.clone(), cqs, srq };
 
         let mut number = 0;
         let handle =
             objects.insert([self.pd, self.send_cq, self.receive_cq, self.srq], |handle| {
-                let mut table = driver.qps.lock();
-                number = table.free_number(driver.host.network().instance())?;
-                queues.name(handle, number);
-                let inner = Lock::new(Inner {
-                    state: QpState::Reset,
-                    attributes: QpAttributes::default(),
-                    queues,
-                    link: None,
-                    unreliable: None,
-                    reported: QpEvents::empty(),
-                    timer: Timer::UNREGISTERED,
-                    is_transmitting: false,
-                    is_destroyed: false,
-                    awaiting_first_packet: None,
-                });
-                let qp = Qp { number, handle, adapter, kind, waiters, addresses, cqs, srq, inner };
-                let qp = heap::share(qp)?;
-                qp.inner.lock().timer = driver.timers.create(Wake::Qp { number })?;
-                // `free_number` has reserved the room.
-                table.qps.insert(number, qp.clone())?;
+                let qp = Qp::enrol(driver, (handle, adapter, kind), owner, Supply::Rings(queues))?;
+                number = qp.number;
                 Ok(Object::Qp(qp))
             })?;
         Ok(QpCreated { handle, number, reserved: 0 })

@@ -22,7 +22,11 @@ pub(super) struct Ticket {
 pub(super) enum Source {
     Inline,
     One(Segment),
-    List { count: u32 },
+    List {
+        count: u32,
+    },
+    /// The work is from no ring.
+    Rds(winverbs_rds::Ticket),
 }
 
 pub(super) fn send_segment(slot: Span<'_>, position: u32) -> Result<Segment, OutOfBounds> {
@@ -35,7 +39,7 @@ pub(super) fn send_segments<P: Platform>(
     ticket: &Ticket,
 ) -> impl Iterator<Item = Result<Segment, WorkStatus>> {
     let count = match ticket.source {
-        Source::Inline => 0,
+        Source::Inline | Source::Rds(_) => 0,
         Source::One(_) => 1,
         Source::List { count } => count,
     };

@@ -8,6 +8,7 @@ use winverbs_framework::{Instant, Passive, Platform, Shared};
 use winverbs_roce::rc::{Failed, Pause, WorkQueues};
 use winverbs_roce::wire::{Batch, Envelope, Packet, Transport};
 
+use super::queues::Queues;
 use super::unreliable::Unreliable;
 use super::{Inner, Qp, WindowTurn};
 use crate::destination::Destination;
@@ -35,14 +36,14 @@ impl<P: Platform> Qp<P> {
     #[inline]
     pub(crate) fn handle_packet(&self, arrived: &Arrived<'_>) -> Result<Option<u32>, Counter> {
         let inner = &mut *self.inner.lock();
-        inner.queues.counters.add_own(Counter::PacketsReceived, 1);
+        inner.queues.counters().add_own(Counter::PacketsReceived, 1);
         let state = inner.state;
         match (state, self.kind) {
             (QpState::Error, _) => Err(Counter::Misdirected),
             (_, QpKind::Reliable) => self.take_reliable(inner, arrived),
             _ => self.take_unreliable(inner, arrived),
         }
-        .inspect_err(|reason| inner.queues.counters.add_own(*reason, 1))?;
+        .inspect_err(|reason| inner.queues.counters().add_own(*reason, 1))?;
         if state == QpState::ReadyToReceive && self.kind != QpKind::Datagram {
             inner.report_once(QpEvents::ESTABLISHED);
         }
@@ -110,7 +111,7 @@ impl<P: Platform> Qp<P> {
                 break;
             }
             inner.account();
-            inner.queues.counters.add_own(Counter::PacketsSent, batch.packets() as u64);
+            inner.queues.counters().add_own(Counter::PacketsSent, batch.packets() as u64);
             inner.is_transmitting = true;
             drop(inner);
             if let Some(destination) = destination {
@@ -127,7 +128,7 @@ impl<P: Platform> Qp<P> {
         let destination = inner.link.as_ref().map(|link| &*link.destination);
         let with_room = destination.filter(|to| to.has_turn_to_give()).cloned();
         drop(buffer);
-        self.deliver(inner);
+        self.deliver(driver, inner);
         with_room
     }
 
@@ -207,8 +208,9 @@ impl<P: Platform> Inner<P> {
             sender.flush(&mut self.queues);
         }
         let receives_too = self.state == QpState::Error;
-        let has_more = self.queues.flush(receives_too);
-        if receives_too && !has_more && self.queues.shares_receives() {
+        let Some(rings) = self.queues.rings() else { return false };
+        let has_more = rings.flush(receives_too);
+        if receives_too && !has_more && rings.shares_receives() {
             self.report_once(QpEvents::LAST_RECEIVE);
         }
         has_more
@@ -235,7 +237,7 @@ impl<P: Platform> Inner<P> {
             link.turn = WindowTurn::Awaited;
         }
         if pause == Pause::WindowClosed {
-            self.queues.silence_doorbell();
+            self.queues.rings().into_iter().for_each(Queues::silence_doorbell);
         }
         link.transport.deadline()
     }
@@ -246,7 +248,7 @@ impl<P: Platform> Inner<P> {
             let (mtu, feedback) = (link.transport.path.mtu, link.transport.take_feedback());
             link.destination.adapt(feedback, mtu);
             link.destination.charge(&mut link.charged, link.transport.in_flight(), mtu);
-            self.queues.counters.add(Counter::Retransmissions, feedback.retransmitted.into());
+            self.queues.counters().add(Counter::Retransmissions, feedback.retransmitted.into());
         }
     }
 
@@ -270,7 +272,7 @@ impl<P: Platform> Inner<P> {
         }
         (self.attributes, self.awaiting_first_packet) = (<_>::default(), None);
         (self.unreliable, self.reported) = (None, QpEvents::empty());
-        self.queues.reset();
+        self.queues.rings().into_iter().for_each(Queues::reset);
         self.enter(QpState::Reset);
     }
 
@@ -283,7 +285,7 @@ impl<P: Platform> Inner<P> {
         let link = self.link.as_mut()?;
         // An ACK in another thread's batch might leave after the disconnect request, or never.
         let ack = link.transport.final_ack(self.is_transmitting)?;
-        self.queues.counters.add_own(Counter::PacketsSent, 1);
+        self.queues.counters().add_own(Counter::PacketsSent, 1);
         Some((Shared::clone(&link.destination), ack))
     }
 }

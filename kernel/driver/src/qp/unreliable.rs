@@ -14,7 +14,7 @@ use winverbs_roce::{Mtu, Psn};
 
 use super::segments::Ticket;
 use super::service::{Arrived, BATCH_BUDGET};
-use super::{Inner, Qp};
+use super::{Inner, Owner, Qp};
 use crate::Driver;
 use crate::address_handle::{AddressHandle, Way};
 use crate::driver::Socket;
@@ -147,7 +147,7 @@ impl<P: Platform> Qp<P> {
             driver.timers.set(&driver.host, &mut inner.timer, wake_at);
         }
         drop(buffer);
-        self.deliver(inner);
+        self.deliver(driver, inner);
     }
 
     #[inline]
@@ -161,7 +161,12 @@ impl<P: Platform> Qp<P> {
             return if inner.flush() { Next::Again } else { Next::RestUntil(Instant::NEVER) };
         }
         let Inner { unreliable, queues, attributes, .. } = inner;
-        let Some(Unreliable { sender: Some(sender), peer }) = unreliable else {
+        let (
+            Some(Unreliable { sender: Some(sender), peer }),
+            Some(queues),
+            Owner::Provider { addresses, .. },
+        ) = (unreliable, queues.rings(), &self.owner)
+        else {
             return Next::RestUntil(Instant::NEVER);
         };
         sender.note_sent(queues);
@@ -172,7 +177,7 @@ impl<P: Platform> Qp<P> {
         let (way, mtu, envelope) = match peer {
             Peer::One { way, mtu, .. } => (way.clone(), *mtu, None),
             Peer::Anyone { .. } => {
-                let address = self.addresses.read().get(&handle).cloned();
+                let address = addresses.read().get(&handle).cloned();
                 let Some(address) = address.filter(|address| address.pd == queues.pd()) else {
                     sender.fail(WorkStatus::LocalOperation, queues);
                     inner.enter(QpState::SendError);

@@ -3,6 +3,7 @@
 pub(crate) mod bandwidth;
 pub(crate) mod connect;
 pub(crate) mod latency;
+pub(crate) mod rds;
 mod session;
 
 use std::time::Duration;
@@ -17,12 +18,20 @@ use crate::output::Output;
 use crate::partner::Partner;
 use crate::server::{Server, Side};
 use crate::units;
-use Command::{Bandwidth, Connect, Latency};
+use Verbs::{Bandwidth, Connect, Latency};
 use session::{MOST_BYTES, MOST_IN_FLIGHT};
 pub(crate) use session::{Operation, Run, serve};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
+    #[command(flatten)]
+    Verbs(Verbs),
+    /// Send RDS messages, and RDMA writes under each notification semantics
+    Rds(rds::Arguments),
+}
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Verbs {
     /// Time one message at a time: half of a ping-pong, or a whole read
     Latency {
         /// The operation
@@ -63,7 +72,7 @@ pub(crate) enum Command {
 
 #[derive(clap::Args)]
 #[command(after_help = "With no address and no --listen, a second process here is the other end.
-A listener serves all three benchmarks.")]
+A listener serves latency, bandwidth and connect alike.")]
 pub(crate) struct Common {
     #[command(flatten)]
     side: Side,
@@ -92,6 +101,13 @@ pub(crate) trait Report {
 }
 
 pub(crate) fn run(provider: &Provider, command: &Command, output: &Output) -> Result<()> {
+    match command {
+        Command::Verbs(command) => run_verbs(provider, command, output),
+        Command::Rds(arguments) => rds::run(provider, arguments, output),
+    }
+}
+
+fn run_verbs(provider: &Provider, command: &Verbs, output: &Output) -> Result<()> {
     if matches!(command, Latency { unsignalled: true, op, .. } if *op != Operation::Write) {
         return Err(Failure::new(Kind::Usage, "--unsignalled needs --op write"));
     }
@@ -118,7 +134,7 @@ pub(crate) fn run(provider: &Provider, command: &Command, output: &Output) -> Re
     }
 }
 
-fn measure(run: &Run<'_>, command: &Command, output: &Output) -> Result<()> {
+fn measure(run: &Run<'_>, command: &Verbs, output: &Output) -> Result<()> {
     let report: &dyn Report = match *command {
         Latency { op, size, unsignalled, .. } => &latency::measure(run, op, size, unsignalled)?,
         Bandwidth { op, size, in_flight, .. } => &bandwidth::measure(run, op, size, in_flight)?,

@@ -75,6 +75,10 @@ impl Pages {
         }
     }
 
+    pub(crate) fn pin_id(&self) -> u64 {
+        self.pin_id
+    }
+
     pub(crate) fn start(&self) -> NonNull<u8> {
         self.start
     }

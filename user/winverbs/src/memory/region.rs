@@ -4,6 +4,7 @@ use std::sync::Arc;
 use winverbs_abi::Access;
 
 use super::Registered;
+use crate::session::Session;
 use crate::{Error, ErrorKind, ProtectionDomain, Result};
 
 /// Registered memory that the peer, or posted work, may use at any moment.
@@ -136,6 +137,13 @@ impl Slice {
     /// Its address, its region's local key, and its length.
     pub(crate) fn place(&self) -> (u64, u32, usize) {
         (self.region.address + self.offset as u64, self.region.local_key, self.length)
+    }
+}
+
+impl Slice {
+    /// Its provider, its pin, its offset in that, and its length.
+    pub(crate) fn pinned(&self) -> (&Arc<Session>, u64, usize, usize) {
+        (&self.region.pd.object().session, self.region.pages.pin_id(), self.offset, self.length)
     }
 }
 

@@ -1,0 +1,212 @@
+//! RDS: a node for each local address that has a socket, shared by all providers.
+//!
+//! A node owns queue pairs and endpoints as a provider does. Its queue pairs pull their work from
+//! the protocol, under their own locks. All that concerns endpoints is left to the engine.
+
+mod links;
+mod memory;
+mod socket;
+
+use alloc::vec::Vec;
+use core::net::IpAddr;
+
+use winverbs_abi::{RdsReady, Status, limits};
+use winverbs_framework::heap::{self, Map};
+use winverbs_framework::{Lock, Passive, Pin, Platform, Shared, Turn};
+use winverbs_rds::{Options, Quotas, SocketId, wire};
+
+use crate::Driver;
+use crate::adapter::Adapter;
+use crate::alarm::Alarm;
+use crate::endpoint::{Doorway, Endpoint};
+use crate::engine::Wake;
+use crate::waiters::Waiters;
+use links::Link;
+use memory::Piece;
+pub(crate) use socket::RdsSocket;
+
+pub(crate) struct Rds<P: Platform> {
+    /// A node gains its first socket, and ends after its last, under this lock.
+    nodes: Lock<P, Nodes<P>>,
+    quotas: Quotas,
+}
+
+struct Nodes<P: Platform> {
+    all: Vec<Shared<Node<P>>>,
+    last_id: u32,
+}
+
+pub(crate) struct Node<P: Platform> {
+    id: u32,
+    address: IpAddr,
+    adapter: Shared<Adapter<P>>,
+    listener: Shared<Endpoint<P>>,
+    alarm: Shared<Alarm<P>>,
+    serving: Turn<()>,
+    pub(crate) state: Lock<P, State<P>>,
+}
+
+pub(crate) struct State<P: Platform> {
+    pub(crate) protocol: winverbs_rds::Node<Piece<P>>,
+    /// By port.
+    waiters: Map<u16, Shared<Waiters<P>>>,
+    /// Sorted by their ids.
+    links: Vec<Link<P>>,
+    has_ended: bool,
+}
+
+impl<P: Platform> Rds<P> {
+    pub(crate) fn new() -> Result<Self, Status> {
+        Ok(Self { nodes: Lock::new(Nodes { all: Vec::new(), last_id: 0 }), quotas: Quotas::new()? })
+    }
+
+    #[inline(never)]
+    pub(crate) fn handle_timer(&self, irql: &Passive, driver: &Driver<P>, id: u32) {
+        if let Some(node) = self.find(|node| node.id == id) {
+            node.serve(irql, driver, &node);
+        }
+    }
+
+    /// Lets go of a pin before it is revoked, so that no link fails for want of its pages.
+    pub(crate) fn release_pin(&self, driver: &Driver<P>, pin: &Shared<Pin<P>>) {
+        // Whoever uses a pin holds a count of it.
+        for node in self.each_node().take_while(|_| !pin.is_unique()) {
+            node.change(driver, |state| state.protocol.revoke(|piece| piece.is_in(pin)));
+        }
+    }
+
+    pub(crate) fn say_goodbye(&self, irql: &Passive, driver: &Driver<P>) {
+        self.each_node().for_each(|node| node.say_goodbye(irql, driver));
+    }
+
+    /// Holds no lock between two of them.
+    fn each_node(&self) -> impl Iterator<Item = Shared<Node<P>>> {
+        core::iter::successors(self.find(|_| true), |last| self.find(|node| node.id > last.id))
+    }
+
+    /// The oldest that is `wanted`.
+    fn find(&self, wanted: impl Fn(&Node<P>) -> bool) -> Option<Shared<Node<P>>> {
+        self.nodes.read().all.iter().find(|node| wanted(node)).cloned()
+    }
+
+    /// Joins the address's node, or starts it.
+    fn bind(
+        &self,
+        irql: &Passive,
+        driver: &Driver<P>,
+        (adapter, address, port): (Shared<Adapter<P>>, IpAddr, u16),
+        options: Options,
+        waiters: Shared<Waiters<P>>,
+    ) -> Result<(Shared<Node<P>>, SocketId), Status> {
+        // This may sleep, so it comes before the lock, and is for nothing if the node exists.
+        let doorway = Doorway::open(irql, driver, &adapter, address, wire::service_port(address));
+        let doorway = doorway.map_err(taken_by_another_process)?;
+        let mut nodes = self.nodes.lock();
+        let node = match nodes.all.iter().find(|node| node.address == address) {
+            Some(node) if Shared::ptr_eq(&node.adapter, &adapter) => node.clone(),
+            Some(_) => return Err(Status::ADDRESS_ALREADY_EXISTS),
+            None => self.start_node(driver, &mut nodes, (adapter, address), doorway)?,
+        };
+        let mut state = node.state.lock();
+        let bound = state.waiters.reserve().and_then(|()| {
+            let id = state.protocol.bind(port, options, driver.host.random())?;
+            state.waiters.insert(id.port, waiters).map(|()| id)
+        });
+        drop(state);
+        drop(nodes);
+        let id = bound.inspect_err(|_| self.end_if(irql, driver, &node, State::is_deserted))?;
+        Ok((node, id))
+    }
+
+    fn start_node(
+        &self,
+        driver: &Driver<P>,
+        nodes: &mut Nodes<P>,
+        (adapter, address): (Shared<Adapter<P>>, IpAddr),
+        doorway: Doorway<P>,
+    ) -> Result<Shared<Node<P>>, Status> {
+        let id = nodes.last_id.checked_add(1).filter(|_| nodes.all.len() < limits::RDS_ADDRESSES);
+        let id = id.ok_or(Status::RDS_SOCKET_LIMIT)?;
+        nodes.all.try_reserve(1).map_err(heap::exhausted)?;
+        let alarm = heap::share(Alarm::new())?;
+        let node = heap::share(Node {
+            id,
+            address,
+            adapter,
+            listener: Endpoint::for_driver(&alarm)?,
+            alarm,
+            serving: Turn::new(()),
+            state: Lock::new(State {
+                protocol: winverbs_rds::Node::new(address, self.quotas.clone())?,
+                waiters: Map::new(driver.host.random()),
+                links: Vec::new(),
+                has_ended: false,
+            }),
+        })?;
+        node.alarm.start(driver, Wake::Rds { id })?;
+        let listening = Endpoint::listen_at(&node.listener, driver, doorway);
+        listening.map_err(taken_by_another_process).inspect_err(|_| node.alarm.stop(driver))?;
+        nodes.last_id = id;
+        nodes.all.push(node.clone());
+        Ok(node)
+    }
+
+    /// Gives up the node's address and its links, once.
+    fn end_if(
+        &self,
+        irql: &Passive,
+        driver: &Driver<P>,
+        node: &Node<P>,
+        is_over: impl FnOnce(&State<P>) -> bool,
+    ) {
+        let mut nodes = self.nodes.lock();
+        let mut state = node.state.lock();
+        if state.has_ended || !is_over(&state) {
+            return;
+        }
+        state.has_ended = true;
+        drop(state);
+        nodes.all.retain(|other| other.id != node.id);
+        node.listener.leave_doorway(driver);
+        drop(nodes);
+        node.alarm.stop(driver);
+        node.end_links(irql, driver);
+    }
+}
+
+fn taken_by_another_process(status: Status) -> Status {
+    if status == Status::ADDRESS_ALREADY_EXISTS { Status::RDS_ADDRESS_TAKEN } else { status }
+}
+
+impl<P: Platform> State<P> {
+    fn is_deserted(&self) -> bool {
+        !self.protocol.has_sockets()
+    }
+}
+
+impl<P: Platform> Node<P> {
+    /// Applies a change under the lock. Then, unlocked, completes the waits that it has ended.
+    /// This may run at any IRQL.
+    pub(crate) fn change<T>(
+        &self,
+        driver: &Driver<P>,
+        change: impl FnOnce(&mut State<P>) -> T,
+    ) -> T {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        if let Some(wait) = state.protocol.poll_service() {
+            self.alarm.set(driver, driver.host.now() + wait);
+        }
+        while let Some((id, ready)) = state.protocol.poll_woken() {
+            let waiters = state.waiters.get(&id.port).cloned();
+            // A flush must not take the loss of its messages for success.
+            let ready = if state.has_ended { ready & RdsReady::Receive as u8 } else { ready };
+            drop(state);
+            if let Some(waiters) = waiters {
+                socket::wake(&waiters, ready);
+            }
+            state = self.state.lock();
+        }
+        result
+    }
+}

@@ -1,0 +1,66 @@
+//! Limits that many owners share.
+
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use winverbs_abi::{Status, limits};
+use winverbs_framework::{Shared, heap};
+
+/// What all nodes of one driver draw on.
+#[derive(Clone)]
+pub struct Quotas {
+    pub(crate) sockets: Quota,
+    pub(crate) connections: Quota,
+    pub(crate) regions: Quota,
+    pub(crate) send_bytes: Quota,
+    pub(crate) receive_bytes: Quota,
+}
+
+impl Quotas {
+    pub fn new() -> Result<Self, Status> {
+        Ok(Self {
+            sockets: Quota::new(limits::RDS_SOCKETS, Status::RDS_SOCKET_LIMIT)?,
+            connections: Quota::new(limits::RDS_CONNECTIONS, Status::RDS_CONNECTION_LIMIT)?,
+            regions: Quota::new(limits::RDS_REGIONS, Status::RDS_REGION_LIMIT)?,
+            send_bytes: Quota::new(limits::RDS_DRIVER_BYTES, Status::RDS_MEMORY_LIMIT)?,
+            receive_bytes: Quota::new(limits::RDS_DRIVER_BYTES, Status::RDS_MEMORY_LIMIT)?,
+        })
+    }
+
+    /// The bytes that are queued to send, and those that are unread.
+    pub fn bytes_in_use(&self) -> [usize; 2] {
+        [&self.send_bytes, &self.receive_bytes].map(|quota| quota.0.used.load(Relaxed))
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Quota(Shared<Account>);
+
+struct Account {
+    used: AtomicUsize,
+    most: usize,
+    refusal: Status,
+}
+
+/// Gives its amount back when it is dropped.
+pub(crate) struct Charge {
+    quota: Quota,
+    amount: usize,
+}
+
+impl Quota {
+    pub(crate) fn new(most: usize, refusal: Status) -> Result<Self, Status> {
+        heap::share(Account { used: AtomicUsize::new(0), most, refusal }).map(Self)
+    }
+
+    pub(crate) fn charge(&self, amount: usize) -> Result<Charge, Status> {
+        let add = |used: usize| used.checked_add(amount).filter(|sum| *sum <= self.0.most);
+        self.0.used.fetch_update(Relaxed, Relaxed, add).map_err(|_| self.0.refusal)?;
+        Ok(Charge { quota: self.clone(), amount })
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.quota.0.used.fetch_sub(self.amount, Relaxed);
+    }
+}

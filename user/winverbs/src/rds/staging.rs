@@ -1,0 +1,58 @@
+//! The pinned memory through which payloads pass, since an ioctl's input has a fixed size.
+
+use std::sync::Arc;
+
+use winverbs_abi::{Immediate, RdsRange, Status};
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::memory::Pages;
+use crate::session::Session;
+use crate::{Error, ErrorKind, Result, Slice};
+
+const SMALLEST_BYTES: usize = 4096;
+
+/// It grows to the most that it has had to hold.
+#[derive(Default)]
+pub(super) struct Staging(Option<Pages>);
+
+impl Staging {
+    pub(super) fn with_room(
+        &mut self,
+        session: &Arc<Session>,
+        action: &'static str,
+        bytes: usize,
+    ) -> Result<&Pages> {
+        let pages = match self.0.take().filter(|pages| pages.span().length() >= bytes) {
+            Some(pages) => pages,
+            None => {
+                Pages::allocate(session, action, bytes.next_power_of_two().max(SMALLEST_BYTES))?
+            }
+        };
+        Ok(self.0.insert(pages))
+    }
+}
+
+pub(super) fn range_in(pages: &Pages, offset: usize, length: usize) -> RdsRange {
+    RdsRange { pin: pages.pin_id(), offset: offset as u64, length: length as u64 }
+}
+
+pub(super) fn range_of(
+    slice: &Slice,
+    session: &Arc<Session>,
+    action: &'static str,
+) -> Result<RdsRange> {
+    let (owner, pin, offset, length) = slice.pinned();
+    if !Arc::ptr_eq(owner, session) {
+        let cause = "the memory belongs to another provider";
+        return Err(Error::new(ErrorKind::InvalidInput, action, cause));
+    }
+    Ok(RdsRange { pin, offset: offset as u64, length: length as u64 })
+}
+
+impl Session {
+    /// An ioctl whose failure may be no error, and so is not logged.
+    pub(super) fn attempt<I: Immediate>(&self, input: I) -> Result<I::Output, Status> {
+        let mut output = I::Output::new_zeroed();
+        self.host.call(I::CODE, input.as_bytes(), output.as_mut_bytes()).map(|_| output)
+    }
+}
