@@ -161,3 +161,49 @@ fn losing_an_address_and_then_the_interface_wakes_every_waiter() {
     assert_eq!(kind_of(watcher.next_events(WAIT)), ErrorKind::DeviceRemoved);
     assert!(provider.devices().unwrap().iter().all(|device| device.name() != "wv_near"));
 }
+
+#[test]
+#[ignore = "needs an empty network namespace"]
+fn losing_the_interface_is_one_event_for_each_id_queue_and_change() {
+    use winverbs::{CmEventKind, DeviceEventKind, PortSpace};
+    let (provider, device) = network();
+    let (ids, ports) =
+        (provider.create_event_channel().unwrap(), device.create_event_channel().unwrap());
+    let [listener, client, bound] =
+        [0, 1, 2].map(|context| ids.create_id(PortSpace::Connected, context).unwrap());
+    [&listener, &bound].iter().for_each(|id| id.bind(at("10.1.0.1:0")).unwrap());
+    listener.listen(1).unwrap();
+    let (pd, cq) = (device.create_pd().unwrap(), device.create_cq(16).unwrap());
+    client.resolve_address(None, listener.local_address().unwrap()).unwrap();
+    let qp = client.create_qp(&pd, &QpConfig::new(&cq)).unwrap();
+    client.resolve_route().and_then(|()| client.connect(&qp, &PARAMS)).unwrap();
+    let request = std::iter::repeat_with(|| ids.take(WAIT).unwrap())
+        .find_map(|mut event| event.take_request())
+        .unwrap();
+    request.set_context(3);
+    let completions = device.create_completion_channel().unwrap();
+    let watch = completions.watch(&cq, 0);
+    watch.arm(NotifyOn::Completion).unwrap();
+    let wait_for = |kind| while ports.take(WAIT).unwrap().kind() != kind {};
+
+    ip("link set far down");
+    wait_for(DeviceEventKind::PortDown);
+    ip("link set far up");
+    wait_for(DeviceEventKind::PortActive);
+    ip("address add 10.1.0.2/24 dev near");
+    wait_for(DeviceEventKind::GidChange);
+    ip("link del near");
+    wait_for(DeviceEventKind::DeviceFatal);
+    completions.take(WAIT).unwrap();
+    assert_eq!(kind_of(watch.arm(NotifyOn::Completion)), ErrorKind::DeviceRemoved);
+    let mut ended = [0; 4].map(|_| {
+        let event = ids.take(WAIT).unwrap();
+        assert_eq!(event.kind(), CmEventKind::DeviceRemoved, "{event:?}");
+        event.id().context()
+    });
+    ended.sort_unstable();
+    assert_eq!(ended, [0, 1, 2, 3]);
+    assert_eq!(kind_of(request.accept(&qp, &PARAMS)), ErrorKind::InvalidState);
+    assert_eq!(kind_of(bound.listen(1)), ErrorKind::InvalidState);
+    assert!(ids.try_take().unwrap().is_none() && ports.try_take().unwrap().is_none());
+}

@@ -1,0 +1,9 @@
+//! Channels, ids and futures. `race_N` is row N of the table of races in docs/events.md.
+
+mod completions;
+mod connections;
+mod datagrams;
+mod destroy;
+mod futures;
+mod logging;
+mod rig;
