@@ -124,14 +124,19 @@ pub(crate) struct Lease<P: Platform> {
     table: Destinations<P>,
 }
 
+/// A peer's packets need not come from the port that ours go to.
+fn key_of(flow: &Flow) -> Flow {
+    Flow { source_port: 0, destination_port: 0, ..*flow }
+}
+
 impl<P: Platform> Destinations<P> {
     pub(crate) fn new(host: &P) -> Result<Self, Status> {
         heap::share(Lock::new(Map::new(host.random()))).map(Self)
     }
 
     pub(crate) fn lease(&self, route: Route<Socket<P>>) -> Result<Lease<P>, Status> {
-        let (flow, mut table) = (route.flow, self.0.lock());
-        if !table.contains(&flow) {
+        let (flow, mut table) = (key_of(&route.flow), self.0.lock());
+        if table.get(&flow).is_none_or(|entry| entry.destination.route.flow != route.flow) {
             let destination = heap::share(Destination {
                 pacer: Lock::new(Pacer::new(route.window_bytes)),
                 window: AtomicU32::new(route.window_bytes),
@@ -149,14 +154,15 @@ impl<P: Platform> Destinations<P> {
     }
 
     pub(crate) fn get(&self, flow: &Flow) -> Option<Shared<Destination<P>>> {
-        self.0.read().get(flow).map(|entry| entry.destination.clone())
+        self.0.read().get(&key_of(flow)).map(|entry| entry.destination.clone())
     }
 
     /// A process that takes the dead one's place gets a new destination.
     pub(crate) fn handle_closed_port(&self, flow: &Flow) {
-        let mut table = self.0.lock();
-        if table.get(flow).is_some_and(|entry| entry.destination.route.is_local)
-            && let Some(entry) = table.remove(flow)
+        let (key, mut table) = (key_of(flow), self.0.lock());
+        let is_closed = |route: &Route<_>| route.is_local && route.flow == *flow;
+        if table.get(&key).is_some_and(|entry| is_closed(&entry.destination.route))
+            && let Some(entry) = table.remove(&key)
         {
             entry.destination.is_gone.store(true, Relaxed);
         }
@@ -173,7 +179,7 @@ impl<P: Platform> Deref for Lease<P> {
 
 impl<P: Platform> Drop for Lease<P> {
     fn drop(&mut self) {
-        let (flow, mut table) = (&self.route.flow, self.table.0.lock());
+        let (flow, mut table) = (&key_of(&self.route.flow), self.table.0.lock());
         let ours = |entry: &&mut Entry<P>| Shared::ptr_eq(&entry.destination, &self.destination);
         if let Some(entry) = table.get_mut(flow).filter(ours) {
             entry.leases -= 1;

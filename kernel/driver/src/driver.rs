@@ -42,10 +42,16 @@ pub struct Driver<P: Platform> {
     /// One thread receives at a time, which keeps packets in order.
     pub(crate) receiving: Turn<()>,
     batch_buffers: Vec<Turn<Vec<u8>>>,
+    first_pkeys: Vec<u16>,
 }
 
 impl<P: Platform> Driver<P> {
     pub fn new(host: P) -> Result<Shared<Self>, Status> {
+        Self::with_pkeys(host, Vec::new())
+    }
+
+    /// Every port's partition table starts with `pkeys`, unless that is empty.
+    pub fn with_pkeys(host: P, pkeys: Vec<u16>) -> Result<Shared<Self>, Status> {
         let mut batch_buffers = Vec::new();
         for _ in 0..(host.processors() + 1).min(MAX_BATCH_BUFFERS) {
             heap::push(&mut batch_buffers, Turn::new(heap::filled(0, MAX_BATCH_BYTES)?))?;
@@ -64,6 +70,7 @@ impl<P: Platform> Driver<P> {
             writes_received: AtomicU64::new(0),
             receiving: Turn::new(()),
             batch_buffers,
+            first_pkeys: pkeys,
             host,
         })
     }
@@ -128,6 +135,9 @@ impl<P: Platform> Driver<P> {
         }
         if interface.is_up {
             let adapter = heap::share(Adapter::new(interface)?)?;
+            for (index, pkey) in (0..).zip(&self.first_pkeys) {
+                adapter.set_pkey(index, *pkey)?;
+            }
             let mut adapters = self.adapters.lock();
             heap::push(&mut adapters, adapter)?;
             adapters.rotate_right(interface.is_loopback.into());

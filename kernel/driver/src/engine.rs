@@ -69,6 +69,11 @@ impl<P: Platform> Driver<P> {
                 }
                 endpoint::handle_undelivered(irql, self, &flow, bytes, cause);
             }
+            Arrival::Departed { flow } => {
+                run.finish();
+                self.destinations.handle_closed_port(&flow);
+                endpoint::handle_departure(irql, self, &flow);
+            }
         });
         drop(turn);
         run.finish();
@@ -169,7 +174,11 @@ fn check<'a, P: Platform>(
     let bare = Envelope { source: flow.source, destination: flow.destination };
     let (addresses, bytes) = enclosed.unwrap_or((bare, datagram));
     let packet = Packet::parse(bytes).map_err(|_| Counter::Malformed)?;
-    let identification =
-        icrc::verify(P::crc32, flow, likely_identification, bytes).ok_or(Counter::BadIcrc)?;
+    let identification = match flow.is_in_memory() {
+        true => 0,
+        false => {
+            icrc::verify(P::crc32, flow, likely_identification, bytes).ok_or(Counter::BadIcrc)?
+        }
+    };
     Ok(Arrived { now, flow, addresses, identification, bytes: bytes.len(), packet })
 }

@@ -76,6 +76,11 @@ pub trait Network: Send + Sync + 'static {
     /// unspecified address stands for all addresses.
     fn claim(&self, irql: &Passive, service: Service) -> Result<Self::Claim, Status>;
 
+    /// Leaves a connection's last message with another instance, to be sent if this one dies, or
+    /// takes it back. A host that dies only with its machine has nothing to do. Callable under a
+    /// lock.
+    fn bequeath(&self, _: &Route<Self::Socket>, _connection: u32, _: Option<Farewell<'_>>) {}
+
     /// How many datagrams one send on the route may carry.
     fn max_segments(&self, route: &Route<Self::Socket>) -> usize;
 
@@ -119,6 +124,24 @@ pub struct Flow {
     pub destination_port: u16,
 }
 
+impl Flow {
+    /// No datagram goes to this port, so it marks packets that travel through memory instead.
+    pub const MEMORY_PORT: u16 = 0;
+
+    /// Nothing can damage such packets, so they carry no ICRC, and nothing limits their size.
+    #[inline]
+    pub fn is_in_memory(&self) -> bool {
+        self.destination_port == Self::MEMORY_PORT
+    }
+}
+
+/// The CM message that ends a connection.
+#[derive(Clone, Copy)]
+pub struct Farewell<'a> {
+    pub pkey: u16,
+    pub message: &'a [u8; 256],
+}
+
 pub struct Route<Socket> {
     pub socket: Socket,
     pub flow: Flow,
@@ -133,6 +156,8 @@ pub enum Arrival<'a> {
     Datagrams { flow: Flow, bytes: &'a [u8], segment_bytes: usize },
     /// The network reports that a datagram, which began with `bytes`, did not arrive.
     Undelivered { flow: Flow, bytes: &'a [u8], cause: Status },
+    /// The instance that a route with this flow leads to has ended, and all it sent has arrived.
+    Departed { flow: Flow },
 }
 
 /// A network interface, as the host reports it to the driver.

@@ -50,7 +50,7 @@ pub fn crc32(crc: u32, bytes: &[u8]) -> u32 {
     hasher.finalize()
 }
 
-fn random() -> u64 {
+pub(crate) fn random() -> u64 {
     getrandom::u64().expect("the system's random source worked when the driver started")
 }
 

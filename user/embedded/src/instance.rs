@@ -24,7 +24,7 @@ pub(crate) struct Instance {
     pub(crate) driver: Shared<Driver<Embedded>>,
     forks: u64,
     is_stopping: Arc<AtomicBool>,
-    engine: Option<JoinHandle<()>>,
+    threads: Vec<JoinHandle<()>>,
 }
 
 impl Instance {
@@ -49,14 +49,18 @@ impl Instance {
 
     fn start() -> Result<Self, OpenError> {
         let settings = Settings::from_environment()?;
-        let driver = Driver::new(Embedded::new(&settings)?)?;
+        let driver = Driver::with_pkeys(Embedded::new(&settings)?, settings.pkeys)?;
         driver.host().network.publish_interfaces(&driver)?;
         let is_stopping = Arc::new(AtomicBool::new(false));
         let engine = Engine::new(driver.clone(), is_stopping.clone());
-        let mut instance = Self { driver, forks: FORKS.load(Relaxed), is_stopping, engine: None };
+        let mut instance =
+            Self { driver, forks: FORKS.load(Relaxed), is_stopping, threads: vec![] };
         let no_thread = |_| Status::INSUFFICIENT_RESOURCES;
         instance.driver.host().workers.start().map_err(no_thread)?;
-        instance.engine = Some(sys::spawn("winverbs-engine", || engine.run()).map_err(no_thread)?);
+        instance.threads.push(sys::spawn("winverbs-engine", || engine.run()).map_err(no_thread)?);
+        let (driver, is_stopping) = (instance.driver.clone(), instance.is_stopping.clone());
+        let steward = move || driver.host().network.attend(&is_stopping, &|| Vec::new());
+        instance.threads.push(sys::spawn("winverbs-steward", steward).map_err(no_thread)?);
         Ok(instance)
     }
 }
@@ -66,8 +70,8 @@ impl Drop for Instance {
         let host = self.driver.host();
         self.is_stopping.store(true, SeqCst);
         host.handover.call_back();
-        host.network.poller().interrupt();
-        self.engine.take().into_iter().for_each(join_unless_current);
+        host.network.interrupt();
+        self.threads.drain(..).for_each(join_unless_current);
         host.workers.stop();
     }
 }

@@ -44,7 +44,7 @@ pub enum ErrorKind {
     QueueFull,
     /// Memory, threads, sockets or ports have run out.
     OutOfResources,
-    /// The port is taken, or another process serves remote peers on the address.
+    /// The port is taken, or a program outside WinVerbs holds RoCE's UDP port on the address.
     AddressInUse,
     /// No interface of this machine has the address.
     AddressNotAvailable,
@@ -233,6 +233,8 @@ fn kind_of(status: Status) -> ErrorKind {
     use Status as S;
     match status {
         S::INVALID_PARAMETER
+        | S::BAD_SETTING
+        | S::CAPTURE_FAILED
         | S::INVALID_PARAMETER_1
         | S::INVALID_PARAMETER_2
         | S::ACCESS_VIOLATION

@@ -267,12 +267,16 @@ pub(crate) fn handle_undelivered<P: Platform>(
     let quoted = Headers::parse(bytes).ok().filter(|(headers, ..)| cm::is_management(headers));
     let Some(id) = quoted.and_then(|(_, _, mad)| Message::sender_of(mad)) else { return };
     let mut wildcard = wildcard_route(irql, driver, id);
-    update_connection(irql, driver, id, |inner, _| {
+    update_connection(irql, driver, id, |inner, now| {
         let nobody = match inner.space {
             CONNECTION_SPACE => reason::INVALID_SERVICE_ID,
             _ => Answer::NO_SERVICE.into(),
         };
         let link = inner.link().ok().filter(|link| link.route.flow == *flow)?;
+        let may_be_changing_hands = !link.route.is_local && cause == Status::PORT_UNREACHABLE;
+        if may_be_changing_hands && link.connection.forgive_closed_port(now) {
+            return None;
+        }
         match link.connection.phase() {
             Phase::RequestSent if link.route.is_local && link.has_tried_wildcard => {
                 return Some(cm::Event::Rejected(Reject::new(Answering::Request, nobody)));

@@ -3,6 +3,7 @@
 mod address;
 mod attempt;
 mod connect;
+mod death;
 mod disconnect;
 mod incoming;
 mod internal;
@@ -28,6 +29,7 @@ use crate::driver::Socket;
 use crate::objects::Object;
 use crate::{Driver, Provider};
 pub(crate) use connect::work_on;
+pub(crate) use death::handle_departure;
 pub(crate) use incoming::{handle_first_packet, handle_packet, handle_timer, handle_undelivered};
 use internal::Owner;
 pub(crate) use internal::{Doorway, Progress};
@@ -131,9 +133,10 @@ impl<P: Platform> Endpoint<P> {
     ) -> T {
         let mut inner = self.inner.lock();
         let result = change(&mut inner, driver.host.now());
-        let (mut outgoing, mut retired) = (None, None);
+        let (mut outgoing, mut retired, pkey) = (None, None, inner.pkey);
         if let Stage::Linked(link) = &mut inner.stage {
             outgoing = link.connection.poll_transmit().map(|mad| (link.route.clone(), mad));
+            link.update_will(driver, pkey, outgoing.is_some());
             driver.timers.set(&driver.host, &mut link.timer, link.connection.deadline());
             if link.connection.phase() == Phase::Closed {
                 driver.timers.destroy(&mut link.timer);
@@ -144,7 +147,7 @@ impl<P: Platform> Endpoint<P> {
         if matches!(inner.stage, Stage::Ended) && inner.may_try_again() {
             (inner.stage, inner.failure) = (Stage::Resolved, None);
         }
-        let (answer, state, pkey) = (inner.answer.take(), inner.state(), inner.pkey);
+        let (answer, state) = (inner.answer.take(), inner.state());
         let failure = inner.failure;
         drop(inner);
 

@@ -1,11 +1,12 @@
 //! Finds the endpoint or the listener that a CM message is for.
 
 use alloc::collections::VecDeque;
+use alloc::vec::Vec;
 use core::net::IpAddr;
 use core::time::Duration;
 
 use winverbs_abi::Status;
-use winverbs_framework::heap::Map;
+use winverbs_framework::heap::{self, Map};
 use winverbs_framework::network::{Network, Service};
 use winverbs_framework::{Instant, Platform, Shared, Timer};
 
@@ -78,6 +79,13 @@ impl<P: Platform> Registry<P> {
 
     pub(super) fn connection(&self, id: u32) -> Option<Shared<Endpoint<P>>> {
         self.connections.get(&id).cloned()
+    }
+
+    pub(super) fn endpoints(&self) -> Result<Vec<Shared<Endpoint<P>>>, Status> {
+        let mut all = Vec::new();
+        all.try_reserve_exact(self.connections.len()).map_err(heap::exhausted)?;
+        all.extend(self.connections.iter().map(|(_, endpoint)| endpoint.clone()));
+        Ok(all)
     }
 
     pub(super) fn retire(&mut self, now: Instant, id: u32, request: Option<PeerKey>) {

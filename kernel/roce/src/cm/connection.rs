@@ -14,6 +14,8 @@ use crate::timeout_of;
 /// Duplicates are harmless, so a lost message need not cost a whole response timeout. The wait
 /// doubles from this up to that timeout; giving up takes as long as the request says.
 const FIRST_RESEND: Duration = Duration::from_millis(100);
+/// Long enough for another process on the peer's machine to take over its RoCE port.
+const HAND_OVER_TIME: Duration = Duration::from_millis(250);
 /// The longest extension that a peer's MRA can get.
 const MAX_SERVICE_TIMEOUT: u8 = 26;
 
@@ -69,6 +71,7 @@ struct Resend {
     interval: Duration,
     give_up_at: Instant,
     was_extended: bool,
+    met_closed_port: bool,
 }
 
 impl Connection {
@@ -199,7 +202,7 @@ impl Connection {
     pub fn disconnect(&mut self, now: Instant) -> Result<(), WrongPhase> {
         match self.phase {
             Phase::Established => {
-                self.transaction = 1 << 32 | u64::from(self.local_id);
+                self.transaction = self.disconnect_transaction();
                 let request = Body::DisconnectRequest { recipient_qp: self.peer_qp };
                 self.send_until_answered(now, Phase::DisconnectSent, request);
             }
@@ -207,6 +210,42 @@ impl Connection {
             _ => return Err(WrongPhase),
         }
         Ok(())
+    }
+
+    /// What [`disconnect`](Self::disconnect) would send.
+    pub fn disconnect_request(&self) -> Mad {
+        let body = Body::DisconnectRequest { recipient_qp: self.peer_qp };
+        let (sender, recipient) = (self.local_id, self.peer_id);
+        Message { transaction: self.disconnect_transaction(), sender, recipient, body }.encode()
+    }
+
+    fn disconnect_transaction(&self) -> u64 {
+        1 << 32 | u64::from(self.local_id)
+    }
+
+    /// The peer has ended, which counts as whatever it would have said on leaving.
+    pub fn handle_peer_gone(&mut self) -> Option<Event<'static>> {
+        match self.phase {
+            Phase::DisconnectReceived | Phase::Closed => None,
+            Phase::Established => {
+                self.enter(Phase::DisconnectReceived);
+                Some(Event::PeerDisconnected)
+            }
+            Phase::DisconnectSent => {
+                self.abort();
+                Some(Event::Closed)
+            }
+            _ => {
+                self.abort();
+                Some(Event::Rejected(Reject::new(Answering::Other, reason::TIMEOUT)))
+            }
+        }
+    }
+
+    /// The unanswered message has met a closed port. The first time, it goes again shortly.
+    pub fn forgive_closed_port(&mut self, now: Instant) -> bool {
+        let resend = self.resend.as_mut().filter(|resend| !resend.met_closed_port);
+        resend.map(|it| (it.at, it.met_closed_port) = (now + HAND_OVER_TIME, true)).is_some()
     }
 
     /// The owner has gone: tells the peer whatever fits.
@@ -340,6 +379,12 @@ impl Connection {
 impl Resend {
     fn starting(now: Instant, interval: Duration) -> Self {
         let give_up_at = now + timeout_of(RESPONSE_TIMEOUT) * (u32::from(MAX_RETRIES) + 1);
-        Self { at: now + interval, interval, give_up_at, was_extended: false }
+        Self {
+            at: now + interval,
+            interval,
+            give_up_at,
+            was_extended: false,
+            met_closed_port: false,
+        }
     }
 }

@@ -86,6 +86,9 @@ impl<'a> Batch<'a> {
     pub fn seal(self, crc: impl Crc32, flow: &Flow) -> (&'a [u8], usize) {
         let envelope_bytes = self.envelope_bytes();
         let bytes = self.buffer.get_mut(..self.used).unwrap_or_default();
+        if flow.is_in_memory() {
+            return (bytes, self.segment_bytes);
+        }
         for (identification, packet) in (0..).zip(bytes.chunks_mut(self.segment_bytes.max(1))) {
             let packet = packet.get_mut(envelope_bytes..).unwrap_or_default();
             icrc::seal(crc, flow, identification, packet);

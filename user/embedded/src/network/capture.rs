@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use winverbs_abi::Gid;
 use winverbs_framework::network::Flow;
-use winverbs_roce::wire::icrc;
+use winverbs_roce::wire::{Envelope, icrc};
 
 use crate::crc32;
 
@@ -58,7 +58,9 @@ impl Capture {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let mut records = Vec::new();
         for (index, packet) in (0..).zip(bytes.chunks(segment.max(1))) {
-            if packet[0] >= FIRST_PRIVATE_BYTE {
+            // A datagram's ICRC is for the addresses that it travels between, not its envelope's.
+            let packet = Envelope::open(packet).map_or(packet, |(_, inside)| inside);
+            if packet.first().is_none_or(|first| *first >= FIRST_PRIVATE_BYTE) {
                 continue;
             }
             let identification = match direction {

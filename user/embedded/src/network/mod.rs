@@ -1,14 +1,29 @@
-//! The framework's `Network`, on UDP sockets that any user may open.
+//! The framework's `Network`, on UDP sockets that any user may open, and on shared memory.
 
 mod capture;
+mod census;
+pub(crate) mod envelope;
 mod local;
+mod news;
+mod outside;
+mod peers;
 mod receive;
+mod relay;
+mod ring;
+mod slot;
 mod sockets;
+mod steward;
+#[cfg(test)]
+mod tests;
+mod visitors;
+mod wills;
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
@@ -16,7 +31,7 @@ use winverbs_abi::Status;
 use winverbs_driver::Driver;
 use winverbs_framework::Passive;
 use winverbs_framework::network::{
-    self, Arrival, Flow, REMOTE_WINDOW_BYTES, Recipient, Route, Service, check_routable,
+    self, Arrival, Farewell, Flow, REMOTE_WINDOW_BYTES, Recipient, Route, Service, check_routable,
     on_interface,
 };
 use winverbs_roce::UDP_PORT;
@@ -24,20 +39,31 @@ use winverbs_roce::UDP_PORT;
 use crate::OpenError;
 use crate::host::{Embedded, passive};
 use crate::settings::{self, Settings};
-use crate::sys::{self, Poller, Sharing, Udp, Woken};
+use crate::sys::{self, Poller, Sharing, Udp, Welcome, Woken};
 use capture::{Capture, Direction};
+use news::News;
+use peers::Outlet;
 use receive::Receiver;
 use sockets::{Lease, Purpose, Sockets};
+use steward::{Share, Steward};
+use visitors::Visitors;
+use wills::Will;
 
 const MAX_LOCAL_WINDOW_BYTES: usize = 4 << 20;
 
 pub(crate) struct Network {
     instance: u8,
-    /// Carries everything between this instance and others on the machine.
+    /// Present if this instance uses shared memory. It goes before the slot that it names.
+    welcome: Option<Welcome>,
+    /// Until the steward's thread takes them.
+    visitors: Mutex<Option<Visitors>>,
+    /// Carries all between this instance and others on the machine that no ring does.
     slot: Udp,
     local_window_bytes: u32,
     sockets: Arc<Sockets>,
     poller: Arc<Poller>,
+    steward: Arc<Steward>,
+    news: Arc<News>,
     own_addresses: RwLock<Vec<IpAddr>>,
     receiver: Mutex<Receiver>,
     is_streaming: AtomicBool,
@@ -45,31 +71,36 @@ pub(crate) struct Network {
 }
 
 pub(crate) struct Socket {
-    /// Absent for the instance's own socket.
-    outside: Option<Lease>,
+    way: Way,
     interface: u32,
 }
 
+enum Way {
+    Slot,
+    Memory(Arc<Outlet>),
+    Outside(Share),
+    Group(Lease),
+}
+
 impl Network {
-    /// A slot picked at `random` is unlikely to be one whose last owner still has peers.
     pub(crate) fn new(random: u64, settings: &Settings) -> Result<Self, OpenError> {
-        let open_capture = |path: &std::path::Path| {
-            Capture::open(path).map_err(|error| {
-                let detail = format!("{} is {path:?}: {error}", settings::PCAP);
-                OpenError::new(Status::CAPTURE_FAILED, detail)
-            })
-        };
         let capture = settings.capture.as_deref().map(open_capture).transpose()?;
-        let (instance, slot) = take_slot(random)?;
+        let slot::Slot { number: instance, socket: slot, door } = slot::take(random)?;
         let poller = Arc::new(Poller::new().map_err(status_of)?);
+        let (sockets, news) = (Sockets::new(poller.clone()), News::new(poller.clone()));
         // Peers on this machine are granted the buffer that we are.
         let window = slot.receive_buffer_bytes().min(MAX_LOCAL_WINDOW_BYTES);
+        let shares_memory = settings.shares_memory && door.is_some();
         Ok(Self {
             instance,
+            welcome: shares_memory.then(|| Welcome::post(instance).ok()).flatten(),
+            visitors: Mutex::new(Some(Visitors::new(instance, door))),
             slot,
             local_window_bytes: (window as u32).max(REMOTE_WINDOW_BYTES),
-            sockets: Sockets::new(poller.clone()),
+            steward: Steward::new(instance, sockets.clone(), news.clone()).map_err(status_of)?,
+            sockets,
             poller,
+            news,
             own_addresses: RwLock::default(),
             receiver: Mutex::default(),
             is_streaming: AtomicBool::new(false),
@@ -81,18 +112,42 @@ impl Network {
         &self.poller
     }
 
+    /// The body of the steward's thread. `status` describes this instance to its own user.
+    pub(crate) fn attend(&self, is_stopping: &AtomicBool, status: &dyn Fn() -> Vec<u8>) {
+        let visitors = self.visitors.lock().take();
+        visitors.into_iter().for_each(|all| self.steward.run(all, is_stopping, status));
+    }
+
+    /// Ends the current or the next wait of each of the instance's threads.
+    pub(crate) fn interrupt(&self) {
+        self.poller.interrupt();
+        self.steward.bell.ring();
+    }
+
+    pub(crate) fn ask_others_for_status(&self) -> Vec<(u8, Option<Vec<u8>>)> {
+        census::ask_all(self.instance)
+    }
+
     pub(crate) fn is_streaming(&self) -> bool {
         self.is_streaming.load(Relaxed)
     }
 
     pub(crate) fn wait(&self, watch_sockets: bool, timeout: Option<Duration>) -> Woken {
+        let has_records = watch_sockets && !self.news.may_sleep();
+        let timeout = if has_records { Some(Duration::ZERO) } else { timeout };
         let woken = self.poller.wait(watch_sockets.then_some(&self.slot), timeout);
         self.is_streaming.store(false, Relaxed);
         // If another thread is receiving, it finds them, or else the next wait returns at once.
-        if let Some(mut receiver) = self.receiver.try_lock().filter(|_| woken.has_packets) {
+        if woken.has_packets
+            && let Some(mut receiver) = self.receiver.try_lock()
+        {
             receiver.note_readable(self, woken.needs_survey);
         }
-        woken
+        if !watch_sockets {
+            // Those who poll rings look at the sockets only rarely.
+            self.news.mark_unread();
+        }
+        Woken { has_packets: woken.has_packets || has_records, ..woken }
     }
 
     pub(crate) fn publish_interfaces(&self, driver: &Driver<Embedded>) -> Result<(), Status> {
@@ -106,51 +161,62 @@ impl Network {
         address.is_loopback() || self.own_addresses.read().contains(&address)
     }
 
-    fn udp_of<'a>(&'a self, socket: &'a Socket) -> &'a Udp {
-        socket.outside.as_ref().map_or(&self.slot, Lease::udp)
-    }
-
-    fn route_to_group(
-        &self,
-        interface: u32,
-        source: IpAddr,
-        group: IpAddr,
-    ) -> Result<Route<Socket>, Status> {
-        let lease = self.sockets.lease(Purpose::Announcer { interface, source });
-        let lease = lease.map_err(status_of)?;
-        sys::probe_group(interface, source, group).map_err(|_| Status::NETWORK_UNREACHABLE)?;
-        let source_port = lease.udp().address().port();
-        Ok(Route {
-            socket: Socket { outside: Some(lease), interface },
-            flow: Flow { source, destination: group, source_port, destination_port: UDP_PORT },
-            window_bytes: REMOTE_WINDOW_BYTES,
-            is_local: false,
-        })
-    }
-}
-
-fn take_slot(random: u64) -> Result<(u8, Udp), Status> {
-    let bind = |ip| Udp::bind(SocketAddr::new(ip, UDP_PORT), Sharing::Exclusive);
-    let count = local::SLOTS.len();
-    for slot in local::SLOTS.cycle().skip(random as usize % count).take(count) {
-        match bind(local::slot(slot)) {
-            Ok(udp) if has_loopback() => return Ok((slot, udp)),
-            Err(error) if error.kind() == ErrorKind::AddrInUse => {}
-            Err(error) if error.kind() != ErrorKind::AddrNotAvailable => {
-                return Err(status_of(error));
-            }
-            _ => return Err(Status::LOOPBACK_DOWN),
+    #[inline]
+    fn udp_of<'a>(&'a self, way: &'a Way) -> &'a Udp {
+        match way {
+            Way::Slot | Way::Memory(_) => &self.slot,
+            Way::Outside(share) => share.sender().udp(),
+            Way::Group(lease) => lease.udp(),
         }
     }
-    let is_only_full = bind(local::UNUSED.into()).is_ok();
-    Err(if is_only_full { Status::TOO_MANY_PROCESSES } else { Status::ROCE_PORT_IN_USE })
+
+    fn local_route(&self, interface: u32, recipient: Recipient) -> Route<Socket> {
+        let (flow, outlet) = match recipient {
+            Recipient::Instance(slot) => {
+                let peer = self.steward.reach(slot, self.welcome.is_some());
+                peer.unwrap_or((peers::udp_flow(self.instance, slot), None))
+            }
+            Recipient::Claimant(service) => {
+                let destination = local::mailbox(service);
+                (Flow { destination, ..peers::udp_flow(self.instance, 0) }, None)
+            }
+        };
+        let window_bytes =
+            if outlet.is_some() { ring::WINDOW_BYTES } else { self.local_window_bytes };
+        let socket = Socket { way: outlet.map_or(Way::Slot, Way::Memory), interface };
+        Route { socket, flow, window_bytes, is_local: true }
+    }
+
+    /// An empty datagram wakes the reader, which may be asleep on its sockets.
+    #[inline]
+    fn send_in_memory(
+        &self,
+        outlet: &Outlet,
+        flow: &Flow,
+        bytes: &[u8],
+        segment_bytes: usize,
+    ) -> Result<(), Status> {
+        if outlet.has_ended.load(Relaxed) {
+            // For a connection that began just as the death was being reported.
+            self.news.add_departures([*flow]);
+            return Err(Status::PORT_UNREACHABLE);
+        }
+        let mut writer = outlet.writer.lock();
+        let room = writer.reserve(bytes.len()).ok_or(Status::INSUFFICIENT_RESOURCES)?;
+        room.copy_in(0, bytes).map_err(|_| Status::INTERNAL_ERROR)?;
+        let must_wake = writer.publish(bytes.len(), segment_bytes);
+        drop(writer);
+        if must_wake {
+            self.slot.send((flow.destination, UDP_PORT).into(), &[], 0).map_err(status_of)?;
+        }
+        Ok(())
+    }
 }
 
-/// Binding alone proves nothing in a namespace that has no addresses at all.
-fn has_loopback() -> bool {
-    let anywhere = (std::net::Ipv4Addr::UNSPECIFIED, 0).into();
-    let probe = probe_route(anywhere, (local::UNUSED, UDP_PORT).into());
-    probe != Err(Status::NETWORK_UNREACHABLE)
+fn open_capture(path: &Path) -> Result<Capture, OpenError> {
+    Capture::open(path).map_err(|error| {
+        OpenError::new(Status::CAPTURE_FAILED, format!("{} is {path:?}: {error}", settings::PCAP))
+    })
 }
 
 /// Asks the routing table, without sending, and returns the source address that it would use.
@@ -171,6 +237,11 @@ pub(crate) fn status_of(error: io::Error) -> Status {
         _ if sys::is_exhaustion(&error) => Status::INSUFFICIENT_RESOURCES,
         _ => Status::UNEXPECTED_NETWORK_ERROR,
     }
+}
+
+/// For a failure to get RoCE's port on an address that instances share.
+fn status_of_sharing(error: io::Error) -> Status {
+    if error.kind() == ErrorKind::AddrInUse { Status::ROCE_PORT_IN_USE } else { status_of(error) }
 }
 
 impl network::Network for Network {
@@ -200,38 +271,30 @@ impl network::Network for Network {
         peer: IpAddr,
         recipient: Recipient,
     ) -> Result<Route<Socket>, Status> {
-        let flow = |source, destination| Flow {
-            source,
-            destination,
-            source_port: UDP_PORT,
-            destination_port: UDP_PORT,
-        };
         let is_local = self.is_own(peer);
         check_routable(source, peer, is_local)?;
-        if peer.is_multicast() {
-            return self.route_to_group(interface, source, peer);
-        }
-        if is_local {
-            let destination = match recipient {
-                Recipient::Instance(slot) => local::slot(slot),
-                Recipient::Claimant(service) => local::mailbox(service),
-            };
-            let socket = Socket { outside: None, interface };
-            let flow = flow(local::slot(self.instance), destination);
-            return Ok(Route { socket, flow, window_bytes: self.local_window_bytes, is_local });
-        }
-        probe_route(on_interface(source, 0, interface), on_interface(peer, UDP_PORT, interface))?;
-        let socket = self.open(irql, interface, source)?;
-        Ok(Route { socket, flow: flow(source, peer), window_bytes: REMOTE_WINDOW_BYTES, is_local })
+        let socket = if is_local {
+            return Ok(self.local_route(interface, recipient));
+        } else if peer.is_multicast() {
+            sys::probe_group(interface, source, peer).map_err(|_| Status::NETWORK_UNREACHABLE)?;
+            let lease = self.sockets.lease(Purpose::Announcer { interface, source });
+            Socket { way: Way::Group(lease.map_err(status_of)?), interface }
+        } else {
+            probe_route(
+                on_interface(source, 0, interface),
+                on_interface(peer, UDP_PORT, interface),
+            )?;
+            self.open(irql, interface, source)?
+        };
+        let source_port = self.udp_of(&socket.way).address().port();
+        let flow = Flow { source, destination: peer, source_port, destination_port: UDP_PORT };
+        Ok(Route { socket, flow, window_bytes: REMOTE_WINDOW_BYTES, is_local })
     }
 
     fn open(&self, _: &Passive, interface: u32, address: IpAddr) -> Result<Socket, Status> {
-        let port = on_interface(address, UDP_PORT, interface);
-        let lease = || self.sockets.lease(Purpose::Bound(port, Sharing::Exclusive));
-        match (!address.is_loopback()).then(lease).transpose().map_err(status_of) {
-            Err(Status::ADDRESS_ALREADY_EXISTS) => Err(Status::ROCE_PORT_IN_USE),
-            outside => Ok(Socket { outside: outside?, interface }),
-        }
+        let share = || self.steward.share(on_interface(address, UDP_PORT, interface), interface);
+        let share = (!address.is_loopback()).then(share).transpose().map_err(status_of_sharing)?;
+        Ok(Socket { way: share.map_or(Way::Slot, Way::Outside), interface })
     }
 
     fn join(
@@ -242,10 +305,8 @@ impl network::Network for Network {
         group: IpAddr,
     ) -> Result<Socket, Status> {
         sys::probe_group(interface, address, group).map_err(|_| Status::NETWORK_UNREACHABLE)?;
-        match self.sockets.lease(Purpose::Member { interface, address, group }).map_err(status_of) {
-            Err(Status::ADDRESS_ALREADY_EXISTS) => Err(Status::ROCE_PORT_IN_USE),
-            lease => Ok(Socket { outside: Some(lease?), interface }),
-        }
+        let lease = self.sockets.lease(Purpose::Member { interface, address, group });
+        Ok(Socket { way: Way::Group(lease.map_err(status_of_sharing)?), interface })
     }
 
     fn claim(&self, _: &Passive, service: Service) -> Result<Self::Claim, Status> {
@@ -257,9 +318,21 @@ impl network::Network for Network {
         Ok((lease(local::mailbox(service), Sharing::Exclusive).map_err(status_of)?, gate))
     }
 
+    fn bequeath(&self, route: &Route<Socket>, connection: u32, farewell: Option<Farewell<'_>>) {
+        if let Way::Outside(share) = &route.socket.way {
+            let will = |it: Farewell<'_>| {
+                Will::new(connection, route.flow.destination, it.pkey, *it.message)
+            };
+            share.bequeath(connection, farewell.map(will));
+        }
+    }
+
     #[inline]
     fn max_segments(&self, route: &Route<Socket>) -> usize {
-        self.udp_of(&route.socket).max_segments()
+        match &route.socket.way {
+            Way::Memory(_) => usize::MAX,
+            way => self.udp_of(way).max_segments(),
+        }
     }
 
     #[inline]
@@ -270,26 +343,18 @@ impl network::Network for Network {
         bytes: &[u8],
         segment_bytes: usize,
     ) -> Result<(), Status> {
-        let to = on_interface(route.flow.destination, UDP_PORT, route.socket.interface);
+        if let Way::Memory(outlet) = &route.socket.way {
+            return self.send_in_memory(outlet, &route.flow, bytes, segment_bytes);
+        }
         if let Some(capture) = &self.capture {
             capture.record(Direction::Sent, &route.flow, bytes, segment_bytes);
         }
-        self.udp_of(&route.socket).send(to, bytes, segment_bytes).map_err(status_of)
+        let to = on_interface(route.flow.destination, UDP_PORT, route.socket.interface);
+        self.udp_of(&route.socket.way).send(to, bytes, segment_bytes).map_err(status_of)
     }
 
     #[inline]
     fn receive(&self, _: &Passive, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
-        self.receiver.lock().receive(self, &mut |arrival| {
-            if let (Some(capture), Arrival::Datagrams { flow, bytes, segment_bytes }) =
-                (&self.capture, &arrival)
-                && flow.source != local::slot(self.instance)
-            {
-                capture.record(Direction::Received, flow, bytes, *segment_bytes);
-            }
-            deliver(arrival);
-        })
+        self.receiver.lock().receive(self, deliver)
     }
 }
-
-#[cfg(test)]
-mod tests;

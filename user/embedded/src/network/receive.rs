@@ -1,10 +1,13 @@
-//! Which socket to read next, at one system call for most polls.
+//! Which ring or socket to read next, at one system call or none for most polls.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use winverbs_framework::network::Arrival;
+use winverbs_framework::network::{Arrival, Flow, MAX_BATCH_BYTES};
 
 use super::Network;
+use super::peers::Inlet;
+use super::relay::Relay;
 use crate::sys::{Inbox, Ready, Udp};
 
 /// The key of the instance's own socket, which is not among the leased ones.
@@ -13,10 +16,20 @@ const SLOT: u64 = 0;
 const POLLS_PER_SURVEY: u32 = 8;
 /// Arrivals of this size come from a bulk transfer.
 const STREAM_BYTES: usize = 16 << 10;
+/// A ring's turn ends after this many records, or after a bulk transfer's one.
+const RECORDS_PER_TURN: usize = 16;
+/// While there are rings, every so many looks at silent sockets add a poll between looks.
+const VAIN_LOOKS_PER_SKIP: u32 = 4;
+const MOST_SKIPS: u32 = 1024;
+/// A death is reported after what the dead had sent, but not put off for ever.
+const TURNS_BEFORE_DEPARTURES: u32 = 256;
+
+type Deliver<'a> = &'a mut dyn FnMut(Arrival<'_>);
 
 #[derive(Default)]
 pub(super) struct Receiver {
     inbox: Inbox,
+    relay: Relay,
     /// Sockets found readable and not yet read.
     ready: Vec<Ready>,
     recent: u64,
@@ -24,6 +37,13 @@ pub(super) struct Receiver {
     /// The last read found small datagrams, so more are likely. Otherwise asking for several
     /// would cost a failed attempt, or push a batch out of the cache before it is used.
     expects_many: bool,
+    inlets: Vec<Arc<Inlet>>,
+    /// A batch from a ring, where its writer cannot change it.
+    copy: Vec<u8>,
+    vain_looks: u32,
+    skips_left: u32,
+    departures: Vec<Flow>,
+    turns_put_off: u32,
 }
 
 impl Receiver {
@@ -38,12 +58,58 @@ impl Receiver {
         }
     }
 
-    pub(super) fn receive(
-        &mut self,
-        network: &Network,
-        deliver: &mut dyn FnMut(Arrival<'_>),
-    ) -> bool {
-        self.polls = self.polls.saturating_add(1);
+    #[inline]
+    pub(super) fn receive(&mut self, network: &Network, deliver: Deliver<'_>) -> bool {
+        if network.news.is_unread() {
+            return self.read_everything(network, deliver);
+        }
+        let from_rings = self.read_rings(network, deliver);
+        if self.ready.is_empty() && self.skips_left > 0 {
+            self.skips_left -= 1;
+            return from_rings;
+        }
+        self.read_sockets(network, deliver) || from_rings
+    }
+
+    #[cold]
+    fn read_everything(&mut self, network: &Network, deliver: Deliver<'_>) -> bool {
+        network.news.read(&mut self.inlets, &mut self.departures);
+        self.ready.clear();
+        self.note_readable(network, !network.sockets.is_empty());
+        let found = self.read_rings(network, deliver) | self.read_sockets(network, deliver);
+        if self.departures.is_empty() {
+            return found;
+        }
+        self.turns_put_off += 1;
+        if found && self.turns_put_off < TURNS_BEFORE_DEPARTURES {
+            network.news.mark_unread();
+        } else {
+            self.turns_put_off = 0;
+            self.departures.drain(..).for_each(|flow| deliver(Arrival::Departed { flow }));
+        }
+        true
+    }
+
+    #[inline]
+    fn read_rings(&mut self, network: &Network, deliver: Deliver<'_>) -> bool {
+        let mut found = false;
+        for inlet in self.inlets.iter().filter(|inlet| inlet.reader.has_record()) {
+            found = true;
+            self.copy.resize(MAX_BATCH_BYTES, 0);
+            let is_stream = read_ring(network, inlet, &mut self.copy, deliver);
+            network.note_arrival(is_stream);
+            if is_stream {
+                self.skips_left /= 2;
+            }
+        }
+        found
+    }
+
+    fn read_sockets(&mut self, network: &Network, deliver: Deliver<'_>) -> bool {
+        let skips = if self.inlets.is_empty() { 0 } else { self.vain_looks / VAIN_LOOKS_PER_SKIP };
+        self.skips_left = skips.min(MOST_SKIPS);
+        self.vain_looks = self.vain_looks.saturating_add(1);
+        self.polls = self.polls.saturating_add(1 + self.skips_left);
         if self.polls >= POLLS_PER_SURVEY && (self.recent != SLOT || !network.sockets.is_empty()) {
             self.note_readable(network, true);
         }
@@ -59,34 +125,65 @@ impl Receiver {
         false
     }
 
-    fn read(
-        &mut self,
-        network: &Network,
-        from: Ready,
-        deliver: &mut dyn FnMut(Arrival<'_>),
-    ) -> bool {
+    fn read(&mut self, network: &Network, from: Ready, deliver: Deliver<'_>) -> bool {
         let mut read = |udp: &Udp| {
             if from.has_error {
                 udp.note_error();
             }
-            udp.receive(&mut self.inbox, self.expects_many)
+            udp.receive(&mut self.inbox, self.expects_many).map(|bytes| (bytes, udp.address()))
         };
-        let bytes = match from.key {
+        let found = match from.key {
             SLOT => Some(read(&network.slot)),
             key => network.sockets.with(key, read),
         };
-        if bytes.is_none() {
+        if found.is_none() {
             self.recent = SLOT;
         }
-        let Some(bytes) = bytes.flatten() else {
+        let Some((bytes, socket)) = found.flatten() else {
             self.expects_many = false;
             return false;
         };
-        let is_stream = bytes >= STREAM_BYTES;
         self.expects_many = bytes / self.inbox.len().max(1) < STREAM_BYTES;
-        self.recent = from.key;
-        network.is_streaming.store(is_stream, Relaxed);
-        self.inbox.arrivals().for_each(deliver);
+        // An empty datagram only wakes the reader of a ring.
+        if bytes != 0 {
+            (self.recent, self.vain_looks, self.skips_left) = (from.key, 0, 0);
+            network.note_arrival(bytes >= STREAM_BYTES);
+        }
+        for arrival in self.inbox.arrivals() {
+            self.relay.sort(network, socket, arrival, deliver);
+        }
         true
+    }
+}
+
+/// Tells whether the last record came from a bulk transfer.
+#[inline]
+fn read_ring(network: &Network, inlet: &Inlet, copy: &mut [u8], deliver: Deliver<'_>) -> bool {
+    for _ in 0..RECORDS_PER_TURN {
+        let read = inlet.reader.read(|batch, segment_bytes| {
+            let bytes = &mut copy[..batch.length()];
+            if batch.copy_out(0, bytes).is_ok() {
+                deliver(Arrival::Datagrams { flow: inlet.flow, bytes, segment_bytes });
+            }
+        });
+        match read {
+            Ok(Some(STREAM_BYTES..)) => return true,
+            Ok(Some(_)) => {}
+            Ok(None) => break,
+            Err(_) => {
+                inlet.is_corrupt.store(true, SeqCst);
+                network.news.mark_unread();
+                network.steward.bell.ring();
+                break;
+            }
+        }
+    }
+    false
+}
+
+impl Network {
+    #[inline]
+    fn note_arrival(&self, is_stream: bool) {
+        self.is_streaming.store(is_stream, Relaxed);
     }
 }

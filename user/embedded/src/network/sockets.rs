@@ -93,6 +93,10 @@ impl Sockets {
         self.table.read().by_key.get(&key).map(|udp| use_it(udp))
     }
 
+    pub(super) fn has(&self, purpose: Purpose) -> bool {
+        self.table.read().keys.contains_key(&purpose)
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.table.read().by_key.is_empty()
     }

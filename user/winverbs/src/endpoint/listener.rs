@@ -29,7 +29,7 @@ impl ListenOptions {
     }
 
     /// Serves only programs on this machine. The listener then opens nothing to the network, so
-    /// it also works while another process serves remote peers on the address.
+    /// it also works while another program holds RoCE's UDP port on the address.
     pub const fn local_only(self, local_only: bool) -> Self {
         Self { local_only, ..self }
     }
@@ -66,7 +66,7 @@ impl Endpoint {
             match error.status() {
                 Some(Status::ROCE_PORT_IN_USE) => error.explained(format!(
                     "{}, so stop that one, or listen for this machine only",
-                    super::ONE_PROCESS_PER_ADDRESS
+                    super::FOREIGN_HOLDER
                 )),
                 _ => error,
             }

@@ -27,7 +27,7 @@ pub use listener::{ListenOptions, Listener};
 pub use options::{BindOptions, PortSpace};
 pub use params::{ConnectParams, Peer, QpName};
 
-const ONE_PROCESS_PER_ADDRESS: &str = "one process at a time can talk to other machines from it";
+const FOREIGN_HOLDER: &str = "Soft-RoCE and other programs do not share that port";
 
 /// One side of a connection, or of an attempt at one. It names a queue pair but does not own it.
 ///
@@ -313,10 +313,9 @@ fn explain(session: &Session, endpoint: Handle, verb: &str, error: Error) -> Err
             let (reason, is_lookup) = (info.reject_reason, info.is_datagram != 0);
             error.rejected(Rejection { reason, private_data, is_lookup })
         }
-        Some(Status::ROCE_PORT_IN_USE) => error.explained(format!(
-            "that is {}, and {ONE_PROCESS_PER_ADDRESS}",
-            info.local.ip.address()
-        )),
+        Some(Status::ROCE_PORT_IN_USE) => {
+            error.explained(format!("that is {}, and {FOREIGN_HOLDER}", info.local.ip.address()))
+        }
         _ => error,
     }
 }

@@ -12,19 +12,19 @@ use crate::{Error, Result};
 
 pub(crate) fn open() -> Result<Box<dyn Host>> {
     let error = |status| Error::driver("start the embedded driver", status);
-    match File::open() {
-        Ok(file) => Ok(Box::new(Arc::new(file))),
-        Err(status @ Status::ROCE_PORT_IN_USE) if cfg!(windows) => {
-            Err(error(status).explained("if that is the installed driver, use it or remove it"))
+    let failure = match File::open_or_explain() {
+        Ok(file) => return Ok(Box::new(Arc::new(file))),
+        Err(failure) => failure,
+    };
+    let explanation = match failure.status {
+        Status::ROCE_PORT_IN_USE if cfg!(windows) => {
+            Some("if that is the installed driver, use it or remove it")
         }
-        Err(status @ Status::ROCE_PORT_IN_USE) => {
-            Err(error(status).explained("Soft-RoCE takes it on every address; remove its links"))
-        }
-        Err(status @ Status::LOOPBACK_DOWN) if cfg!(target_os = "linux") => {
-            Err(error(status).explained("run `ip link set lo up`"))
-        }
-        Err(status) => Err(error(status)),
-    }
+        Status::ROCE_PORT_IN_USE => Some("Soft-RoCE takes it on every address; remove its links"),
+        Status::LOOPBACK_DOWN if cfg!(target_os = "linux") => Some("run `ip link set lo up`"),
+        _ => failure.detail.as_deref(),
+    };
+    Err(explanation.into_iter().fold(error(failure.status), Error::explained))
 }
 
 fn layout(bytes: usize) -> Option<Layout> {

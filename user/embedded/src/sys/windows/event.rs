@@ -13,7 +13,7 @@ use windows_sys::Win32::System::Threading::{
 
 /// # Safety
 /// `handle` must be new, or null for the failure of the call that has just returned it.
-unsafe fn own(handle: RawHandle) -> io::Result<OwnedHandle> {
+pub(super) unsafe fn own(handle: RawHandle) -> io::Result<OwnedHandle> {
     // SAFETY: the caller makes the same promise.
     let handle = unsafe { HandleOrNull::from_raw_handle(handle) };
     handle.try_into().map_err(|_| io::Error::last_os_error())

@@ -64,11 +64,7 @@ impl Udp {
         socket.set_nonblocking(true)?;
         let option = if sharing == Sharing::Shared { SO_REUSEADDR } else { SO_EXCLUSIVEADDRUSE };
         set_option(&socket, SOL_SOCKET, option, 1)?;
-        socket.bind(&name.into()).map_err(|error| match error.kind() {
-            // What Windows says when the holder will not share.
-            ErrorKind::PermissionDenied => ErrorKind::AddrInUse.into(),
-            _ => error,
-        })?;
+        socket.bind(&name.into()).map_err(as_in_use)?;
         address.set_port(socket.local_addr()?.as_socket().unwrap_or(address).port());
         socket.set_recv_buffer_size(BUFFER_BYTES)?;
         socket.set_send_buffer_size(BUFFER_BYTES)?;
@@ -232,6 +228,11 @@ impl Udp {
     pub(super) fn raw(&self) -> SOCKET {
         self.socket.as_raw_socket() as SOCKET
     }
+}
+
+/// "Access denied" is what Windows says when an address's holder will not share.
+pub(super) fn as_in_use(error: io::Error) -> io::Error {
+    if error.kind() == ErrorKind::PermissionDenied { ErrorKind::AddrInUse.into() } else { error }
 }
 
 fn set_option(socket: &Socket, level: i32, name: i32, value: u32) -> io::Result<()> {

@@ -1,7 +1,7 @@
 //! Which datagrams have met a closed port.
 //!
 //! Windows reports that by failing a read, and names the peer but quotes nothing of the datagram.
-//! The driver needs the start of a CM message, so the latest ones are kept here.
+//! The driver needs the CM message, so the latest ones are kept here.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -12,8 +12,10 @@ use parking_lot::Mutex;
 use winverbs_roce::cm;
 use winverbs_roce::wire::Headers;
 
-/// Past the sender's identifier.
-const QUOTED_BYTES: usize = 64;
+use crate::network::envelope::Kind;
+
+/// The whole of a relayed message, which may have another mailbox to try.
+const QUOTED_BYTES: usize = 320;
 /// A message that is forgotten gets its report when it is sent again.
 const MESSAGES_KEPT: usize = 1024;
 /// An ICMP error later than this is about something else.
@@ -35,7 +37,8 @@ pub(super) struct Undelivered {
 }
 
 pub(super) fn is_cm_message(bytes: &[u8]) -> bool {
-    Headers::parse(bytes).is_ok_and(|(headers, ..)| cm::is_management(&headers))
+    bytes.first() == Some(&(Kind::Message as u8))
+        || Headers::parse(bytes).is_ok_and(|(headers, ..)| cm::is_management(&headers))
 }
 
 impl Undelivered {
@@ -80,7 +83,7 @@ mod tests {
         let [closed, open] = [1, 2].map(|host| SocketAddr::from(([127, 0, 0, host], 4791)));
         let undelivered = Undelivered::default();
         for (peer, byte) in [(closed, 1), (open, 2), (closed, 3)] {
-            undelivered.keep_message(peer, &[byte; 280]);
+            undelivered.keep_message(peer, &[byte; 400]);
         }
         assert!(!undelivered.has_reports());
         (0..3).for_each(|_| undelivered.note_closed_port(closed));

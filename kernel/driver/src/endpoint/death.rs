@@ -1,0 +1,40 @@
+//! What becomes of connections when an instance of the driver ends without a word.
+
+use winverbs_framework::network::{Farewell, Flow, Network};
+use winverbs_framework::{Passive, Platform};
+use winverbs_roce::cm::Phase;
+
+use super::Link;
+use crate::Driver;
+
+/// Ends every connection to an instance on this machine, as if that one had asked.
+pub(crate) fn handle_departure<P: Platform>(irql: &Passive, driver: &Driver<P>, flow: &Flow) {
+    // Short of memory, each connection finds out when it next sends.
+    let all = driver.connections.lock().endpoints().unwrap_or_default();
+    let leads_there = |link: &&mut Link<P>| link.route.flow == *flow;
+    for endpoint in all {
+        endpoint.update(irql, driver, |inner, _| {
+            let link = inner.link().ok().filter(leads_there);
+            if let Some(event) = link.and_then(|link| link.connection.handle_peer_gone()) {
+                inner.apply(event);
+            }
+        });
+    }
+}
+
+impl<P: Platform> Link<P> {
+    /// Keeps the host's copy of the disconnect request for another machine in step, from the
+    /// message that makes the connection until it has closed.
+    pub(super) fn update_will(&self, driver: &Driver<P>, pkey: u16, is_sending: bool) {
+        let (network, id) = (driver.host.network(), self.connection.local_id());
+        match self.connection.phase() {
+            _ if self.route.is_local => {}
+            Phase::ReplySent | Phase::Established if is_sending => {
+                let message = &self.connection.disconnect_request();
+                network.bequeath(&self.route, id, Some(Farewell { pkey, message }));
+            }
+            Phase::Closed => network.bequeath(&self.route, id, None),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! What the steward has for whichever thread receives.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use parking_lot::Mutex;
+use winverbs_framework::network::Flow;
+
+use super::peers::Inlet;
+use crate::sys::Poller;
+
+pub(super) struct News {
+    is_unread: AtomicBool,
+    inlets: Mutex<Vec<Arc<Inlet>>>,
+    departures: Mutex<Vec<Flow>>,
+    poller: Arc<Poller>,
+}
+
+impl News {
+    pub(super) fn new(poller: Arc<Poller>) -> Arc<Self> {
+        let (is_unread, inlets, departures) = Default::default();
+        Arc::new(Self { is_unread, inlets, departures, poller })
+    }
+
+    pub(super) fn add_inlet(&self, inlet: Arc<Inlet>) {
+        self.inlets.lock().push(inlet);
+        self.announce();
+    }
+
+    pub(super) fn add_departures(&self, flows: impl IntoIterator<Item = Flow>) {
+        for flow in flows {
+            let mut departures = self.departures.lock();
+            if !departures.contains(&flow) {
+                departures.push(flow);
+                self.announce();
+            }
+        }
+    }
+
+    pub(super) fn announce(&self) {
+        self.mark_unread();
+        self.poller.interrupt();
+    }
+
+    /// The next receive looks at everything, and no sleep begins before that.
+    pub(super) fn mark_unread(&self) {
+        self.is_unread.store(true, SeqCst);
+    }
+
+    #[inline]
+    pub(super) fn is_unread(&self) -> bool {
+        self.is_unread.load(Relaxed)
+    }
+
+    /// Replaces `inlets` with the rings that may yet have records, and adds to `departures`.
+    pub(super) fn read(&self, inlets: &mut Vec<Arc<Inlet>>, departures: &mut Vec<Flow>) {
+        self.is_unread.swap(false, SeqCst);
+        // First, since a ring is added before its writer's departure.
+        departures.append(&mut self.departures.lock());
+        let mut all = self.inlets.lock();
+        all.retain(|inlet| {
+            let is_spent = inlet.has_ended.load(SeqCst) && !inlet.reader.has_record();
+            !is_spent && !inlet.is_corrupt.load(SeqCst)
+        });
+        inlets.clone_from(&all);
+    }
+
+    /// Has every ring's writer wake this process. False if there is something to receive already.
+    pub(super) fn may_sleep(&self) -> bool {
+        !self.is_unread.load(SeqCst) && self.inlets.lock().iter().all(|one| one.reader.may_sleep())
+    }
+}

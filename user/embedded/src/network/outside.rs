@@ -1,0 +1,143 @@
+//! An instance's place at an outside address.
+//!
+//! Whoever listens at the address's door holds its RoCE port, and relays for the rest. These keep
+//! a stream to that door, and race for it when the stream ends. Each sends for itself.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use winverbs_framework::network::{Flow, on_interface};
+use winverbs_roce::wire::Batch;
+use winverbs_roce::{UDP_PORT, cm};
+
+use super::sockets::{Lease, Purpose, Sockets};
+use super::steward::Entrance;
+use super::wills::{Partner, Will};
+use crate::crc32;
+use crate::sys::{Door, Listener, Sharing, Stream, Watched};
+
+pub(super) struct Seat {
+    /// With RoCE's port.
+    address: SocketAddr,
+    interface: u32,
+    pub(super) users: usize,
+    /// The RoCE port if this instance has held it from the start, which suits stateful firewalls.
+    pub(super) sender: Arc<Lease>,
+    role: Role,
+    /// The holder, or else all others. The first keeps this instance's wills.
+    partners: Vec<Partner>,
+    wills: HashMap<u32, Will>,
+}
+
+/// The port closes before the door, so that it is free for whoever wins the door.
+enum Role {
+    /// Without a door where the system forbids streams.
+    Holder {
+        port: Arc<Lease>,
+        door: Option<Entrance>,
+    },
+    Guest,
+    /// The address is changing hands, or another program has taken it.
+    Waiting,
+}
+
+/// `AddrInUse` means that the port's holder is no instance, or is one in the act of dying.
+fn find_role(sockets: &Arc<Sockets>, address: SocketAddr) -> io::Result<(Role, Option<Partner>)> {
+    let door = match Listener::bind(Door::Address(address)) {
+        Err(error) if error.kind() == ErrorKind::AddrInUse => {
+            let holder = Stream::connect(Door::Address(address)).ok().map(Partner::new);
+            return Ok((if holder.is_some() { Role::Guest } else { Role::Waiting }, holder));
+        }
+        door => door.ok().map(Entrance::new),
+    };
+    let port = sockets.lease(Purpose::Bound(address, Sharing::Exclusive))?.into();
+    Ok((Role::Holder { port, door }, None))
+}
+
+impl Seat {
+    pub(super) fn take(
+        sockets: &Arc<Sockets>,
+        address: SocketAddr,
+        interface: u32,
+    ) -> io::Result<Self> {
+        let (role, holder) = find_role(sockets, address)?;
+        let sender = match &role {
+            Role::Holder { port, .. } => port.clone(),
+            _ => {
+                let any_port = on_interface(address.ip(), 0, interface);
+                sockets.lease(Purpose::Bound(any_port, Sharing::Exclusive))?.into()
+            }
+        };
+        let partners = holder.into_iter().collect();
+        Ok(Self { address, interface, users: 0, sender, role, partners, wills: HashMap::new() })
+    }
+
+    /// Tells whether the steward has to finish the job.
+    pub(super) fn bequeath(&mut self, connection: u32, will: Option<Will>) -> bool {
+        let earlier = match will {
+            Some(will) => self.wills.insert(connection, will),
+            None => self.wills.remove(&connection),
+        };
+        let executor = self.partners.first_mut().filter(|_| earlier.or(will).is_some());
+        executor.is_some_and(|executor| {
+            executor.note_change(connection);
+            !executor.tell(&self.wills)
+        })
+    }
+
+    pub(super) fn watched(&self) -> impl Iterator<Item = Watched> {
+        let door = match &self.role {
+            Role::Holder { door: Some(door), .. } => door.watched(),
+            _ => None,
+        };
+        self.partners.iter().map(|partner| partner.stream.watched()).chain(door)
+    }
+
+    /// Tells whether it wants another turn soon, even if nothing happens.
+    pub(super) fn attend(&mut self, sockets: &Arc<Sockets>, ready: &[Watched]) -> bool {
+        let executor = self.partners.first().map(|partner| partner.stream.watched());
+        let has_gone = |one: &mut Partner| ready.contains(&one.stream.watched()) && !one.hear();
+        let gone: Vec<_> = self.partners.extract_if(.., has_gone).collect();
+        let mut is_unsettled = false;
+        match &mut self.role {
+            Role::Holder { door: Some(door), .. } => {
+                self.partners.extend(door.admit(self.partners.len()).into_iter().map(Partner::new));
+                is_unsettled = door.watched().is_none();
+            }
+            Role::Guest | Role::Waiting if self.partners.is_empty() => {
+                let (role, holder) =
+                    find_role(sockets, self.address).unwrap_or((Role::Waiting, None));
+                is_unsettled = matches!(role, Role::Waiting);
+                self.role = role;
+                self.partners.extend(holder);
+            }
+            _ => {}
+        }
+        // After the race for the port, so that the answers find it open.
+        gone.iter().flat_map(|partner| partner.wills.values()).for_each(|will| self.execute(will));
+        if let Some(first) = self.partners.first_mut() {
+            if Some(first.stream.watched()) != executor {
+                self.wills.keys().for_each(|connection| first.note_change(*connection));
+            }
+            is_unsettled |= !first.tell(&self.wills);
+        }
+        is_unsettled
+    }
+
+    /// Nobody is left to repeat it, or to hear of a failure.
+    fn execute(&self, will: &Will) {
+        let (udp, mut buffer) = (self.sender.udp(), [0; 512]);
+        let flow = Flow {
+            source: self.address.ip(),
+            destination: will.peer(),
+            source_port: udp.address().port(),
+            destination_port: UDP_PORT,
+        };
+        let mut batch = Batch::new(&mut buffer, 1);
+        batch.push_bytes(&cm::headers(will.pkey), &will.message);
+        let (packet, length) = batch.seal(crc32, &flow);
+        let _ = udp.send(on_interface(will.peer(), UDP_PORT, self.interface), packet, length);
+    }
+}

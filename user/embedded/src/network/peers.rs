@@ -1,0 +1,115 @@
+//! The instances on this machine that this one talks to.
+//!
+//! An instance opens a stream to each one that it sends to. The stream's end is that one's death,
+//! and its first message can hand over a ring. So each direction is chosen and set up by its
+//! sender, and waits for nobody.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use parking_lot::Mutex;
+use winverbs_framework::network::Flow;
+use winverbs_roce::UDP_PORT;
+
+use super::local;
+use super::ring::{Reader, Writer};
+use crate::sys::{Door, Note, Stream, Welcome};
+
+/// Changes with the ring's layout and the notes' meaning.
+const VERSION: u8 = 1;
+
+/// The first message on a stream to an instance, which one that only watches for its death omits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Greeting {
+    Ring {
+        slot: u8,
+    },
+    Question,
+    /// The answer: this instance's status is in the memory that comes with it.
+    Answer {
+        bytes: u32,
+    },
+}
+
+impl Greeting {
+    pub(super) fn note(self) -> Note {
+        let (kind, value) = match self {
+            Self::Ring { slot } => (1, slot.into()),
+            Self::Question => (2, 0),
+            Self::Answer { bytes } => (3, bytes),
+        };
+        let [a, b, c, d] = value.to_le_bytes();
+        [VERSION, kind, 0, 0, a, b, c, d]
+    }
+
+    pub(super) fn parse(note: Note) -> Option<Self> {
+        match note {
+            [VERSION, 1, 0, 0, slot, 0, 0, 0] => Some(Self::Ring { slot }),
+            [VERSION, 2, ..] => Some(Self::Question),
+            [VERSION, 3, 0, 0, bytes @ ..] => {
+                Some(Self::Answer { bytes: u32::from_le_bytes(bytes) })
+            }
+            _ => None,
+        }
+    }
+}
+
+/// An instance that this one sends to.
+pub(super) struct Peer {
+    pub(super) stream: Stream,
+    pub(super) flow: Flow,
+    pub(super) outlet: Option<Arc<Outlet>>,
+}
+
+/// The ring to a peer.
+pub(super) struct Outlet {
+    pub(super) writer: Mutex<Writer>,
+    pub(super) has_ended: AtomicBool,
+}
+
+/// The ring from a peer.
+pub(super) struct Inlet {
+    pub(super) reader: Reader,
+    pub(super) flow: Flow,
+    /// What it holds is the last.
+    pub(super) has_ended: AtomicBool,
+    pub(super) is_corrupt: AtomicBool,
+}
+
+pub(super) fn udp_flow(from: u8, to: u8) -> Flow {
+    let (source, destination) = (local::slot(from), local::slot(to));
+    Flow { source, destination, source_port: UDP_PORT, destination_port: UDP_PORT }
+}
+
+/// `serial` tells a ring from those to earlier owners of the slot.
+pub(super) fn memory_flow(from: u8, to: u8, serial: u16) -> Flow {
+    Flow { source_port: serial, destination_port: Flow::MEMORY_PORT, ..udp_flow(from, to) }
+}
+
+impl Peer {
+    /// `None` if the slot has no door. With a `ring_serial`, memory is used where it can be.
+    pub(super) fn meet(own: u8, slot: u8, ring_serial: Option<u16>) -> Option<Self> {
+        let stream = Stream::connect(Door::Instance(slot)).ok()?;
+        let serial = ring_serial.filter(|_| stream.is_own_user() && Welcome::is_posted(slot));
+        let ring = serial.and_then(|serial| {
+            let (writer, ticket) = Writer::create(crate::host::random()).ok()?;
+            stream.send_note(Greeting::Ring { slot: own }.note(), Some(&ticket)).ok()?;
+            let outlet = Outlet { writer: Mutex::new(writer), has_ended: AtomicBool::new(false) };
+            Some((memory_flow(own, slot, serial), Some(Arc::new(outlet))))
+        });
+        let (flow, outlet) = ring.unwrap_or((udp_flow(own, slot), None));
+        Some(Self { stream, flow, outlet })
+    }
+
+    /// Returns the flow that led to it.
+    pub(super) fn part(self) -> Flow {
+        self.outlet.inspect(|outlet| outlet.has_ended.store(true, SeqCst));
+        self.flow
+    }
+}
+
+/// For a stream on which nothing more is expected.
+pub(super) fn has_ended(stream: &Stream) -> bool {
+    !stream.receive(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+}

@@ -1,0 +1,263 @@
+//! Gets what arrives on an outside address to the instance that it is for.
+//!
+//! The packet alone says which that is, so a new holder of the address has nothing to learn first.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, SocketAddr};
+
+use winverbs_abi::Status;
+use winverbs_framework::network::{Arrival, Flow, MAX_BATCH_BYTES, Service};
+use winverbs_roce::UDP_PORT;
+use winverbs_roce::cm::GSI_QP;
+
+use super::capture::Direction;
+use super::envelope::{self, Envelope, Kind};
+use super::sockets::Purpose;
+use super::{Network, local};
+use crate::sys::Sharing;
+
+const REQUESTS_KEPT: usize = 1024;
+/// Enough for a relayed CM message.
+const QUOTED_BYTES: usize = 512;
+
+#[derive(Default)]
+pub(super) struct Relay {
+    /// The latest, since duplicates and withdrawals must follow a request whose listener has closed.
+    requests: VecDeque<Request>,
+    datagram: Vec<u8>,
+}
+
+struct Request {
+    sender: (IpAddr, u32),
+    service: Service,
+    taken_by: Option<IpAddr>,
+}
+
+/// Whom a packet names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Addressee {
+    QueuePair {
+        slot: u8,
+    },
+    Connection {
+        slot: u8,
+    },
+    Service {
+        space: u8,
+        port: u16,
+        sender: u32,
+    },
+    /// The one that has this sender's request.
+    Taker {
+        sender: u32,
+    },
+}
+
+/// `None` if it names nobody, and is for this instance's driver to count or refuse.
+#[inline]
+fn addressee(packet: &[u8]) -> Option<Addressee> {
+    const REQUEST: u32 = 0x10;
+    const SIDR_REQUEST: u32 = 0x17;
+    const SIDR_REPLY: u32 = 0x18;
+    let word = |at: usize| packet.get(at..)?.first_chunk().copied().map(u32::from_be_bytes);
+    let qp = word(4)? & 0xFF_FFFF;
+    if qp != GSI_QP {
+        return Some(Addressee::QueuePair { slot: (qp >> 16) as u8 });
+    }
+    // A management datagram follows the 20 bytes of transport headers.
+    let (attribute, first_id, second_id) = (word(36)? >> 16, word(44)?, word(48)?);
+    Some(match (attribute, second_id) {
+        (REQUEST | SIDR_REQUEST, _) => {
+            let service = word(56)?;
+            Addressee::Service {
+                space: (service >> 16) as u8,
+                port: service as u16,
+                sender: first_id,
+            }
+        }
+        (SIDR_REPLY, _) => Addressee::Connection { slot: (first_id >> 24) as u8 },
+        (_, 0) => Addressee::Taker { sender: first_id },
+        _ => Addressee::Connection { slot: (second_id >> 24) as u8 },
+    })
+}
+
+type Deliver<'a> = &'a mut dyn FnMut(Arrival<'_>);
+
+impl Relay {
+    /// Delivers what a socket bound to `socket` has received, or passes it on.
+    #[inline]
+    pub(super) fn sort(
+        &mut self,
+        network: &Network,
+        socket: SocketAddr,
+        arrival: Arrival<'_>,
+        deliver: Deliver<'_>,
+    ) {
+        let (flow, bytes, segment_bytes) = match arrival {
+            Arrival::Datagrams { flow, bytes, segment_bytes } => {
+                (flow, bytes, segment_bytes.max(1))
+            }
+            Arrival::Undelivered { flow, bytes, cause } => {
+                return self.take_back(network, flow, bytes, cause, deliver);
+            }
+            other => return deliver(other),
+        };
+        let packets = Envelope { kind: Kind::Packets, flow, bytes, segment_bytes };
+        let is_local = flow.source.is_loopback() && flow.destination.is_loopback();
+        if flow.destination_port != UDP_PORT {
+            // The socket is one that only sends.
+        } else if flow.destination.is_multicast() {
+            keep(network, packets, deliver);
+        } else if socket.ip().is_unspecified() {
+            if is_local && !bytes.is_empty() {
+                let bytes = &bytes[..bytes.len().min(QUOTED_BYTES)];
+                self.send(network, flow.source, Envelope { kind: Kind::Bounced, bytes, ..packets });
+            }
+        } else if !flow.destination.is_loopback() {
+            self.distribute(network, packets, deliver);
+        } else if let Some(envelope) = Envelope::parse(bytes).filter(|_| is_local) {
+            self.unwrap(network, flow.source, envelope, deliver);
+        } else {
+            keep(network, packets, deliver);
+        }
+    }
+
+    /// Splits a batch into runs with one addressee.
+    fn distribute(&mut self, network: &Network, batch: Envelope<'_>, deliver: Deliver<'_>) {
+        let mut rest = batch.bytes;
+        while let Some(first) = rest.chunks(batch.segment_bytes).next() {
+            let named = addressee(first);
+            let (kind, most) = match named {
+                Some(Addressee::QueuePair { slot }) if slot == network.instance => {
+                    (Kind::Packets, usize::MAX)
+                }
+                Some(Addressee::QueuePair { .. }) => (
+                    Kind::Packets,
+                    (MAX_BATCH_BYTES - envelope::HEADER_BYTES) / batch.segment_bytes,
+                ),
+                _ => (Kind::Message, 1),
+            };
+            let alike = rest.chunks(batch.segment_bytes).take_while(|one| addressee(one) == named);
+            let bytes;
+            (bytes, rest) = rest.split_at(alike.take(most.max(1)).map(<[u8]>::len).sum());
+            let run = Envelope { kind, bytes, ..batch };
+            match named.and_then(|named| self.locate(network, &batch.flow, named)) {
+                Some(place) if place != local::slot(network.instance) => {
+                    self.send(network, place, run)
+                }
+                _ => keep(network, run, deliver),
+            }
+        }
+    }
+
+    fn locate(&mut self, network: &Network, flow: &Flow, named: Addressee) -> Option<IpAddr> {
+        let (service, sender) = match named {
+            Addressee::QueuePair { slot } | Addressee::Connection { slot } => {
+                return local::SLOTS.contains(&slot).then(|| local::slot(slot));
+            }
+            Addressee::Taker { sender } => {
+                let request = self.request((flow.source, sender))?;
+                return request.taken_by.or(Some(local::mailbox(request.service)));
+            }
+            Addressee::Service { space, port, sender } => {
+                (Service { space, address: flow.destination, port }, (flow.source, sender))
+            }
+        };
+        if let Some(known) = self.request(sender).filter(|known| known.service == service) {
+            return known.taken_by.or(Some(local::mailbox(service)));
+        }
+        let is_ours = [local::mailbox(service), local::gate(service)].into_iter().any(|place| {
+            network.sockets.has(Purpose::Bound((place, UDP_PORT).into(), Sharing::Exclusive))
+        });
+        let taken_by = is_ours.then(|| local::slot(network.instance));
+        self.requests.truncate(REQUESTS_KEPT - 1);
+        self.requests.push_front(Request { sender, service, taken_by });
+        taken_by.or(Some(local::mailbox(service)))
+    }
+
+    fn request(&mut self, sender: (IpAddr, u32)) -> Option<&mut Request> {
+        self.requests.iter_mut().find(|request| request.sender == sender)
+    }
+
+    fn unwrap(
+        &mut self,
+        network: &Network,
+        from: IpAddr,
+        envelope: Envelope<'_>,
+        deliver: Deliver<'_>,
+    ) {
+        match (envelope.kind, addressee(envelope.bytes)) {
+            (Kind::Bounced, _) => {
+                self.take_back(
+                    network,
+                    envelope.flow,
+                    envelope.bytes,
+                    Status::PORT_UNREACHABLE,
+                    deliver,
+                );
+            }
+            (Kind::Taken, Some(Addressee::Service { sender, .. })) => {
+                if let Some(request) = self.request((envelope.flow.source, sender)) {
+                    request.taken_by = Some(from);
+                }
+            }
+            (Kind::Taken, _) => {}
+            (_, named) => {
+                if let Some(Addressee::Service { .. }) = named {
+                    self.send(network, from, Envelope { kind: Kind::Taken, ..envelope });
+                }
+                keep(network, envelope, deliver);
+            }
+        }
+    }
+
+    /// A relayed message that finds no mailbox goes on to the wildcard's. If it finds nobody at
+    /// all, this instance's driver answers it as any would that does not know it.
+    fn take_back(
+        &mut self,
+        network: &Network,
+        flow: Flow,
+        bytes: &[u8],
+        cause: Status,
+        deliver: Deliver<'_>,
+    ) {
+        let relayed = Envelope::parse(bytes).filter(|_| flow.destination.is_loopback());
+        let Some(message) = relayed.filter(|envelope| envelope.kind == Kind::Message) else {
+            return deliver(Arrival::Undelivered { flow, bytes, cause });
+        };
+        let service = match addressee(message.bytes) {
+            Some(Addressee::Service { space, port, .. }) => {
+                Some(Service { space, address: message.flow.destination, port })
+            }
+            Some(Addressee::Taker { sender }) => {
+                self.request((message.flow.source, sender)).map(|request| request.service)
+            }
+            _ => None,
+        };
+        match service.filter(|service| local::mailbox(*service) == flow.destination) {
+            Some(service) if local::gate(service) != flow.destination => {
+                self.send(network, local::gate(service), message);
+            }
+            _ => keep(network, message, deliver),
+        }
+    }
+
+    /// What the system refuses is lost, as it may be on any network.
+    fn send(&mut self, network: &Network, to: IpAddr, envelope: Envelope<'_>) {
+        envelope.emit(&mut self.datagram);
+        let _ = network.slot.send((to, UDP_PORT).into(), &self.datagram, self.datagram.len());
+    }
+}
+
+/// Gives packets to this instance's driver.
+#[inline]
+fn keep(network: &Network, packets: Envelope<'_>, deliver: Deliver<'_>) {
+    let Envelope { flow, bytes, segment_bytes, .. } = packets;
+    // What an instance sends to itself is in the capture already.
+    if let Some(capture) = &network.capture
+        && flow.source != local::slot(network.instance)
+    {
+        capture.record(Direction::Received, &flow, bytes, segment_bytes);
+    }
+    deliver(Arrival::Datagrams { flow, bytes, segment_bytes });
+}

@@ -1,0 +1,179 @@
+//! Memory that two processes map: a section of the paging file, named in the logon session, that
+//! only this user may open.
+
+use std::io::{self, ErrorKind};
+use std::os::windows::io::{AsRawHandle, OwnedHandle};
+use std::ptr::{NonNull, null_mut};
+use std::sync::LazyLock;
+
+use windows_sys::Win32::Foundation::{ERROR_ALREADY_EXISTS, INVALID_HANDLE_VALUE, LocalFree};
+use windows_sys::Win32::Security::Authorization::{
+    ConvertSidToStringSidW, ConvertStringSecurityDescriptorToSecurityDescriptorW, SDDL_REVISION_1,
+};
+use windows_sys::Win32::Security::{
+    GetTokenInformation, SECURITY_ATTRIBUTES, TOKEN_QUERY, TOKEN_USER, TokenUser,
+};
+use windows_sys::Win32::System::Memory::{
+    CreateFileMappingW, FILE_MAP_WRITE, MEMORY_MAPPED_VIEW_ADDRESS, MapViewOfFile,
+    OpenFileMappingW, PAGE_READWRITE, UnmapViewOfFile,
+};
+use windows_sys::Win32::System::Threading::{GetCurrentProcess, OpenProcessToken};
+use winverbs_abi::Span;
+
+use super::event::own;
+use super::is_accessible;
+
+/// This process's user, as in `S-1-5-21-…`.
+static USER: LazyLock<Option<String>> = LazyLock::new(find_user);
+
+/// What lets another process of this user map the memory, for as long as its maker keeps it.
+pub(crate) struct Ticket(pub(super) u128);
+
+/// Invariant: `bytes` at `start` are mapped, committed and writable.
+pub(crate) struct SharedMemory {
+    start: NonNull<u8>,
+    bytes: usize,
+    _name: OwnedHandle,
+}
+
+// SAFETY: any thread may use the view, and its bytes are reached only through a `Span`.
+unsafe impl Send for SharedMemory {}
+// SAFETY: as above.
+unsafe impl Sync for SharedMemory {}
+
+/// Tells this user's other processes that an instance would like to be sent to through memory.
+pub(crate) struct Welcome {
+    _name: OwnedHandle,
+}
+
+impl Welcome {
+    pub(crate) fn post(slot: u8) -> io::Result<Self> {
+        create_section(&format!("welcome-{slot}"), 1).map(|_name| Self { _name })
+    }
+
+    pub(crate) fn is_posted(slot: u8) -> bool {
+        open_section(&format!("welcome-{slot}")).is_ok()
+    }
+}
+
+impl SharedMemory {
+    pub(crate) fn create(bytes: usize) -> io::Result<(Self, Ticket)> {
+        let mut token = [0; 16];
+        getrandom::fill(&mut token).map_err(|_| ErrorKind::Other)?;
+        let ticket = Ticket(u128::from_le_bytes(token));
+        Ok((Self::map(create_section(&ticket.name(), bytes)?, bytes)?, ticket))
+    }
+
+    pub(crate) fn open(ticket: &Ticket, bytes: usize) -> io::Result<Self> {
+        Self::map(open_section(&ticket.name())?, bytes)
+    }
+
+    fn map(section: OwnedHandle, bytes: usize) -> io::Result<Self> {
+        // SAFETY: the section is open, and the system checks the size.
+        let view = unsafe { MapViewOfFile(section.as_raw_handle(), FILE_MAP_WRITE, 0, 0, bytes) };
+        let start = NonNull::new(view.Value.cast()).ok_or_else(io::Error::last_os_error)?;
+        let memory = Self { start, bytes, _name: section };
+        // Its maker may have only reserved the pages.
+        match is_accessible(start.addr().get(), bytes, true) {
+            true => Ok(memory),
+            false => Err(ErrorKind::InvalidData.into()),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn span(&self) -> Span<'_> {
+        // SAFETY: by the invariant, and no reference ever covers these bytes.
+        unsafe { Span::new(self.start, self.bytes, true) }
+    }
+}
+
+impl Drop for SharedMemory {
+    fn drop(&mut self) {
+        let view = MEMORY_MAPPED_VIEW_ADDRESS { Value: self.start.as_ptr().cast() };
+        // SAFETY: the view is ours, and no span of it is left.
+        unsafe { UnmapViewOfFile(view) };
+    }
+}
+
+impl Ticket {
+    fn name(&self) -> String {
+        format!("{:032x}", self.0)
+    }
+}
+
+fn user() -> io::Result<&'static str> {
+    USER.as_deref().ok_or_else(|| ErrorKind::PermissionDenied.into())
+}
+
+fn wide(text: &str) -> Vec<u16> {
+    text.encode_utf16().chain([0]).collect()
+}
+
+fn full_name(name: &str) -> io::Result<Vec<u16>> {
+    Ok(wide(&format!(r"Local\winverbs-{}-{name}", user()?)))
+}
+
+fn create_section(name: &str, bytes: usize) -> io::Result<OwnedHandle> {
+    let (name, rights) = (full_name(name)?, wide(&format!("D:P(A;;GA;;;{})", user()?)));
+    let bytes = u32::try_from(bytes).map_err(|_| ErrorKind::OutOfMemory)?;
+    let mut security = SECURITY_ATTRIBUTES::default();
+    security.nLength = size_of_val(&security) as u32;
+    let descriptor = &raw mut security.lpSecurityDescriptor;
+    // SAFETY: the text is terminated, and `descriptor` is a place for the answer.
+    let is_parsed = unsafe {
+        ConvertStringSecurityDescriptorToSecurityDescriptorW(
+            rights.as_ptr(),
+            SDDL_REVISION_1,
+            descriptor,
+            null_mut(),
+        )
+    } != 0;
+    if !is_parsed {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the name is terminated, the descriptor is valid, and the result is new or null.
+    let section = unsafe {
+        own(CreateFileMappingW(
+            INVALID_HANDLE_VALUE,
+            &security,
+            PAGE_READWRITE,
+            0,
+            bytes,
+            name.as_ptr(),
+        ))
+    };
+    let is_anothers =
+        io::Error::last_os_error().raw_os_error() == Some(ERROR_ALREADY_EXISTS as i32);
+    // SAFETY: the conversion allocated it this way, and nothing uses it now.
+    unsafe { LocalFree(security.lpSecurityDescriptor) };
+    if is_anothers { Err(ErrorKind::AlreadyExists.into()) } else { section }
+}
+
+fn open_section(name: &str) -> io::Result<OwnedHandle> {
+    // SAFETY: the name is terminated, and the result is a new handle or null.
+    unsafe { own(OpenFileMappingW(FILE_MAP_WRITE, 0, full_name(name)?.as_ptr())) }
+}
+
+fn find_user() -> Option<String> {
+    let (mut token, mut text) = (null_mut(), null_mut());
+    // Aligned for `TOKEN_USER`, with room for the longest identifier after it.
+    let mut answer = [0_usize; 32];
+    let (user, room) = (answer.as_mut_ptr().cast::<TOKEN_USER>(), size_of_val(&answer) as u32);
+    // SAFETY: `token` is a place for a handle, and stays null on failure.
+    let token = unsafe {
+        OpenProcessToken(GetCurrentProcess(), TOKEN_QUERY, &mut token);
+        own(token).ok()?
+    };
+    // SAFETY: `user` has `room` bytes, and is read only once it has been filled.
+    let is_found = unsafe {
+        GetTokenInformation(token.as_raw_handle(), TokenUser, user.cast(), room, &mut 0) != 0
+            && ConvertSidToStringSidW((*user).User.Sid, &mut text) != 0
+    };
+    // SAFETY: `text` is then a terminated string, which is ours to free.
+    is_found.then(|| unsafe {
+        let length = (0..).take_while(|&index| *text.add(index) != 0).count();
+        let user = String::from_utf16_lossy(std::slice::from_raw_parts(text, length));
+        LocalFree(text.cast());
+        user
+    })
+}

@@ -1,0 +1,152 @@
+//! Streams between instances: TCP on loopback addresses.
+
+use std::io::{self, ErrorKind, Read};
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::os::windows::io::AsRawSocket;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use socket2::{Domain, SockAddr, Socket, Type};
+use windows_sys::Win32::Networking::WinSock::{
+    IOC_IN, IOC_VENDOR, POLLRDNORM, SOCKET, SOMAXCONN, TCP_INITIAL_RTO_PARAMETERS, WSAIoctl,
+};
+use winverbs_roce::UDP_PORT;
+
+use super::Ticket;
+use super::poller::{poll, watch_for};
+use crate::sys::{Door, Note};
+
+/// Loopback answers at once, whether or not the other process runs.
+const CONNECT_TIME: Duration = Duration::from_secs(1);
+const NOTE_AND_TICKET: usize = size_of::<Note>() + size_of::<u128>();
+
+pub(crate) type Watched = SOCKET;
+
+pub(crate) struct Listener(Socket);
+
+pub(crate) struct Stream(Socket);
+
+fn address_of(door: Door) -> SockAddr {
+    let ip = match door {
+        Door::Instance(slot) => Ipv4Addr::new(127, 71, 0, slot),
+        // The upper half of loopback. Two addresses of a machine meet with a chance of 2⁻²³.
+        Door::Address(address) => {
+            let [_, b, c, d] = crate::crc32(0, address.to_string().as_bytes()).to_be_bytes();
+            Ipv4Addr::new(127, b | 0x80, c, d)
+        }
+    };
+    SocketAddr::from((ip, UDP_PORT)).into()
+}
+
+impl Listener {
+    pub(crate) fn bind(door: Door) -> io::Result<Self> {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+        socket.set_nonblocking(true)?;
+        socket.bind(&address_of(door)).map_err(super::udp::as_in_use)?;
+        socket.listen(SOMAXCONN as i32).map(|()| Self(socket))
+    }
+
+    pub(crate) fn accept(&self) -> io::Result<Stream> {
+        Stream::new(self.0.accept()?.0)
+    }
+
+    pub(crate) fn watched(&self) -> Watched {
+        self.0.as_raw_socket() as SOCKET
+    }
+}
+
+impl Stream {
+    pub(crate) fn connect(door: Door) -> io::Result<Self> {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+        believe_first_refusal(&socket);
+        socket.connect_timeout(&address_of(door), CONNECT_TIME)?;
+        Self::new(socket)
+    }
+
+    fn new(socket: Socket) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        socket.set_tcp_nodelay(true).map(|()| Self(socket))
+    }
+
+    /// TCP does not say. What is private goes through memory that only this user can open.
+    pub(crate) fn is_own_user(&self) -> bool {
+        true
+    }
+
+    pub(crate) fn send(&self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.send(bytes)
+    }
+
+    pub(crate) fn receive(&self, into: &mut [u8]) -> io::Result<usize> {
+        (&self.0).read(into)
+    }
+
+    pub(crate) fn send_note(&self, note: Note, ticket: Option<&Ticket>) -> io::Result<()> {
+        let token = ticket.map_or(0, |ticket| ticket.0);
+        whole(self.send(&[&note[..], &token.to_le_bytes()].concat())?)
+    }
+
+    pub(crate) fn receive_note(&self) -> io::Result<(Note, Option<Ticket>)> {
+        let mut bytes = [0; NOTE_AND_TICKET];
+        whole(self.receive(&mut bytes)?)?;
+        let (note, token): (Note, [u8; 16]) = (
+            std::array::from_fn(|index| bytes[index]),
+            std::array::from_fn(|index| bytes[size_of::<Note>() + index]),
+        );
+        Ok((note, Some(u128::from_le_bytes(token)).filter(|token| *token != 0).map(Ticket)))
+    }
+
+    pub(crate) fn watched(&self) -> Watched {
+        self.0.as_raw_socket() as SOCKET
+    }
+}
+
+/// A note is the first thing on its stream, and so travels in one piece.
+fn whole(bytes: usize) -> io::Result<()> {
+    if bytes == NOTE_AND_TICKET { Ok(()) } else { Err(ErrorKind::UnexpectedEof.into()) }
+}
+
+/// Windows otherwise asks a closed port again for two seconds. Before version 1709 this fails.
+fn believe_first_refusal(socket: &Socket) {
+    const SIO_TCP_INITIAL_RTO: u32 = IOC_IN | IOC_VENDOR | 17;
+    const NO_SYN_RETRANSMISSIONS: u8 = 0xFE;
+    let setting =
+        TCP_INITIAL_RTO_PARAMETERS { Rtt: u16::MAX, MaxSynRetransmissions: NO_SYN_RETRANSMISSIONS };
+    let (raw, input) = (socket.as_raw_socket() as SOCKET, (&raw const setting).cast());
+    let size = size_of_val(&setting) as u32;
+    // SAFETY: the pointer and the size describe `setting`, and there is no output.
+    unsafe {
+        WSAIoctl(raw, SIO_TCP_INITIAL_RTO, input, size, null_mut(), 0, &mut 0, null_mut(), None)
+    };
+}
+
+/// Ends a wait for streams. It is a socket that talks to itself, as only sockets can be polled.
+pub(crate) struct Bell(UdpSocket);
+
+impl Bell {
+    pub(crate) fn new() -> io::Result<Self> {
+        let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
+        socket.connect((Ipv4Addr::LOCALHOST, socket.local_addr()?.port()))?;
+        socket.set_nonblocking(true).map(|()| Self(socket))
+    }
+
+    pub(crate) fn ring(&self) {
+        // With a full buffer it is ringing already.
+        let _ = self.0.send(&[0]);
+    }
+
+    pub(crate) fn silence(&self) {
+        while self.0.recv(&mut [0]).is_ok() {}
+    }
+
+    pub(crate) fn watched(&self) -> Watched {
+        self.0.as_raw_socket() as SOCKET
+    }
+}
+
+/// Waits for some of them to be readable or to have ended, and returns those.
+pub(crate) fn wait_for_any(all: &[Watched], timeout: Option<Duration>) -> Vec<Watched> {
+    let mut all: Vec<_> = all.iter().map(|socket| watch_for(*socket, POLLRDNORM)).collect();
+    poll(&mut all, timeout.map_or(-1, |timeout| timeout.as_millis() as i32));
+    all.iter().filter(|one| one.revents != 0).map(|one| one.fd).collect()
+}
