@@ -20,7 +20,7 @@ pub(crate) use spin::{Spinner, note_processors};
 /// The most that a queue pair made here takes inline.
 pub(crate) const INLINE_BYTES: usize = 80;
 
-/// A crashed peer shows only as failed work, so a side that waits writes nothing to it this often.
+/// A crashed machine shows only as failed work, so a side that waits writes nothing to it this often.
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_millis(300);
 const KEEP_ALIVE_ID: u64 = u64::MAX;
 /// Lets a lost disconnect request or reply be sent again.
@@ -55,7 +55,7 @@ impl Link {
         self.queues.pd()
     }
 
-    /// The peer has disconnected, as opposed to dying.
+    /// The peer has disconnected, or another process has told us of its death.
     pub(crate) fn has_peer_left(&self) -> bool {
         self.disconnect.is_complete()
     }

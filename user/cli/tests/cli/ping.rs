@@ -92,7 +92,7 @@ fn a_server_has_several_clients_and_survives_their_death() {
     let events = [(); 3].map(|()| server.next_event("client"));
     assert_eq!(
         events.each_ref().map(|event| &event["state"]),
-        ["connected", "connected", "failed"]
+        ["connected", "connected", "left"]
     );
     assert_eq!(events[2]["peer"], events[0]["peer"]);
     run(&format!("ping {address} -c 1 --json")).result("ping");
@@ -111,7 +111,7 @@ fn a_client_that_only_waits_notices_a_dead_server() {
     let (server, address) = start_server("127.0.0.1:0");
     let client = start_endless_client(&address);
     server.kill();
-    client.finish().failed(4, "peer_lost", "stopped answering");
+    client.finish().failed(4, "peer_lost", "the peer closed it");
 }
 
 #[test]

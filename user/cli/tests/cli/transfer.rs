@@ -181,7 +181,7 @@ fn underway() -> Underway {
 fn a_killed_sender_leaves_nothing() {
     let transfer = underway();
     transfer.sender.kill();
-    transfer.receiver.finish().failed(4, "peer_lost", "stopped answering");
+    transfer.receiver.finish().failed(4, "peer_lost", "the peer closed it");
     assert_empty(transfer.folder);
 }
 
@@ -189,7 +189,7 @@ fn a_killed_sender_leaves_nothing() {
 fn a_killed_receiver_leaves_nothing_that_looks_whole() {
     let transfer = underway();
     transfer.receiver.kill();
-    transfer.sender.finish().failed(4, "peer_lost", "stopped answering");
+    transfer.sender.finish().failed(4, "peer_lost", "the peer closed it");
     let names = names_in(&transfer.folder);
     assert!(
         names.iter().all(|name| name.starts_with(".winverbs-") && name.ends_with(".part")),
