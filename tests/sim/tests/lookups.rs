@@ -233,3 +233,14 @@ fn an_endpoint_with_nothing_pending_is_told_of_its_end() {
     let (told, _asked) = (end_of(passive), active.disconnect());
     assert_eq!(told.wait(), Status::SUCCESS);
 }
+
+#[test]
+fn the_peers_message_completes_only_the_request_that_waits_for_it() {
+    let pair = Pair::unconnected(1);
+    let (listener, active) = pair.endpoints();
+    let (bystander, connect) = (end_of(active), active.connect());
+    let passive = listener.next_request(&pair.server);
+    let (other_bystander, accept) = (end_of(passive), passive.accept());
+    assert_eq!([connect.wait(), active.accept().wait(), accept.wait()], [Status::SUCCESS; 3]);
+    assert_eq!([bystander.status(), other_bystander.status()], [Status::PENDING; 2]);
+}

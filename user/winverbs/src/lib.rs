@@ -73,6 +73,8 @@ pub mod log;
 mod memory;
 mod pd;
 mod pending;
+#[cfg(doctest)]
+mod posted;
 mod provider;
 mod qp;
 pub mod raw;

@@ -153,3 +153,15 @@ fn a_write_with_a_wrong_key_is_an_event_of_the_queue_pair_that_refused_it() {
     let event = std::iter::repeat_with(|| next(&events)).find(|event| event.port() == 0).unwrap();
     assert_eq!((event.kind(), event.context()), (Kind::QpAccessError, 4));
 }
+
+#[test]
+fn an_arming_outlives_the_thread_that_made_it() {
+    let pair = Pair::new();
+    let channel = channel_of(&pair.server);
+    let watch = channel.watch(&pair.server.cq, 0);
+    std::thread::scope(|scope| scope.spawn(|| watch.arm(NotifyOn::Completion)).join())
+        .unwrap()
+        .unwrap();
+    deliver(&pair, |work| work);
+    next(&channel);
+}

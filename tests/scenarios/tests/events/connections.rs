@@ -212,3 +212,12 @@ fn a_client_that_abandons_each_step_leaves_the_server_one_final_event() {
         assert_quiet(&channel);
     }
 }
+
+#[test]
+fn a_listener_on_one_loopback_address_is_no_wildcard() {
+    let (channel, listener) = new_listener();
+    let beside = ([127, 0, 0, 2], listener.local_address().unwrap().port()).into();
+    let id = resolved(&channel, PortSpace::Connected, beside);
+    id.connect(QpName::number(17), &PARAMS).unwrap();
+    expect(&channel, Kind::Rejected);
+}

@@ -90,10 +90,7 @@ fn a_server_has_several_clients_and_survives_their_death() {
     let [doomed, _other] = [(); 2].map(|()| start_endless_client(&address));
     doomed.kill();
     let events = [(); 3].map(|()| server.next_event("client"));
-    assert_eq!(
-        events.each_ref().map(|event| &event["state"]),
-        ["connected", "connected", "left"]
-    );
+    assert_eq!(events.each_ref().map(|event| &event["state"]), ["connected", "connected", "left"]);
     assert_eq!(events[2]["peer"], events[0]["peer"]);
     run(&format!("ping {address} -c 1 --json")).result("ping");
 }

@@ -310,3 +310,12 @@ impl fmt::Debug for DeviceEvent {
         write!(formatter, "DeviceEvent({:?}, context {context}, port {port})", self.kind)
     }
 }
+
+#[cfg(all(test, feature = "embedded"))]
+#[test]
+fn changes_that_have_coalesced_are_one_event_each() {
+    use DeviceEventKind::{DeviceFatal, GidChange, PkeyChange, PortActive};
+    let device = crate::Provider::open().unwrap().devices().unwrap().remove(0);
+    let kinds = port_kinds(&device, 1, PortEvents::all());
+    assert_eq!(kinds, [PortActive, GidChange, PkeyChange, DeviceFatal]);
+}

@@ -4,6 +4,8 @@ mod calls;
 mod event;
 mod machine;
 mod multicast;
+#[cfg(all(test, feature = "embedded"))]
+mod tests;
 
 use std::fmt;
 use std::ops::Deref;

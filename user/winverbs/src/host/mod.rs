@@ -5,6 +5,8 @@ mod choice;
 mod driver;
 #[cfg(feature = "embedded")]
 mod embedded;
+#[cfg(all(test, feature = "embedded"))]
+pub(crate) mod intercepted;
 
 use std::fmt;
 use std::ptr::NonNull;

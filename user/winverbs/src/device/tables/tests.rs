@@ -1,88 +1,13 @@
 //! The cache's races, forced by a host that lets a test step in at each ioctl.
 
-use std::ptr::NonNull;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use winverbs_abi::{Cancel, DeviceNotify, Ioctl, PkeyList, Status};
 
-use crate::host::{self, Host, Overlapped};
-use crate::{Device, ErrorKind, HostKind, Provider};
-
-type Hook = Box<dyn FnOnce() -> Result<(), Status> + Send>;
-
-#[derive(Default)]
-struct Script {
-    codes: Vec<u32>,
-    /// Runs once, after the driver has served the next ioctl with this code.
-    hook: Option<(u32, Hook)>,
-    /// The next notify looks pending whatever becomes of it.
-    hides_next_completion: bool,
-}
-
-struct Intercepted(Box<dyn Host>, Arc<Mutex<Script>>);
-
-impl Intercepted {
-    fn step_in(&self, code: u32) -> Result<(), Status> {
-        let mut script = self.1.lock();
-        script.codes.push(code);
-        script.hook.take_if(|(wanted, _)| *wanted == code).map_or(Ok(()), |(_, hook)| hook())
-    }
-}
-
-impl Host for Intercepted {
-    fn kind(&self) -> HostKind {
-        self.0.kind()
-    }
-
-    fn call(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Status> {
-        self.0.call(code, input, output).and_then(|length| self.step_in(code).map(|()| length))
-    }
-
-    unsafe fn submit(
-        &self,
-        code: u32,
-        input: &[u8],
-        room: usize,
-    ) -> Result<Box<dyn Overlapped>, Status> {
-        // SAFETY: the caller makes the same promise.
-        let started = unsafe { self.0.submit(code, input, room) }?;
-        self.step_in(code)?;
-        let mut script = self.1.lock();
-        if started.status() == Status::PENDING && std::mem::take(&mut script.hides_next_completion)
-        {
-            return Ok(Box::new(NeverCompletes));
-        }
-        Ok(started)
-    }
-
-    fn progress(&self, _: bool) {}
-
-    fn stop_polling(&self) {}
-
-    fn allocate(&self, _: usize) -> Option<NonNull<u8>> {
-        None
-    }
-
-    unsafe fn free(&self, _: NonNull<u8>, _: usize) {}
-}
-
-struct NeverCompletes;
-
-impl Overlapped for NeverCompletes {
-    fn status(&self) -> Status {
-        Status::PENDING
-    }
-
-    fn read_output(&self, _: &mut [u8]) {}
-
-    fn cancel(&self) {}
-
-    fn sleep(&self, _: Option<Instant>) {}
-
-    fn on_completion(&self, _: host::Tell) {}
-}
+use crate::host::intercepted::{Intercepted, Script};
+use crate::{Device, ErrorKind, Provider};
 
 struct Rig {
     device: Device,
@@ -96,12 +21,11 @@ struct Rig {
 impl Rig {
     fn new() -> Self {
         static ALONE: Mutex<()> = Mutex::new(());
-        let (_alone, script) = (ALONE.lock(), Arc::<Mutex<Script>>::default());
-        let provider = Provider::on(Box::new(Intercepted(host::open().unwrap(), script.clone())));
+        let (_alone, (provider, script)) = (ALONE.lock(), Intercepted::provider());
         let loopback = |provider: Provider| provider.devices().unwrap().remove(0);
         let administrator = loopback(Provider::open().unwrap());
         administrator.set_pkey(1, 100, 0).unwrap();
-        Self { device: loopback(provider.unwrap()), administrator, script, _alone }
+        Self { device: loopback(provider), administrator, script, _alone }
     }
 
     fn after(&self, code: u32, hook: impl FnOnce() -> Result<(), Status> + Send + 'static) {

@@ -1,0 +1,92 @@
+//! A host that lets a test step in at each ioctl.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use winverbs_abi::Status;
+
+use super::{Host, Overlapped, Tell};
+use crate::{HostKind, Provider};
+
+type Hook = Box<dyn FnOnce() -> Result<(), Status> + Send>;
+
+#[derive(Default)]
+pub(crate) struct Script {
+    pub(crate) codes: Vec<u32>,
+    /// Runs once, after the driver has served the next ioctl with this code.
+    pub(crate) hook: Option<(u32, Hook)>,
+    /// The next notify looks pending whatever becomes of it.
+    pub(crate) hides_next_completion: bool,
+}
+
+pub(crate) struct Intercepted(Box<dyn Host>, Arc<Mutex<Script>>);
+
+impl Intercepted {
+    pub(crate) fn provider() -> (Provider, Arc<Mutex<Script>>) {
+        let script = Arc::<Mutex<Script>>::default();
+        (Provider::on(Box::new(Self(super::open().unwrap(), script.clone()))).unwrap(), script)
+    }
+
+    fn step_in(&self, code: u32) -> Result<(), Status> {
+        let mut script = self.1.lock();
+        script.codes.push(code);
+        script.hook.take_if(|(wanted, _)| *wanted == code).map_or(Ok(()), |(_, hook)| hook())
+    }
+}
+
+impl Host for Intercepted {
+    fn kind(&self) -> HostKind {
+        self.0.kind()
+    }
+
+    fn call(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Status> {
+        self.0.call(code, input, output).and_then(|length| self.step_in(code).map(|()| length))
+    }
+
+    unsafe fn submit(
+        &self,
+        code: u32,
+        input: &[u8],
+        room: usize,
+    ) -> Result<Box<dyn Overlapped>, Status> {
+        // SAFETY: the caller makes the same promise.
+        let started = unsafe { self.0.submit(code, input, room) }?;
+        self.step_in(code)?;
+        let mut script = self.1.lock();
+        if started.status() == Status::PENDING && std::mem::take(&mut script.hides_next_completion)
+        {
+            return Ok(Box::new(NeverCompletes));
+        }
+        Ok(started)
+    }
+
+    fn progress(&self, _: bool) {}
+
+    fn stop_polling(&self) {
+        self.0.stop_polling();
+    }
+
+    fn allocate(&self, _: usize) -> Option<NonNull<u8>> {
+        None
+    }
+
+    unsafe fn free(&self, _: NonNull<u8>, _: usize) {}
+}
+
+struct NeverCompletes;
+
+impl Overlapped for NeverCompletes {
+    fn status(&self) -> Status {
+        Status::PENDING
+    }
+
+    fn read_output(&self, _: &mut [u8]) {}
+
+    fn cancel(&self) {}
+
+    fn sleep(&self, _: Option<Instant>) {}
+
+    fn on_completion(&self, _: Tell) {}
+}
