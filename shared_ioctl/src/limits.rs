@@ -1,7 +1,9 @@
 //! Limits that both sides check. [`Hello`](crate::Hello) reports those of the running driver.
 
-/// Objects of all kinds, pins included, in one provider.
+/// Objects of all kinds in one provider, and as many pins.
 pub const OBJECTS: u32 = 1 << 20;
+/// Pending requests of one provider. Each pin is one.
+pub const REQUESTS: u32 = 1 << 21;
 /// Queue pairs in one instance of the driver: 16 bits of the number, less the reserved ones.
 pub const QUEUE_PAIRS: u32 = 65_520;
 /// Entries in a send or receive queue.

@@ -73,12 +73,17 @@ statuses! {
     NOT_MULTICAST = 0xE000_0011, "the address is not that of a multicast group";
     GROUP_ELSEWHERE = 0xE000_0012, "the multicast group is joined on another network interface";
     QUEUE_TOO_SMALL = 0xE000_0013, "the queue holds more entries than its new depth";
-    OBJECT_LIMIT = 0xE000_0101, "over the limit on objects";
-    QUEUE_DEPTH_LIMIT = 0xE000_0102, "over the limit on a queue's depth";
+    OBJECT_LIMIT = 0xE000_0101, "over the limit on objects, or on queue pairs";
+    QUEUE_DEPTH_LIMIT = 0xE000_0102, "over the limit on a queue's depth or a backlog";
     SEGMENT_LIMIT = 0xE000_0103, "over the limit on scatter/gather segments";
     INLINE_LIMIT = 0xE000_0104, "over the limit on inline data";
     READ_DEPTH_LIMIT = 0xE000_0105, "over the limit on RDMA reads in flight";
     MTU_LIMIT = 0xE000_0106, "the MTU is larger than the port's";
+    REQUEST_LIMIT = 0xE000_0111, "over the limit on a provider's pending requests";
+    MEMORY_QUOTA = 0xE000_0112, "over the limit on the driver's memory for one provider";
+    MACHINE_MEMORY_QUOTA = 0xE000_0113, "over the limit on the driver's memory for all providers";
+    LOCKED_QUOTA = 0xE000_0114, "over the limit on locked memory for one provider";
+    MACHINE_LOCKED_QUOTA = 0xE000_0115, "over the limit on locked memory for all providers";
     MULTICAST_LIMIT = 0xE000_0110, "over the limit on multicast groups, or on a group's members";
 
     RDS_SEND_BUFFER_FULL = 0xE000_0030, "the socket's send buffer is full";

@@ -88,7 +88,8 @@ fn codes_and_layouts_are_as_released() {
         Hello { version reserved }
         HelloReply {
             version max_objects max_queue_pairs max_queue_depth max_cq_depth max_segments
-            max_inline_bytes max_read_depth max_message_bytes max_backlog reserved
+            max_inline_bytes max_read_depth max_message_bytes max_backlog max_locked_bytes
+            max_driver_bytes max_requests max_groups max_group_members reserved
         }
         Destroy { object }
         Cancel { object }

@@ -112,6 +112,7 @@ macro_rules! dispatch {
             pub fn submit(&self, irql: &Passive, request: Request<P>) {
                 let code = request.label().code;
                 or_fail!(request, self.check_greeted(code));
+                or_fail!(request, self.session.account.admit_request());
                 match code {
                     $(abi::$pended::CODE => {
                         or_fail!(request, request.decode::<abi::$pended>()).begin(irql, self, request)
@@ -122,6 +123,7 @@ macro_rules! dispatch {
 
             /// Takes back a request that was cancelled in one of this provider's queues.
             pub fn cancelled(&self, request: Request<P>) {
+                self.session.account.note_unqueued();
                 match request.label().code {
                     $(abi::$pended::CODE => {
                         or_fail!(request, request.decode::<abi::$pended>()).cancelled(self, request)

@@ -7,7 +7,9 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use winverbs_abi::{Counter, Status, limits};
 use winverbs_framework::network::{Interface, MAX_BATCH_BYTES, Network, Route};
-use winverbs_framework::{HandleTable, Lock, Passive, Platform, Shared, Timers, Turn, heap};
+use winverbs_framework::{
+    Account, HandleTable, Lock, Passive, Platform, Shared, Timers, Turn, heap,
+};
 use winverbs_roce::wire::{Batch, Headers};
 
 use crate::adapter::Adapter;
@@ -27,6 +29,7 @@ const MAX_BATCH_BUFFERS: usize = 16;
 
 pub struct Driver<P: Platform> {
     pub(crate) host: P,
+    pub(crate) account: Shared<Account>,
     /// Loopback first.
     pub(crate) adapters: Lock<P, Vec<Shared<Adapter<P>>>>,
     pub(crate) providers: Lock<P, HandleTable<Shared<Objects<P>>>>,
@@ -57,6 +60,7 @@ impl<P: Platform> Driver<P> {
             heap::push(&mut batch_buffers, Turn::new(heap::filled(0, MAX_BATCH_BYTES)?))?;
         }
         heap::share(Self {
+            account: Account::for_machine(&host)?,
             adapters: Lock::new(Vec::new()),
             providers: Lock::new(HandleTable::new(limits::OBJECTS)),
             qps: Lock::new(QpTable::new(&host)),
@@ -77,6 +81,11 @@ impl<P: Platform> Driver<P> {
 
     pub fn host(&self) -> &P {
         &self.host
+    }
+
+    /// What all providers hold together.
+    pub fn account(&self) -> &Account {
+        &self.account
     }
 
     /// Counts the RDMA writes that show only in memory, for a host that wants to know whether its

@@ -2,7 +2,7 @@
 
 use winverbs_abi::{Handle, Status, limits};
 use winverbs_framework::heap::Map;
-use winverbs_framework::{HandleTable, Lock, Pin, Platform, Shared};
+use winverbs_framework::{Account, Charge, HandleTable, Lock, Pin, Platform, Resource, Shared};
 
 use crate::cq::Cq;
 use crate::device::Device;
@@ -11,6 +11,9 @@ use crate::pd::Pd;
 use crate::qp::Qp;
 use crate::rds::RdsSocket;
 use crate::srq::Srq;
+
+/// The largest kind, with its places in the tables and the host's queue for its requests.
+const OBJECT_BYTES: u64 = 3 << 10;
 
 macro_rules! objects {
     ($($kind:ident $getter:ident or $missing:ident,)*) => {
@@ -58,20 +61,26 @@ objects! {
 pub(crate) struct Objects<P: Platform>(Lock<P, Tables<P>>);
 
 struct Tables<P: Platform> {
-    handles: HandleTable<Object<P>>,
-    pins: Map<u64, Shared<Pin<P>>>,
+    handles: HandleTable<(Object<P>, Charge)>,
+    pins: Map<u64, (Shared<Pin<P>>, Charge)>,
+    account: Shared<Account>,
     is_closed: bool,
 }
 
 impl<P: Platform> Objects<P> {
-    pub(crate) fn new(host: &P) -> Self {
+    pub(crate) fn new(host: &P, account: Shared<Account>) -> Self {
         let handles = HandleTable::new(limits::OBJECTS);
-        Self(Lock::new(Tables { handles, pins: Map::new(host.random()), is_closed: false }))
+        Self(Lock::new(Tables {
+            handles,
+            pins: Map::new(host.random()),
+            account,
+            is_closed: false,
+        }))
     }
 
     #[inline]
     pub(crate) fn get(&self, handle: Handle) -> Result<Object<P>, Status> {
-        self.0.read().handles.get(handle).cloned().ok_or(Status::NOT_FOUND)
+        self.0.read().handles.get(handle).map(|(object, _)| object.clone()).ok_or(Status::NOT_FOUND)
     }
 
     /// `make` runs under the table's lock, and nothing fails after it.
@@ -82,18 +91,19 @@ impl<P: Platform> Objects<P> {
     ) -> Result<Handle, Status> {
         let mut tables = self.0.lock();
         tables.check_open()?;
-        tables.handles.insert(parents, make)
+        let charge = Account::charge(&tables.account, Resource::Memory, OBJECT_BYTES)?;
+        tables.handles.insert(parents, |handle| Ok((make(handle)?, charge)))
     }
 
     pub(crate) fn remove(&self, handle: Handle) -> Result<Object<P>, Status> {
-        self.0.lock().handles.remove(handle)
+        self.0.lock().handles.remove(handle).map(|(object, _)| object)
     }
 
     /// Holds no lock during a visit.
     pub(crate) fn for_each(&self, mut visit: impl FnMut(Handle, &Object<P>)) {
         let span = self.0.read().handles.span();
         for index in 0..span {
-            let entry = self.0.read().handles.at(index).map(|(handle, o)| (handle, o.clone()));
+            let entry = self.0.read().handles.at(index).map(|(handle, o)| (handle, o.0.clone()));
             if let Some((handle, object)) = entry {
                 visit(handle, &object);
             }
@@ -101,10 +111,15 @@ impl<P: Platform> Objects<P> {
     }
 
     pub(crate) fn pin(&self, id: u64) -> Result<Shared<Pin<P>>, Status> {
-        self.0.read().pins.get(&id).cloned().ok_or(Status::NOT_FOUND)
+        self.0.read().pins.get(&id).map(|(pin, _)| pin.clone()).ok_or(Status::NOT_FOUND)
     }
 
-    pub(crate) fn insert_pin(&self, id: u64, pin: Shared<Pin<P>>) -> Result<(), Status> {
+    pub(crate) fn insert_pin(
+        &self,
+        id: u64,
+        pin: Shared<Pin<P>>,
+        locked: Charge,
+    ) -> Result<(), Status> {
         let mut tables = self.0.lock();
         tables.check_open()?;
         if tables.pins.contains(&id) {
@@ -113,11 +128,11 @@ impl<P: Platform> Objects<P> {
         if tables.pins.len() >= limits::OBJECTS as usize {
             return Err(Status::OBJECT_LIMIT);
         }
-        tables.pins.insert(id, pin)
+        tables.pins.insert(id, (pin, locked))
     }
 
     pub(crate) fn remove_pin(&self, id: u64) -> Option<Shared<Pin<P>>> {
-        self.0.lock().pins.remove(&id)
+        self.0.lock().pins.remove(&id).map(|(pin, _)| pin)
     }
 
     /// Refuses all new objects, and tells whether this call was the first.

@@ -6,7 +6,9 @@ use winverbs_abi::{
     Cancel, CounterList, CounterValue, Destroy, Handle, Hello, HelloReply, Nothing, Status, limits,
 };
 use winverbs_framework::heap::{self, Map};
-use winverbs_framework::{IoQueue, Lock, Passive, Platform, Shared, WorkQueue};
+use winverbs_framework::{
+    Account, Accounted, Charge, IoQueue, Lock, Passive, Platform, Resource, Shared, WorkQueue,
+};
 
 use crate::address_handle::AddressHandles;
 use crate::counters::Counters;
@@ -15,10 +17,13 @@ use crate::keys::Keys;
 use crate::objects::{Object, Objects};
 use crate::{Driver, endpoint};
 
+/// With its queues and work items, and its tables while they are small.
+const PROVIDER_BYTES: u64 = 16 << 10;
+
 /// Owns every object made through its handle. The host must [`close`](Self::close) it.
 pub struct Provider<P: Platform> {
     pub(crate) driver: Shared<Driver<P>>,
-    pub(crate) session: P::Session,
+    pub(crate) session: Accounted<P>,
     pub(crate) objects: Shared<Objects<P>>,
     pub(crate) keys: Shared<Keys<P>>,
     pub(crate) addresses: Shared<AddressHandles<P>>,
@@ -29,6 +34,7 @@ pub struct Provider<P: Platform> {
     pub(crate) has_greeted: AtomicBool,
     last_tag: AtomicU64,
     registration: Handle,
+    _charge: Charge,
 }
 
 impl<P: Platform> Provider<P> {
@@ -38,7 +44,10 @@ impl<P: Platform> Provider<P> {
         session: P::Session,
         is_privileged: bool,
     ) -> Result<Self, Status> {
-        let objects = heap::share(Objects::new(&driver.host))?;
+        let account = Account::for_handle(&driver.account, limits::REQUESTS)?;
+        let session = Accounted::<P> { session, account };
+        let _charge = session.charge(Resource::Memory, PROVIDER_BYTES)?;
+        let objects = heap::share(Objects::new(&driver.host, session.account.clone()))?;
         let keys = heap::share(Keys::new(&driver.host))?;
         let addresses = heap::share(Lock::new(Map::new(driver.host.random())))?;
         let pin_requests = IoQueue::new(&session)?;
@@ -57,6 +66,7 @@ impl<P: Platform> Provider<P> {
             has_greeted: AtomicBool::new(false),
             last_tag: AtomicU64::new(0),
             registration,
+            _charge,
         })
     }
 
@@ -140,6 +150,11 @@ impl<P: Platform> Serve<P> for Hello {
             max_read_depth: limits::READ_DEPTH.into(),
             max_message_bytes: limits::MESSAGE_BYTES,
             max_backlog: limits::BACKLOG,
+            max_locked_bytes: provider.session.account.limit(Resource::LockedBytes),
+            max_driver_bytes: provider.session.account.limit(Resource::Memory),
+            max_requests: limits::REQUESTS,
+            max_groups: limits::GROUPS,
+            max_group_members: limits::GROUP_MEMBERS,
             reserved: [0; _],
         })
     }

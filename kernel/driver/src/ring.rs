@@ -71,6 +71,10 @@ impl<P: Platform> WorkRing<P> {
         Self { memory, consumed: 0, wants_doorbell: false }
     }
 
+    pub(crate) fn depth(&self) -> u32 {
+        self.memory.shape.entries
+    }
+
     /// The producer has copied its index and the entries that wait.
     pub(crate) fn move_to(&mut self, memory: MappedRing<P>) {
         self.memory = memory;

@@ -4,7 +4,7 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32};
 
 use winverbs_abi::Status;
-use winverbs_framework::{IoQueue, Label, Platform, Request};
+use winverbs_framework::{Accounted, IoQueue, Label, Platform, Request};
 
 pub(crate) struct Waiters<P: Platform> {
     pub(crate) queue: IoQueue<P>,
@@ -15,7 +15,7 @@ pub(crate) struct Waiters<P: Platform> {
 }
 
 impl<P: Platform> Waiters<P> {
-    pub(crate) fn new(session: &P::Session) -> Result<Self, Status> {
+    pub(crate) fn new(session: &Accounted<P>) -> Result<Self, Status> {
         let (has_event, ending) = Default::default();
         Ok(Self { queue: IoQueue::new(session)?, has_event, ending })
     }

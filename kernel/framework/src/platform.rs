@@ -26,6 +26,12 @@ pub trait Platform: Send + Sync + Sized + 'static {
 
     fn processors(&self) -> usize;
 
+    /// The machine's memory, from which the quotas follow. `None` for a host that locks nothing
+    /// and takes its memory from its only caller.
+    fn machine_bytes(&self) -> Option<u64> {
+        None
+    }
+
     fn network(&self) -> &Self::Network;
 
     /// Asks for a step of the engine no later than `deadline`. Callable under a lock.

@@ -5,7 +5,7 @@ use core::mem::ManuallyDrop;
 use winverbs_abi::{Ioctl, Status};
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::{HostQueue, HostRequest, Label, Platform, Session};
+use crate::{Account, Accounted, HostQueue, HostRequest, Label, Platform, Session, Shared};
 
 /// An ioctl that may pend. It has one owner at a time: the dispatcher, a queue, or its completer.
 ///
@@ -87,16 +87,20 @@ pub fn decode<I: Ioctl>(input: &[u8], output_capacity: usize) -> Result<I, Statu
 ///
 /// An event can come between a check and [`forward`](Self::forward), so forward first, check
 /// second, and take the request back if the wait is already over.
-pub struct IoQueue<P: Platform>(P::Queue);
+pub struct IoQueue<P: Platform>(P::Queue, Shared<Account>);
 
 impl<P: Platform> IoQueue<P> {
-    pub fn new(session: &P::Session) -> Result<Self, Status> {
-        session.create_queue().map(Self)
+    pub fn new(session: &Accounted<P>) -> Result<Self, Status> {
+        Ok(Self(session.create_queue()?, session.account.clone()))
     }
 
     /// Gives the request back if the queue refuses it.
     pub fn forward(&self, request: Request<P>) -> Result<(), (Request<P>, Status)> {
-        self.0.forward(request.into_host()).map_err(|(host, status)| (Request::new(host), status))
+        self.1.note_queued();
+        self.0.forward(request.into_host()).map_err(|(host, status)| {
+            self.1.note_unqueued();
+            (Request::new(host), status)
+        })
     }
 
     /// Forwards the request, or fails it if the queue refuses.
@@ -112,7 +116,7 @@ impl<P: Platform> IoQueue<P> {
 
     /// Takes the oldest request that is `wanted`.
     pub fn take(&self, wanted: impl Fn(Label) -> bool) -> Option<Request<P>> {
-        self.0.take(&wanted).map(Request::new)
+        self.0.take(&wanted).inspect(|_| self.1.note_unqueued()).map(Request::new)
     }
 
     pub fn complete_each(&self, status: Status, wanted: impl Fn(Label) -> bool) {

@@ -4,7 +4,7 @@ use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use winverbs_abi::Status;
 
-use crate::{IoQueue, Label, Platform, Request, Session};
+use crate::{Accounted, IoQueue, Label, Platform, Request, Session};
 
 /// First in, first out, with up to one worker for each processor. A waiting request sits in a
 /// manual queue, so it can be cancelled.
@@ -15,7 +15,7 @@ pub struct WorkQueue<P: Platform> {
 }
 
 impl<P: Platform> WorkQueue<P> {
-    pub fn new(session: &P::Session, processors: usize) -> Result<Self, Status> {
+    pub fn new(session: &Accounted<P>, processors: usize) -> Result<Self, Status> {
         let idle = u64::MAX >> (64 - processors.clamp(1, 64));
         Ok(Self { waiting: IoQueue::new(session)?, idle: AtomicU64::new(idle) })
     }

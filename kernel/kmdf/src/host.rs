@@ -11,6 +11,7 @@ use winverbs_framework::{Instant, Passive, Platform, Shared};
 
 use crate::engine::Alarm;
 use crate::headers::bcrypt::{BCRYPT_USE_SYSTEM_PREFERRED_RNG, BCryptGenRandom};
+use crate::headers::memory::MmGetPhysicalMemoryRanges;
 use crate::janitor::Janitor;
 use crate::network::Network;
 use crate::object::check;
@@ -25,13 +26,14 @@ pub(crate) struct Kernel {
     pub(crate) network: Network,
     pub(crate) alarm: Shared<Alarm>,
     processors: usize,
+    machine_bytes: u64,
     /// The system's source needs passive level, so it only keys a hash of a counter.
     random_key: [u8; 16],
     random_draws: AtomicU64,
 }
 
 impl Kernel {
-    pub(crate) fn new(_: &Passive, janitor: &Shared<Janitor>) -> Result<Self, Status> {
+    pub(crate) fn new(irql: &Passive, janitor: &Shared<Janitor>) -> Result<Self, Status> {
         let (mut random_key, source) = ([0; 16], BCRYPT_USE_SYSTEM_PREFERRED_RNG);
         // SAFETY: at passive level, with a buffer of that length.
         check(unsafe { BCryptGenRandom(null_mut(), random_key.as_mut_ptr(), 16, source) })?;
@@ -42,10 +44,25 @@ impl Kernel {
             network: Network::new(janitor, &alarm)?,
             alarm,
             processors: processors.clamp(1, MAX_PROCESSORS) as usize,
+            machine_bytes: physical_bytes(irql)?,
             random_key,
             random_draws: AtomicU64::new(0),
         })
     }
+}
+
+fn physical_bytes(_: &Passive) -> Result<u64, Status> {
+    // SAFETY: at passive level.
+    let ranges = unsafe { MmGetPhysicalMemoryRanges() };
+    if ranges.is_null() {
+        return Err(Status::INSUFFICIENT_RESOURCES);
+    }
+    // SAFETY: no range after the empty one is read.
+    let sizes = (0..).map(|index| unsafe { (*ranges.add(index)).NumberOfBytes });
+    let total = sizes.take_while(|bytes| *bytes != 0).fold(0, u64::saturating_add);
+    // SAFETY: the list is ours to free.
+    unsafe { ntddk::ExFreePool(ranges.cast()) };
+    Ok(total)
 }
 
 impl Platform for Kernel {
@@ -74,6 +91,10 @@ impl Platform for Kernel {
 
     fn processors(&self) -> usize {
         self.processors
+    }
+
+    fn machine_bytes(&self) -> Option<u64> {
+        Some(self.machine_bytes)
     }
 
     fn network(&self) -> &Network {

@@ -11,6 +11,11 @@ pub trait WorkQueues {
     /// What the queue pair wants back with each send.
     type Ticket;
 
+    /// The most sends that are taken and not completed, however many its owner claims to post.
+    fn send_depth(&self) -> usize {
+        usize::MAX
+    }
+
     fn next_send(&mut self) -> Option<SendWork<Self::Ticket>>;
 
     fn gather(&mut self, work: &Self::Ticket, offset: u32, into: &mut [u8]) -> WorkResult;

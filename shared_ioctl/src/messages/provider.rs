@@ -15,7 +15,13 @@ layouts! {
         max_read_depth: u32,
         max_message_bytes: u32,
         max_backlog: u32,
-        reserved: [u32; 14],
+        /// All ones if there is no limit, as for the next.
+        max_locked_bytes: u64,
+        max_driver_bytes: u64,
+        max_requests: u32,
+        max_groups: u32,
+        max_group_members: u32,
+        reserved: [u32; 7],
     }
 
     /// Frees an object of any kind and cancels its requests. Fails with `ACCESS_DENIED` while

@@ -13,6 +13,7 @@ use winverbs_driver::Provider;
 use winverbs_embedded::request::Operation;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+use crate::heap::{enter_driver, until_granted};
 use crate::host::{Opened, Request, Session, passive};
 use crate::{Node, World};
 
@@ -40,13 +41,25 @@ pub struct Pages {
     lines: Box<[Line]>,
 }
 
+fn is_short<T>(result: &Result<T, Status>) -> bool {
+    matches!(result, Err(Status::INSUFFICIENT_RESOURCES))
+}
+
 impl Client {
     /// Has not said hello.
     pub fn silent(node: &Node, is_privileged: bool) -> Self {
-        let provider = Provider::open(&node.driver, Session::default(), is_privileged).unwrap();
-        let opened = Arc::new(Opened(provider));
+        Self::try_open(node, is_privileged).unwrap()
+    }
+
+    pub fn try_open(node: &Node, is_privileged: bool) -> Result<Self, Status> {
+        let open = || {
+            let session = Session { loans: node.driver.host().loans.clone(), ..Session::default() };
+            let _driver = enter_driver();
+            Provider::open(&node.driver, session, is_privileged)
+        };
+        let opened = Arc::new(Opened(until_granted(open, is_short)?));
         node.world.register(&opened);
-        Self { node: node.clone(), opened, last_pin: 0.into() }
+        Ok(Self { node: node.clone(), opened, last_pin: 0.into() })
     }
 
     pub fn new(node: &Node) -> Self {
@@ -56,7 +69,11 @@ impl Client {
     }
 
     pub fn call_bytes(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Status> {
-        self.opened.0.call(&passive(), code, input, output)
+        let call = || {
+            let _driver = enter_driver();
+            self.opened.0.call(&passive(), code, input, output)
+        };
+        until_granted(call, is_short)
     }
 
     pub fn call<I: Immediate>(&self, input: I) -> Result<I::Output, Status> {
@@ -84,10 +101,16 @@ impl Client {
         input: &[u8],
         output_capacity: usize,
     ) -> Call<I> {
-        let owner = Arc::downgrade(&self.opened);
-        // SAFETY: the caller makes the same promise.
-        let (operation, request) = unsafe { Operation::start(owner, code, input, output_capacity) };
-        self.opened.0.submit(&passive(), winverbs_framework::Request::new(Request(request)));
+        let start = || {
+            let owner = Arc::downgrade(&self.opened);
+            // SAFETY: the caller makes the same promise.
+            let (operation, request) =
+                unsafe { Operation::start(owner, code, input, output_capacity) };
+            let _driver = enter_driver();
+            self.opened.0.submit(&passive(), winverbs_framework::Request::new(Request(request)));
+            operation
+        };
+        let operation = until_granted(start, |one| one.status() == Status::INSUFFICIENT_RESOURCES);
         Call { operation, world: self.node.world.clone(), ioctl: PhantomData }
     }
 
@@ -133,10 +156,12 @@ impl Client {
     }
 
     pub fn run_worker(&self, worker: usize) {
+        let _driver = enter_driver();
         self.opened.0.run_worker(&passive(), worker);
     }
 
     pub fn close(&self) {
+        let _driver = enter_driver();
         self.opened.0.close(&passive());
     }
 }
@@ -157,6 +182,11 @@ impl<I> Call<I> {
 
     pub fn cancel(&self) {
         self.operation.cancel();
+    }
+
+    /// The caller's side of it, whatever its kind.
+    pub fn operation(&self) -> Arc<Operation> {
+        self.operation.clone()
     }
 
     /// Runs the world until the call has ended.

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use winverbs_abi::Status;
@@ -16,6 +17,7 @@ use winverbs_framework::network::{
 use winverbs_framework::{self as framework, HostQueue, HostRequest, Instant, Label, Passive};
 use winverbs_roce::UDP_PORT;
 
+use crate::heap::{self, enter_driver, enter_host};
 use crate::wire::Wire;
 
 const MAX_SEGMENTS: usize = 64;
@@ -41,6 +43,17 @@ pub(crate) struct Sim {
     pub(crate) before_send: Mutex<Option<SendHook>>,
     /// When the driver has asked to be woken.
     pub(crate) wake_at: Mutex<Instant>,
+    pub(crate) machine_bytes: Option<u64>,
+    /// The machine has crashed, so nothing that it sends leaves.
+    pub(crate) is_down: AtomicBool,
+    /// Each socket, claim and queue that the driver holds is a clone.
+    pub(crate) loans: Loan,
+}
+
+pub(crate) type Loan = Arc<()>;
+
+fn lend(loans: &Loan) -> Result<Loan, Status> {
+    if heap::is_refused() { Err(Status::INSUFFICIENT_RESOURCES) } else { Ok(loans.clone()) }
 }
 
 impl framework::Platform for Sim {
@@ -66,6 +79,10 @@ impl framework::Platform for Sim {
         2
     }
 
+    fn machine_bytes(&self) -> Option<u64> {
+        self.machine_bytes
+    }
+
     fn network(&self) -> &Self {
         self
     }
@@ -77,8 +94,8 @@ impl framework::Platform for Sim {
 }
 
 impl Network for Sim {
-    type Socket = ();
-    type Claim = ();
+    type Socket = Loan;
+    type Claim = Loan;
 
     fn instance(&self) -> u8 {
         0
@@ -95,52 +112,59 @@ impl Network for Sim {
         source: IpAddr,
         destination: IpAddr,
         _: Recipient,
-    ) -> Result<Route<()>, Status> {
+    ) -> Result<Route<Loan>, Status> {
         assert_unlocked("looked for a route");
         let flow = Flow { source, destination, source_port: UDP_PORT, destination_port: UDP_PORT };
-        Ok(Route { socket: (), flow, window_bytes: REMOTE_WINDOW_BYTES, is_local: false })
+        let socket = lend(&self.loans)?;
+        Ok(Route { socket, flow, window_bytes: REMOTE_WINDOW_BYTES, is_local: false })
     }
 
-    fn open(&self, _: &Passive, _: u32, _: IpAddr) -> Result<(), Status> {
+    fn open(&self, _: &Passive, _: u32, _: IpAddr) -> Result<Loan, Status> {
         assert_unlocked("opened a socket");
-        Ok(())
+        lend(&self.loans)
     }
 
-    fn join(&self, _: &Passive, _: u32, address: IpAddr, group: IpAddr) -> Result<(), Status> {
+    fn join(&self, _: &Passive, _: u32, address: IpAddr, group: IpAddr) -> Result<Loan, Status> {
         assert_unlocked("joined a group");
+        let _host = enter_host();
         self.wire.lock().members.insert((group, address));
-        Ok(())
+        lend(&self.loans)
     }
 
-    fn claim(&self, _: &Passive, _: Service) -> Result<(), Status> {
+    fn claim(&self, _: &Passive, _: Service) -> Result<Loan, Status> {
         assert_unlocked("claimed a port");
-        Ok(())
+        lend(&self.loans)
     }
 
-    fn max_segments(&self, _: &Route<()>) -> usize {
+    fn max_segments(&self, _: &Route<Loan>) -> usize {
         MAX_SEGMENTS
     }
 
     fn send(
         &self,
         _: &Passive,
-        route: &Route<()>,
+        route: &Route<Loan>,
         bytes: &[u8],
         segment: usize,
     ) -> Result<(), Status> {
         assert_unlocked("sent");
         assert!(bytes.chunks(segment).len() <= MAX_SEGMENTS);
+        let _host = enter_host();
         let hook = self.before_send.lock().clone();
         hook.iter().for_each(|hook| hook());
-        self.wire.lock().send(route.flow, bytes.chunks(segment));
+        if !self.is_down.load(Relaxed) {
+            self.wire.lock().send(route.flow, bytes.chunks(segment));
+        }
         Ok(())
     }
 
     fn receive(&self, _: &Passive, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+        let _host = enter_host();
         let next = || self.wire.lock().take_arrived(&self.addresses);
         let arrived: Vec<_> = std::iter::from_fn(next).take(DATAGRAMS_PER_RECEIVE).collect();
         for (datagram, undelivered) in &arrived {
             let (flow, bytes) = (datagram.flow, datagram.bytes.as_slice());
+            let _driver = enter_driver();
             deliver(match *undelivered {
                 None => Arrival::Datagrams { flow, bytes, segment_bytes: bytes.len() },
                 Some(cause) => Arrival::Undelivered { flow, bytes, cause },
@@ -155,18 +179,21 @@ pub(crate) struct Session {
     /// In the order of their making.
     pub(crate) queues: Mutex<Vec<request::Queue>>,
     pub(crate) scheduled_workers: Mutex<VecDeque<usize>>,
+    pub(crate) loans: Loan,
 }
 
 impl framework::Session for Session {
     type Queue = Queue;
 
     fn create_queue(&self) -> Result<Queue, Status> {
+        let (_loan, _host) = (lend(&self.loans)?, enter_host());
         let queue = request::Queue::default();
         self.queues.lock().push(queue.clone());
-        Ok(Queue(queue))
+        Ok(Queue { queue, _loan })
     }
 
     fn schedule_worker(&self, worker: usize) {
+        let _host = enter_host();
         let mut scheduled = self.scheduled_workers.lock();
         assert!(worker < 2 && !scheduled.contains(&worker), "worker {worker} is scheduled wrongly");
         scheduled.push_back(worker);
@@ -177,6 +204,7 @@ pub(crate) struct Opened(pub(crate) Provider<Sim>);
 
 impl request::Owner for Opened {
     fn cancelled(&self, request: request::Request) {
+        let _driver = enter_driver();
         self.0.cancelled(framework::Request::new(Request(request)));
     }
 }
@@ -209,6 +237,7 @@ unsafe impl HostRequest for Request {
         writable: bool,
     ) -> Result<NonNull<u8>, Status> {
         assert_unlocked("locked pages");
+        let _host = enter_host();
         self.0.lock_pages(irql, address, length, writable)
     }
 
@@ -218,26 +247,31 @@ unsafe impl HostRequest for Request {
             status != Status::INTERNAL_ERROR || std::thread::panicking(),
             "a request was dropped"
         );
+        let _host = enter_host();
         self.0.complete(status, output);
     }
 }
 
-pub(crate) struct Queue(request::Queue);
+pub(crate) struct Queue {
+    queue: request::Queue,
+    _loan: Loan,
+}
 
 impl HostQueue for Queue {
     type Request = Request;
 
     fn forward(&self, request: Request) -> Result<(), (Request, Status)> {
         assert_unlocked("forwarded a request");
-        self.0.forward(request.0).map_err(|(request, status)| (Request(request), status))
+        let _host = enter_host();
+        self.queue.forward(request.0).map_err(|(request, status)| (Request(request), status))
     }
 
     fn take(&self, wanted: &dyn Fn(Label) -> bool) -> Option<Request> {
-        self.0.take(wanted).map(Request)
+        self.queue.take(wanted).map(Request)
     }
 
     fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.queue.is_empty()
     }
 }
 

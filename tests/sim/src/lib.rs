@@ -4,6 +4,7 @@
 //! The host is strict: it panics if the driver completes, forwards or sends under a lock.
 
 mod client;
+pub mod heap;
 mod host;
 mod link;
 mod rig;
@@ -12,7 +13,7 @@ mod world;
 
 pub use client::{Call, Client, Pages};
 pub use link::Link;
-pub use rig::{Pair, Side, Terms};
+pub use rig::{Pair, Plan, Side, Terms};
 pub use wire::{Datagram, Fate};
 pub use world::{Node, World};
 

@@ -11,15 +11,20 @@ use winverbs_abi::ring::{
 use winverbs_abi::{
     Access, AhCreate, Counter, CqCreate, Handle, MrRegister, MrRegistered, PdCreate, QpAttributes,
     QpCounterList, QpCreate, QpDoorbell, QpEvents, QpKind, QpMask, QpModify, QpNotify, QpQuery,
-    QpState, RingPlace, Status,
+    QpState, RingPlace, SrqCreate, Status,
 };
 
 use crate::{Client, Link, Node, Pages, World};
 
-const SENDS: Shape = Shape::sends(256, 4, 600);
-const RECEIVES: Shape = Shape::receives(256, 4);
-const COMPLETIONS: Shape = Shape::completions(512);
-const RINGS: [Shape; 3] = [SENDS, RECEIVES, COMPLETIONS];
+/// How to make a [`Side`].
+#[derive(Clone, Copy)]
+pub struct Plan {
+    pub kind: QpKind,
+    /// Of each work queue.
+    pub depth: u32,
+    pub memory_bytes: usize,
+    pub shares_receives: bool,
+}
 
 /// A queue pair, its completion queue, and one region with all rights that is addressed from 0.
 pub struct Side {
@@ -33,6 +38,7 @@ pub struct Side {
     pub region: MrRegistered,
     pub memory: Pages,
     pub rings: Pages,
+    shapes: [Shape; 3],
 }
 
 /// What two queue pairs are connected with by hand.
@@ -72,17 +78,30 @@ impl Side {
     }
 
     pub fn of_kind(client: &Arc<Client>, kind: QpKind) -> Self {
+        let memory_bytes = Self::MEMORY_BYTES;
+        Self::build(client, Plan { kind, depth: 256, memory_bytes, shares_receives: false })
+    }
+
+    pub fn build(client: &Arc<Client>, plan: Plan) -> Self {
+        let Plan { kind, depth, memory_bytes, shares_receives } = plan;
+        let shapes =
+            [Shape::sends(depth, 4, 600), Shape::receives(depth, 4), Shape::completions(2 * depth)];
         let (device, memory, rings) =
-            (client.open_device(), client.pin(Self::MEMORY_BYTES), client.pin(offset_of(3)));
+            (client.open_device(), client.pin(memory_bytes), client.pin(offset_of(&shapes, 3)));
         let place = |ring: usize| {
-            let Shape { entries, entry_bytes } = RINGS[ring];
-            RingPlace { pin: rings.id, offset: offset_of(ring) as u64, entries, entry_bytes }
+            let Shape { entries, entry_bytes } = shapes[ring];
+            RingPlace {
+                pin: rings.id,
+                offset: offset_of(&shapes, ring) as u64,
+                entries,
+                entry_bytes,
+            }
         };
         let (pd, cq) = (
             client.create(PdCreate { device }),
             client.create(CqCreate { device, ring: place(2) }),
         );
-        let create = QpCreate {
+        let mut create = QpCreate {
             pd,
             send_cq: cq,
             receive_cq: cq,
@@ -94,8 +113,13 @@ impl Side {
             kind: kind as u8,
             ..QpCreate::default()
         };
+        if shares_receives {
+            create.srq =
+                client.create(SrqCreate { pd, ring: place(1), max_segments: 4, ..<_>::default() });
+            (create.receive_ring, create.max_receive_segments) = Default::default();
+        }
         let qp = client.call(create).unwrap();
-        let (length, access) = (Self::MEMORY_BYTES as u64, Access::all().bits());
+        let (length, access) = (memory_bytes as u64, Access::all().bits());
         let region = client
             .call(MrRegister { pd, pin: memory.id, length, access, ..<_>::default() })
             .unwrap();
@@ -110,12 +134,16 @@ impl Side {
             region,
             memory,
             rings,
+            shapes,
         }
     }
 
     fn ring(&self, ring: usize) -> Ring<'_> {
-        let memory = self.rings.span().part(offset_of(ring), RINGS[ring].bytes() as usize);
-        Ring::new(memory.unwrap(), RINGS[ring]).unwrap()
+        let memory = self
+            .rings
+            .span()
+            .part(offset_of(&self.shapes, ring), self.shapes[ring].bytes() as usize);
+        Ring::new(memory.unwrap(), self.shapes[ring]).unwrap()
     }
 
     pub fn send_ring(&self) -> Ring<'_> {
@@ -259,8 +287,8 @@ impl Side {
     }
 }
 
-fn offset_of(ring: usize) -> usize {
-    RINGS[..ring].iter().map(|shape| shape.bytes() as usize).sum()
+fn offset_of(shapes: &[Shape], ring: usize) -> usize {
+    shapes[..ring].iter().map(|shape| shape.bytes() as usize).sum()
 }
 
 /// Two sides on two nodes.

@@ -8,8 +8,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use winverbs_driver::Driver;
 use winverbs_framework::network::Interface;
-use winverbs_framework::{Instant, Shared};
+use winverbs_framework::{Instant, Resource, Shared};
 
+use crate::heap::{enter_driver, until_granted};
 use crate::host::{Opened, Sim, passive};
 use crate::wire::Wire;
 use crate::{Datagram, Fate};
@@ -44,18 +45,49 @@ impl World {
     }
 
     pub fn add_node(&self) -> Node {
-        let number = self.0.drivers.lock().len() as u8 + 1;
-        self.add_node_at(Ipv4Addr::new(10, 0, 0, number).into())
+        self.add_machine(None, None)
     }
 
     pub fn add_node_at(&self, ipv4: IpAddr) -> Node {
+        self.add_machine(Some(ipv4), None)
+    }
+
+    /// A node whose driver keeps quotas, as the kernel's does.
+    pub fn add_node_with_memory(&self, bytes: u64) -> Node {
+        self.add_machine(None, Some(bytes))
+    }
+
+    fn add_machine(&self, ipv4: Option<IpAddr>, machine_bytes: Option<u64>) -> Node {
         let number = self.0.drivers.lock().len() as u8 + 1;
+        let ipv4 = ipv4.unwrap_or(Ipv4Addr::new(10, 0, 0, number).into());
         let ipv6 = Ipv6Addr::new(0xFD00, 0, 0, 0, 0, 0, 0, number.into()).into();
-        let (wire, wake_at) = (self.0.wire.clone(), Mutex::new(Instant::NEVER));
-        let host = Sim { wire, addresses: [ipv4, ipv6], before_send: Mutex::new(None), wake_at };
-        let node = Node { world: self.clone(), ipv4, ipv6, driver: Driver::new(host).unwrap() };
-        node.set_interface(9000, &[ipv4, ipv6]);
+        let node = self.boot([ipv4, ipv6], machine_bytes);
         self.0.drivers.lock().push(node.driver.clone());
+        node
+    }
+
+    /// The node falls silent, and a new one takes its addresses. Its clients can still be closed.
+    pub fn restart(&self, node: &Node) -> Node {
+        let host = node.driver.host();
+        host.is_down.store(true, Relaxed);
+        let new = self.boot(host.addresses, host.machine_bytes);
+        let mut drivers = self.0.drivers.lock();
+        *drivers.iter_mut().find(|one| Shared::ptr_eq(one, &node.driver)).unwrap() =
+            new.driver.clone();
+        new
+    }
+
+    fn boot(&self, addresses @ [ipv4, ipv6]: [IpAddr; 2], machine_bytes: Option<u64>) -> Node {
+        let load = || {
+            let (wire, wake_at) = (self.0.wire.clone(), Mutex::new(Instant::NEVER));
+            let (before_send, is_down, loans) = Default::default();
+            let host = Sim { wire, addresses, before_send, wake_at, machine_bytes, is_down, loans };
+            let _driver = enter_driver();
+            Driver::new(host)
+        };
+        let driver = until_granted(load, Result::is_err).unwrap();
+        let node = Node { world: self.clone(), ipv4, ipv6, driver };
+        node.set_interface(9000, &addresses);
         node
     }
 
@@ -100,6 +132,11 @@ impl World {
     /// While they are held, scheduled workers do not run.
     pub fn hold_workers(&self, hold: bool) {
         self.0.holds_workers.store(hold, Relaxed);
+    }
+
+    /// Moves to the next event, and tells whether there was one.
+    pub fn tick(&self) -> bool {
+        self.next_event() != Instant::NEVER && self.advance(Instant::NEVER)
     }
 
     /// Runs until nothing more will happen.
@@ -155,7 +192,7 @@ impl World {
         wire.now = wire.now.max(next);
         drop(wire);
         for driver in self.0.drivers.lock().iter() {
-            let steps = (0..100_000).take_while(|_| driver.step(&passive())).count();
+            let steps = (0..100_000).take_while(|_| step(driver)).count();
             assert!(steps < 100_000, "the engine spins");
             let mut wake_at = driver.host().wake_at.lock();
             if *wake_at <= next {
@@ -170,12 +207,25 @@ impl World {
         let providers: Vec<_> = self.0.providers.lock().iter().filter_map(Weak::upgrade).collect();
         providers.iter().any(|opened| {
             let worker = opened.0.session().scheduled_workers.lock().pop_front();
+            let _driver = enter_driver();
             worker.inspect(|worker| opened.0.run_worker(&passive(), *worker)).is_some()
         })
     }
 }
 
+fn step(driver: &Driver<Sim>) -> bool {
+    let _driver = enter_driver();
+    driver.step(&passive())
+}
+
 impl Node {
+    /// The sockets, claims and queues that the driver holds, and the bytes charged to its quotas.
+    pub fn holdings(&self) -> (usize, u64, u64) {
+        let (loans, account) = (&self.driver.host().loans, self.driver.account());
+        let used = |resource| account.used(resource);
+        (Arc::strong_count(loans) - 1, used(Resource::Memory), used(Resource::LockedBytes))
+    }
+
     pub fn set_interface(&self, mtu: u32, addresses: &[IpAddr]) {
         let (hardware_address, is_up, is_loopback) = ([2, 0, 0, 0, 0, 1], true, false);
         let interface = Interface {
@@ -187,7 +237,11 @@ impl Node {
             is_loopback,
             addresses,
         };
-        self.driver.set_interfaces(&passive(), &[interface]).unwrap();
+        let set = || {
+            let _driver = enter_driver();
+            self.driver.set_interfaces(&passive(), &[interface])
+        };
+        until_granted(set, Result::is_err).unwrap();
     }
 
     pub fn remove_interface(&self) {

@@ -5,6 +5,7 @@
 
 mod courtesy;
 mod engine;
+pub mod faults;
 mod file;
 mod handover;
 mod host;

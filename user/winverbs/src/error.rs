@@ -259,6 +259,11 @@ fn kind_of(status: Status) -> ErrorKind {
         | S::READ_DEPTH_LIMIT
         | S::MTU_LIMIT
         | S::MULTICAST_LIMIT
+        | S::REQUEST_LIMIT
+        | S::MEMORY_QUOTA
+        | S::MACHINE_MEMORY_QUOTA
+        | S::LOCKED_QUOTA
+        | S::MACHINE_LOCKED_QUOTA
         | S::INVALID_BUFFER_SIZE => ErrorKind::LimitExceeded,
         S::INSUFFICIENT_RESOURCES | S::TOO_MANY_ADDRESSES | S::TOO_MANY_PROCESSES => {
             ErrorKind::OutOfResources

@@ -43,6 +43,16 @@ pub struct Limits {
     pub message_bytes: usize,
     /// Connection requests that wait unseen at one listener.
     pub backlog: usize,
+    /// Operations that one provider has pending. Each queue and each registration is one too.
+    pub requests: usize,
+    /// Memory that one provider has registered or uses for its queues, if the host locks it.
+    pub locked_bytes: Option<u64>,
+    /// The driver's own memory for one provider, if the host has any of its own.
+    pub driver_bytes: Option<u64>,
+    /// Multicast groups that one instance of the driver has joined.
+    pub multicast_groups: usize,
+    /// Queue pairs attached to one group.
+    pub group_members: usize,
 }
 
 impl Provider {
@@ -82,6 +92,11 @@ impl Provider {
             read_depth: limits.max_read_depth as usize,
             message_bytes: limits.max_message_bytes as usize,
             backlog: limits.max_backlog as usize,
+            requests: limits.max_requests as usize,
+            locked_bytes: Some(limits.max_locked_bytes).filter(|most| *most != u64::MAX),
+            driver_bytes: Some(limits.max_driver_bytes).filter(|most| *most != u64::MAX),
+            multicast_groups: limits.max_groups as usize,
+            group_members: limits.max_group_members as usize,
         }
     }
 

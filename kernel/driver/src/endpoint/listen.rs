@@ -9,7 +9,7 @@ use winverbs_abi::{
     EndpointGetRequest, EndpointListen, Handle, Ioctl, Nothing, PrivateData, Status, limits,
 };
 use winverbs_framework::network::{Network, Route, Service};
-use winverbs_framework::{Instant, Passive, Platform, Request, Shared, heap};
+use winverbs_framework::{Charge, Instant, Passive, Platform, Request, Resource, Shared, heap};
 use winverbs_roce::cm::{
     self, Answer, Answering, Body, Connection, LookupBody, LookupMessage, Mad, Message, reason,
 };
@@ -32,6 +32,8 @@ pub(super) struct Listener<P: Platform> {
     is_ipv6_only: bool,
     /// What lets other machines reach it.
     sockets: Vec<Socket<P>>,
+    /// For a full backlog, which peers can fill.
+    _charge: Charge,
 }
 
 /// A request that no endpoint has taken.
@@ -305,6 +307,9 @@ impl<P: Platform> Serve<P> for EndpointListen {
 
         let claim =
             unclaimed.map(|service| driver.host.network().claim(irql, service)).transpose()?;
+        // With its route and its place among the known requests.
+        let bytes = u64::from(self.backlog) * 2 * size_of::<Waiting<P>>() as u64;
+        let _charge = provider.session.charge(Resource::Memory, bytes)?;
         let mut sockets = Vec::new();
         if let Some(adapter) = adapter.as_ref().filter(|_| !local_only) {
             let socket = driver.host.network().open(irql, adapter.interface, local.ip())?;
@@ -317,6 +322,7 @@ impl<P: Platform> Serve<P> for EndpointListen {
         let (backlog, max_backlog) = (VecDeque::new(), self.backlog as usize);
         let listener = Listener {
             endpoint: endpoint.clone(),
+            _charge,
             backlog,
             max_backlog,
             local_only,

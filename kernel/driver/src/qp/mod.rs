@@ -17,8 +17,8 @@ use winverbs_abi::{
 };
 use winverbs_framework::heap::{self, Map, Owned};
 use winverbs_framework::network::Network;
-use winverbs_framework::{Lock, Passive, Platform, Shared, Timer};
-use winverbs_roce::rc::Transport;
+use winverbs_framework::{Charge, Lock, Passive, Platform, Resource, Shared, Timer};
+use winverbs_roce::rc::{SendWork, Transport};
 
 use crate::adapter::Adapter;
 use crate::address_handle::AddressHandles;
@@ -57,6 +57,7 @@ enum Owner<P: Platform> {
         addresses: Shared<AddressHandles<P>>,
         cqs: [Shared<Cq<P>>; 2],
         srq: Option<Shared<Srq<P>>>,
+        _charge: Charge,
     },
     Rds(Shared<Node<P>>),
 }
@@ -215,7 +216,12 @@ impl<P: Platform> Serve<P> for QpCreate {
         let (sends, waiters) = (ring(self.send_ring, sends)?, Waiters::new(&provider.session)?);
         let counters = QpCounters::new(adapter.clone(), driver.counters.clone());
         let queues = Queues::new(&self, sends, receives, cqs.clone(), domain, counters)?;
-        let owner = Owner::Provider { waiters, addresses: provider.addresses.clone(), cqs, srq };
+        // The transport keeps a record of each send in progress.
+        let sends_bytes = u64::from(self.send_ring.entries) * size_of::<SendWork<Ticket>>() as u64;
+        let bytes = size_of::<Link<P>>() as u64 + 2 * sends_bytes;
+        let _charge = provider.session.charge(Resource::Memory, bytes)?;
+        let addresses = provider.addresses.clone();
+        let owner = Owner::Provider { waiters, addresses, cqs, srq, _charge };
 
         let mut number = 0;
         let handle =

@@ -219,6 +219,11 @@ impl<P: Platform> WorkQueues for Queues<P> {
     type Ticket = Ticket;
 
     #[inline]
+    fn send_depth(&self) -> usize {
+        self.sends.depth() as usize
+    }
+
+    #[inline]
     fn next_send(&mut self) -> Option<SendWork<Ticket>> {
         if self.is_paused {
             return None;

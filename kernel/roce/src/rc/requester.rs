@@ -19,7 +19,7 @@ const LOCAL_WORK_AT_ONCE: usize = 128;
 
 /// Invariant: `oldest <= next <= frontier`, and `next` lies in `active[cursor]` if that exists.
 pub(super) struct Requester<Ticket> {
-    /// Work taken from the ring and not completed. The window bounds it.
+    /// Work taken from the ring and not completed. The queue's depth bounds it.
     active: VecDeque<Active<Ticket>>,
     cursor: usize,
     /// The oldest packet that is not acknowledged.
@@ -203,7 +203,7 @@ impl<Ticket> Requester<Ticket> {
 
     #[inline]
     fn take_work(&mut self, mtu: Mtu, queues: &mut impl WorkQueues<Ticket = Ticket>) {
-        if self.active.try_reserve(1).is_err() {
+        if self.active.len() >= queues.send_depth() || self.active.try_reserve(1).is_err() {
             return;
         }
         let Some(mut work) = queues.next_send() else { return };

@@ -10,9 +10,10 @@ use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::SeqCst};
 use wdk_sys::{POOL_FLAG_NON_PAGED, PVOID};
 use winverbs_abi::Status;
 
-use crate::DISPATCH;
 use crate::cpu::{enter, is_driver_running};
+use crate::headers::memory::PHYSICAL_MEMORY_RANGE;
 use crate::rules::{Rule, require, violate};
+use crate::{DISPATCH, PASSIVE};
 
 /// Blocks start just after this, and so are never aligned better than the pool promises.
 #[repr(C, align(16))]
@@ -20,6 +21,9 @@ struct Header {
     bytes: usize,
     is_counted: bool,
 }
+
+/// The memory that the machine claims to have.
+pub const MACHINE_BYTES: u64 = 8 << 30;
 
 static LIVE_BYTES: AtomicIsize = AtomicIsize::new(0);
 /// Allocations up to and including the one that will fail; 0 if none will.
@@ -41,6 +45,10 @@ pub(crate) fn allocate() -> Result<(), Status> {
         Ok(1) => Err(Status::INSUFFICIENT_RESOURCES),
         _ => Ok(()),
     }
+}
+
+pub fn live_bytes() -> isize {
+    LIVE_BYTES.load(SeqCst)
 }
 
 pub(crate) fn check_all_is_free() {
@@ -89,4 +97,17 @@ unsafe extern "C" fn ExFreePool(block: PVOID) {
         }
         System.dealloc(header.cast(), layout(bytes).expect("it was allocated"));
     }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn MmGetPhysicalMemoryRanges() -> *mut PHYSICAL_MEMORY_RANGE {
+    enter("MmGetPhysicalMemoryRanges", PASSIVE, || ());
+    let ranges = [(1 << 20, 3 << 30), (4 << 30, MACHINE_BYTES - (3 << 30)), (0, 0)]
+        .map(|(base, bytes)| PHYSICAL_MEMORY_RANGE { BaseAddress: base, NumberOfBytes: bytes });
+    let list = ExAllocatePool2(POOL_FLAG_NON_PAGED, size_of_val(&ranges) as u64, 1);
+    if !list.is_null() {
+        // SAFETY: the block has just been allocated with that size.
+        unsafe { list.cast::<[PHYSICAL_MEMORY_RANGE; 3]>().write(ranges) };
+    }
+    list.cast()
 }

@@ -3,6 +3,7 @@
 mod atomics;
 mod datagrams;
 mod events;
+mod limits;
 mod unreliable;
 mod windows;
 
