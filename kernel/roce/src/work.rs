@@ -12,9 +12,7 @@ pub trait WorkQueues {
     type Ticket;
 
     /// The most sends that are taken and not completed, however many its owner claims to post.
-    fn send_depth(&self) -> usize {
-        usize::MAX
-    }
+    fn send_depth(&self) -> usize;
 
     fn next_send(&mut self) -> Option<SendWork<Self::Ticket>>;
 

@@ -32,8 +32,8 @@ pub(super) struct Listener<P: Platform> {
     is_ipv6_only: bool,
     /// What lets other machines reach it.
     sockets: Vec<Socket<P>>,
-    /// For a full backlog, which peers can fill.
-    _charge: Charge,
+    /// For a full backlog, which peers can fill. The driver's own listeners have none.
+    _charge: Option<Charge>,
 }
 
 /// A request that no endpoint has taken.
@@ -107,6 +107,7 @@ impl<P: Platform> Registry<P> {
         sockets: Vec<Socket<P>>,
     ) -> Result<(), Status> {
         let listener = Listener {
+            _charge: None,
             endpoint: endpoint.clone(),
             backlog: VecDeque::new(),
             max_backlog: limits::BACKLOG as usize,
@@ -322,7 +323,7 @@ impl<P: Platform> Serve<P> for EndpointListen {
         let (backlog, max_backlog) = (VecDeque::new(), self.backlog as usize);
         let listener = Listener {
             endpoint: endpoint.clone(),
-            _charge,
+            _charge: Some(_charge),
             backlog,
             max_backlog,
             local_only,

@@ -110,6 +110,11 @@ impl<P: Platform> WorkQueues for Lane<P> {
         }
     }
 
+    /// RDS bounds its own sends.
+    fn send_depth(&self) -> usize {
+        usize::MAX
+    }
+
     fn allows(&self, right: Access) -> bool {
         (Access::REMOTE_READ | Access::REMOTE_WRITE).contains(right)
     }

@@ -82,6 +82,14 @@ impl<P: Platform> WorkQueues for Supply<P> {
     }
 
     #[inline]
+    fn send_depth(&self) -> usize {
+        match self {
+            Self::Rings(queues) => queues.send_depth(),
+            Self::Rds(lane) => lane.send_depth(),
+        }
+    }
+
+    #[inline]
     fn allows(&self, right: Access) -> bool {
         match self {
             Self::Rings(queues) => queues.allows(right),

@@ -23,7 +23,7 @@ struct Header {
 }
 
 /// The memory that the machine claims to have.
-pub const MACHINE_BYTES: u64 = 8 << 30;
+pub const MACHINE_BYTES: u64 = 64 << 30;
 
 static LIVE_BYTES: AtomicIsize = AtomicIsize::new(0);
 /// Allocations up to and including the one that will fail; 0 if none will.

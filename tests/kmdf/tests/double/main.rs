@@ -7,5 +7,6 @@ mod host;
 mod lifecycle;
 mod machine;
 mod multicast;
+mod quotas;
 mod rules;
 mod sweep;

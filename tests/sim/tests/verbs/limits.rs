@@ -78,7 +78,9 @@ fn the_drivers_memory_is_limited_however_it_is_asked_for() {
     let (domains, status) = exhaust(|| client.call(PdCreate { device: side.device }));
     assert_eq!(status, Status::MEMORY_QUOTA);
     assert_works(&side);
-    domains.iter().for_each(|pd| drop(client.call(Destroy { object: pd.handle })));
+    for pd in domains {
+        client.call(Destroy { object: pd.handle }).unwrap();
+    }
 
     let (waits, status) = exhaust(|| {
         let wait = client.start(CqNotify { cq: side.cq, errors_only: 1, ..<_>::default() });
