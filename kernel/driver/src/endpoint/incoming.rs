@@ -131,13 +131,13 @@ impl<P: Platform> Sender<'_, P> {
         Ok(wanted.and_then(find).map(|listener| Found { listener, adapter, pkey, local, peer }))
     }
 
-    /// Puts a request that is not a duplicate in its listener's backlog.
+    /// Puts a request that is not a duplicate in its listener's backlog, unless that has just gone.
     pub(super) fn queue(
         &self,
         Found { listener, adapter, pkey, local, peer }: Found<P>,
         transaction: u64,
         opening: Opening,
-    ) -> Result<(), Counter> {
+    ) -> Result<bool, Counter> {
         let route = self.route_back(adapter.interface, local, peer).ok_or(Counter::Misdirected)?;
         let waiting = Waiting {
             key: (self.flow.source, self.id),
@@ -149,8 +149,12 @@ impl<P: Platform> Sender<'_, P> {
             arrived: self.driver.host.now(),
         };
         let added = self.driver.connections.lock().add_to_backlog(listener, waiting);
-        added.map_err(|_| Counter::RequestsDropped)?.match_requests(self.driver);
-        Ok(())
+        match added {
+            Ok(listener) => listener.match_requests(self.driver),
+            Err(Status::NOT_FOUND) => return Ok(false),
+            Err(_) => return Err(Counter::RequestsDropped),
+        }
+        Ok(true)
     }
 
     /// Refuses a stranger. Returns the interface and the addresses if the sender is the peer, but
@@ -199,7 +203,8 @@ impl<P: Platform> Incoming<'_, P> {
             return self.refuse(reason::INVALID_MTU, &[found.adapter.mtu().code() << 4]);
         }
         let opening = Opening::Connect { request: *request, shares_receives: self.shares_receives };
-        self.sender.queue(found, self.message.transaction, opening)
+        let is_queued = self.sender.queue(found, self.message.transaction, opening)?;
+        if is_queued { Ok(()) } else { self.refuse(reason::INVALID_SERVICE_ID, &[]) }
     }
 
     fn deliver(&self, endpoint: &Endpoint<P>) -> Result<(), Counter> {

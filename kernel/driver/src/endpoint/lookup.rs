@@ -93,12 +93,12 @@ pub(super) fn handle_message<P: Platform>(
             drop(registry);
             let service = message.service.filter(|(space, _)| *space == DATAGRAM_SPACE);
             let addresses = [question.destination, question.source];
-            match sender.find_listener(service, addresses, question.pkey)? {
-                Some(found) => sender.queue(found, message.transaction, Opening::Lookup(*question)),
-                None => {
-                    sender.send(&message.answer(Answer::refusal(Answer::NO_SERVICE, &[])).encode())
-                }
+            if let Some(found) = sender.find_listener(service, addresses, question.pkey)?
+                && sender.queue(found, message.transaction, Opening::Lookup(*question))?
+            {
+                return Ok(());
             }
+            sender.send(&message.answer(Answer::refusal(Answer::NO_SERVICE, &[])).encode())
         }
         LookupBody::Answer(answer) => {
             let Some(endpoint) = driver.connections.lock().connection(message.asker) else {

@@ -107,6 +107,19 @@ fn race_03_04_an_event_in_flight_or_just_taken_never_outlives_the_destroy() {
 }
 
 #[test]
+fn race_06_07_08_a_listener_goes_while_its_spare_is_replaced_and_every_client_is_rejected() {
+    explore(100, |machine| {
+        let listener = Side::listening(machine);
+        let (file, clients) = (listener.file.clone(), [0, 1].map(|_| Side::connecting(machine)));
+        listener.destroy_beside(|event| assert_eq!(event.kind(), Kind::ConnectRequest));
+        for client in &clients {
+            assert_eq!(next(&client.channel).kind(), Kind::Rejected);
+        }
+        assert_eq!(file.requests().1, 0, "a request is still pending");
+    });
+}
+
+#[test]
 fn race_01_11_12_a_client_goes_at_any_step_and_the_server_gets_one_final_event() {
     explore(100, |machine| {
         let listener = Side::listening(machine);
