@@ -18,6 +18,8 @@ fn main() {
         if let Some(name) = module {
             let file = folder.join(format!("{name}.rs"));
             let file = if file.exists() { file } else { folder.join(name).join("mod.rs") };
+            // It is linted where it lives. Here its locks have other sizes.
+            items += "#[allow(clippy::all, unfulfilled_lint_expectations)]\n";
             items += &format!("#[path = {file:?}]\n");
         }
         items += &format!("{line}\n");

@@ -83,10 +83,11 @@ impl Shared {
             let (qp, cq) = &*queues.insert(self.queues(&id).unwrap());
             go_on().map(|()| id.connect(qp, &PARAMS).unwrap())?;
             go_on().map(|()| assert_eq!(next(), Kind::RouteResolved))?;
-            match go_on().map(|()| next())? {
-                Kind::Established => {}
-                kind => return Some(assert_eq!(kind, Kind::Rejected)),
+            let answer = go_on().map(|()| next())?;
+            if answer == Kind::Rejected {
+                return Some(());
             }
+            assert_eq!(answer, Kind::Established);
             qp.post_send(SendWork::send(Memory::inline(&context.to_le_bytes()))).unwrap();
             go_on()?;
             let mut sent = [Completion::default()];
