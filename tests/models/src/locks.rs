@@ -130,7 +130,8 @@ unsafe impl winverbs_framework::RawLock for DriverLock {
 
     fn acquire(&self) {
         // SAFETY: the framework's guard borrows this lock until it has released it.
-        let mutex: &'static sync::Mutex<()> = unsafe { std::ptr::NonNull::from(&self.mutex).as_ref() };
+        let mutex: &'static sync::Mutex<()> =
+            unsafe { std::ptr::NonNull::from(&self.mutex).as_ref() };
         let guard = mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         // SAFETY: this thread holds the mutex.
         unsafe { *self.guard.get() = Some(guard) };

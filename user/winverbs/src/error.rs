@@ -229,6 +229,11 @@ impl Error {
     }
 }
 
+/// Whether the same call may succeed later.
+pub(crate) fn is_lack_of_room(status: Status) -> bool {
+    matches!(kind_of(status), ErrorKind::OutOfResources | ErrorKind::LimitExceeded)
+}
+
 fn kind_of(status: Status) -> ErrorKind {
     use Status as S;
     match status {

@@ -2,13 +2,13 @@ use std::sync::{Arc, Mutex, Weak};
 
 use shuttle::thread;
 use winverbs_abi::Status;
-use winverbs_framework::{Request, WorkQueue};
+use winverbs_framework::{Account, Accounted, Request, WorkQueue};
 use winverbs_models::request::{self, Operation, Owner};
 use winverbs_models::{File, Model, Session, explore};
 
 struct Rig {
     queue: WorkQueue<Model>,
-    session: Session,
+    session: Accounted<Model>,
     served: Mutex<Vec<u32>>,
 }
 
@@ -20,7 +20,8 @@ impl Owner for Rig {
 
 impl Rig {
     fn new(processors: usize) -> Arc<Self> {
-        let session = Session::default();
+        let account = Account::for_machine(&Model::default()).unwrap();
+        let session = Accounted::<Model> { session: Session::default(), account };
         let queue = WorkQueue::new(&session, processors).unwrap();
         let rig = Arc::new(Self { queue, session, served: Mutex::default() });
         let for_worker = Arc::downgrade(&rig);

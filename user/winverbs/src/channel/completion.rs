@@ -52,7 +52,6 @@ struct Arming {
 
 struct State {
     armed: Option<(NotifyOn, Pending<()>)>,
-    failure: Option<Error>,
     cq: CompletionQueue,
 }
 
@@ -68,7 +67,7 @@ impl CompletionChannel {
     pub fn watch(&self, cq: &CompletionQueue, context: u64) -> CqWatch {
         let source = Arc::new(self.new_source());
         let tally = source.tally.clone();
-        let state = Mutex::new(Some(State { armed: None, failure: None, cq: cq.clone() }));
+        let state = Mutex::new(Some(State { armed: None, cq: cq.clone() }));
         let arming = Arc::new(Arming { source, state });
         CqWatch { watch: Watch { subscription: arming.clone(), tally }, arming, context }
     }
@@ -78,22 +77,22 @@ impl CqWatch {
     /// Asks for one event, however often it is called before that comes. Completions that are in
     /// the queue already raise none, so poll after arming.
     ///
-    /// A failure of the queue or of its device raises the event too, and then this returns it.
+    /// A failure of the queue or of its device raises the event too, and the next call returns it.
     pub fn arm(&self, on: NotifyOn) -> Result<()> {
         let mut state = self.arming.state.lock();
         let closed = || Error::driver("arm the queue", Status::CANCELLED);
         let state = state.as_mut().ok_or_else(closed)?;
         if let Some((_, ended)) = state.armed.take_if(|(_, event)| event.is_complete()) {
-            state.failure = ended.wait(Duration::ZERO).err();
-        }
-        if let Some(failure) = &state.failure {
-            return Err(failure.clone());
+            ended.wait(Duration::ZERO)?;
         }
         if state.armed.as_ref().is_some_and(|(armed, _)| breadth(*armed) >= breadth(on)) {
             return Ok(());
         }
-        let (event, source, context) =
-            (state.cq.start_notify(on)?, self.arming.source.clone(), self.context);
+        let (event, source, context) = (
+            state.cq.start_notify(on)?.unless_turned_away()?,
+            self.arming.source.clone(),
+            self.context,
+        );
         event.on_end(move |status| {
             if status != Status::CANCELLED {
                 source.post(0, move |receipt| CqEvent { context, receipt });

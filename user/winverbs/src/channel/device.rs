@@ -11,10 +11,10 @@ use winverbs_abi::{PortEvents, QpEvents, QpNotify, Status};
 use super::watch::Subscription;
 use super::{Channel, Inner, Receipt, Source, Watch};
 use crate::dispatcher::Reactor;
+use crate::error::is_lack_of_room;
 use crate::session::{Object, Session};
 use crate::{
-    CompletionQueue, Device, Error, ErrorKind, NotifyOn, Pending, QueuePair, Result,
-    SharedReceiveQueue,
+    CompletionQueue, Device, Error, NotifyOn, Pending, QueuePair, Result, SharedReceiveQueue,
 };
 
 const WATCH: &str = "watch for events";
@@ -186,7 +186,7 @@ impl Alarm {
         let mut request = self.request.lock();
         let request = request.as_mut().ok_or_else(|| Error::driver(WATCH, Status::CANCELLED))?;
         let (source, subject) = (self.source.clone(), self.subject);
-        request.insert(start()?).on_end(move |status| {
+        request.insert(start()?.unless_turned_away()?).on_end(move |status| {
             kind_of(status).into_iter().for_each(|kind| post(&source, subject, kind));
         });
         Ok(())
@@ -252,7 +252,7 @@ impl<T: 'static> Reactor for Follower<T> {
         let Some(following) = &mut *state else { return };
         match self.advance(following) {
             Ok(()) => {}
-            Err(error) if error.kind() == ErrorKind::OutOfResources => {
+            Err(error) if error.status().is_some_and(is_lack_of_room) => {
                 let bell = following.session.dispatcher.bell(Arc::downgrade(&self));
                 following.paused_until = Some(bell.ring_later());
             }

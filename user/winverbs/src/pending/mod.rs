@@ -12,6 +12,7 @@ use winverbs_abi::{Pended, Status};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::dispatcher::Reactor;
+use crate::error::is_lack_of_room;
 use crate::host::Overlapped;
 use crate::session::Session;
 use crate::{Error, ErrorKind, Result};
@@ -115,6 +116,14 @@ impl<T> Pending<T> {
     /// Asks for the operation to end as [`Cancelled`](ErrorKind::Cancelled). It may succeed first.
     pub fn cancel(&self) {
         self.operation.overlapped.cancel();
+    }
+
+    /// Fails if the driver has turned the operation away for lack of room, which is no event.
+    pub(crate) fn unless_turned_away(self) -> Result<Self> {
+        match self.operation.overlapped.status() {
+            status if is_lack_of_room(status) => Err(Error::driver(self.action, status)),
+            _ => Ok(self),
+        }
     }
 
     /// Calls `tell` when the operation ends, with nobody polling. See [`Overlapped::on_completion`].
