@@ -241,7 +241,8 @@ fn ids_destroyed_at_random_moments_leave_no_hang_no_stray_event_and_no_leak() {
     let at_start = descriptors_and_threads();
 
     let provider = Provider::open().unwrap();
-    run(&provider, 200, seed);
+    // Enough to fill what is bounded, such as the messages that the Windows host keeps.
+    run(&provider, 600, seed);
     let warm = ALLOCATIONS.load(SeqCst);
     let (requests, messages) = run(&provider, clients, seed);
     assert!(

@@ -75,16 +75,10 @@ fn race_07_requests_that_nobody_has_seen_are_rejected_with_their_listener() {
 fn race_09_a_listener_waits_for_its_delivered_request_and_the_child_lives_on() {
     let (channel, listener) = new_listener();
     let client = End::connecting_to(&listener);
-    let (mut event, mut child) = (expect(&channel, Kind::ConnectRequest), None);
-    assert_waits_for(
-        || listener.destroy_and_wait("the listener"),
-        || {
-            child = event.take_request();
-            drop(event);
-        },
-    );
-    let server = End::accepting(child.unwrap());
+    let mut event = expect(&channel, Kind::ConnectRequest);
+    let server = End::accepting(event.take_request().unwrap());
     [&client, &server].iter().for_each(|end| drop(end.expect(Kind::Established)));
+    assert_waits_for(|| listener.destroy_and_wait("the listener"), || drop(event));
     client.queues.assert_reaches(&server.queues);
 }
 
