@@ -1,6 +1,6 @@
 //! The source of the library, of the embedded host's requests and of the driver, unchanged, on
 //! locks and threads that shuttle schedules. Only the network and the clock are stand-ins.
-#![cfg(target_os = "linux")]
+#![cfg(all(target_os = "linux", not(doctest)))]
 
 extern crate self as parking_lot;
 
