@@ -7,6 +7,7 @@ mod client;
 pub mod heap;
 mod host;
 mod link;
+pub mod rds;
 mod rig;
 mod wire;
 mod world;
