@@ -1,13 +1,15 @@
-//! The other end of Linux's `rping` and `ucmatose`, on the library.
+//! The other end of Linux's `rping` and `ucmatose`, and of `rds-peer.c`, on the library.
 //!
 //! ```text
 //! winverbs-interop rping-server ADDRESS:PORT COUNT
 //! winverbs-interop rping-client ADDRESS:PORT COUNT SIZE
 //! winverbs-interop ucmatose-server|ucmatose-client ADDRESS:PORT CONNECTIONS COUNT SIZE
+//! winverbs-interop rds-server|rds-client LOCAL_IP PEER_IP connect|accept
 //! winverbs-interop check-capture FILE SOURCE...
 //! ```
 
 mod peer;
+mod rds;
 mod rping;
 mod ucmatose;
 
@@ -37,6 +39,10 @@ fn run(arguments: &[&str]) -> Outcome {
         [role @ ("ucmatose-server" | "ucmatose-client"), address, connections, count, size] => {
             let run = if role == "ucmatose-server" { ucmatose::serve } else { ucmatose::join };
             run(address.parse()?, connections.parse()?, count.parse()?, size.parse()?)
+        }
+        [role @ ("rds-server" | "rds-client"), local, peer, start @ ("connect" | "accept")] => {
+            let run = if role == "rds-server" { rds::serve } else { rds::join };
+            run(local.parse()?, peer.parse()?, start == "connect")
         }
         ["check-capture", file, ref sources @ ..] => check_capture(file, sources),
         _ => Err("unknown arguments".into()),

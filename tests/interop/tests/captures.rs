@@ -189,3 +189,49 @@ fn a_capture_that_cannot_be_written_is_refused_and_no_other_file_is_touched() {
     }
     assert_eq!(std::fs::read_to_string(notes).unwrap(), "keep me");
 }
+
+/// The sends of one side of the RDS capture, each put together from its packets.
+fn rds_frames(source: [u8; 4]) -> Vec<Vec<u8>> {
+    let mut frames: Vec<Vec<u8>> = Vec::new();
+    let all = capture("rds-connect-message-rdma.pcap");
+    for captured in all.iter().filter(|one| one.flow.source == std::net::IpAddr::from(source)) {
+        let packet = captured.check().unwrap();
+        let opcode = packet.headers.opcode;
+        if opcode.operation == Operation::Send && !cm::is_management(&packet.headers) {
+            frames.extend(opcode.position.is_first().then(Vec::new));
+            frames.last_mut().unwrap().extend(packet.payload);
+        }
+    }
+    frames
+}
+
+#[test]
+fn linuxs_rds_headers_and_hellos_are_read_and_written_byte_for_byte() {
+    use winverbs_rds::wire::{HEADER_BYTES, Header, Hello, service_port};
+    const ENDS: [[u8; 4]; 2] = [[10, 47, 91, 3], [10, 47, 91, 2]];
+    let all = capture("rds-connect-message-rdma.pcap");
+    let bodies = [0, 1].map(|index| all[index].message().unwrap().body);
+    let [Body::Request(request), Body::Reply(reply)] = bodies else { panic!("{bodies:?}") };
+    assert_eq!(request.service.unwrap().1, service_port(request.source));
+    for (data, from) in [(&request.data[..], 0), (reply.data, 1)] {
+        let (sender, receiver) = (ENDS[from].into(), ENDS[1 - from].into());
+        let hello = Hello { sender, receiver, version: Hello::VERSION, ack: 0, credits: 0 };
+        assert_eq!((Hello::parse(data, true), &hello.encode()[..]), (Some(hello), &data[..56]));
+    }
+
+    let [client, server] = ENDS.map(|source| {
+        let headers = rds_frames(source).into_iter().map(|frame| {
+            let (header, payload) = Header::parse(&frame).unwrap();
+            assert_eq!(header.encode(), frame[..HEADER_BYTES]);
+            (header, payload.len())
+        });
+        headers.collect::<Vec<_>>()
+    });
+    let shape = |(header, bytes): &(Header, usize)| (header.sequence, header.length, *bytes);
+    let expected = [(0, 8192, 4096), (0, 8192, 4096), (1, 5, 5), (0, 0, 0), (2, 6000, 4096)];
+    assert_eq!(Vec::from_iter(client.iter().map(shape).take(5)), expected);
+    let [map, _, hello, ack, .., mapped] = client[..] else { panic!() };
+    assert!(map.0.is_map && hello.0.wants_ack && ack.0.is_bare_ack() && ack.0.ack == 1);
+    assert_eq!((hello.0.source_port, hello.0.destination_port), (4001, 4000));
+    assert_eq!((mapped.0.cookie, server.last().unwrap().0.used_key), (Some(0x1A00), Some(0x1A00)));
+}

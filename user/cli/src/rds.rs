@@ -38,7 +38,7 @@ pub(crate) struct Ping {
     #[arg(short, long, value_name = "TIME", default_value = "1s", value_parser = units::parse_duration, conflicts_with = "listen")]
     interval: Duration,
     /// How long to wait for each reply
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = units::parse_duration, conflicts_with = "listen")]
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::parse_duration, conflicts_with = "listen")]
     timeout: Duration,
 }
 

@@ -29,7 +29,7 @@ mod wsk;
 pub use cpu::{as_driver, deepest_stack};
 pub use process::{LockedPages, Process};
 pub use rules::{Rule, Violation, on_violation, take_violations};
-pub use wsk::{datagrams_sent, groups_joined};
+pub use wsk::{Filter, datagrams_sent, groups_joined, set_filter};
 
 use wdk_sys::NTSTATUS;
 use winverbs_abi::Status;

@@ -56,6 +56,14 @@ pub fn groups_joined() -> usize {
     SOCKETS.lock().values().map(|socket| socket.multicast.lock().groups.len()).sum()
 }
 
+/// Tells from a datagram's source and bytes whether it gets through.
+pub type Filter = Box<dyn FnMut(std::net::IpAddr, &[u8]) -> bool + Send>;
+static FILTER: Mutex<Option<Filter>> = Mutex::new(None);
+
+pub fn set_filter(filter: Option<Filter>) {
+    *FILTER.lock() = filter;
+}
+
 pub fn datagrams_sent() -> usize {
     DATAGRAMS_SENT.load(SeqCst)
 }
@@ -192,6 +200,9 @@ impl Socket {
     fn send(&self, to: SocketAddr, datagram: &[u8]) -> Result<(), Status> {
         let from = *self.address.get().ok_or(Status::INVALID_DEVICE_STATE)?;
         DATAGRAMS_SENT.fetch_add(1, SeqCst);
+        if FILTER.lock().as_mut().is_some_and(|passes| !passes(from.ip(), datagram)) {
+            return Ok(());
+        }
         if to.ip().is_multicast() {
             let has_interface = self.multicast.lock().has_interface;
             require(has_interface, Rule::BadArgument, "multicast with no interface chosen")?;

@@ -8,5 +8,6 @@ mod lifecycle;
 mod machine;
 mod multicast;
 mod quotas;
+mod rds;
 mod rules;
 mod sweep;

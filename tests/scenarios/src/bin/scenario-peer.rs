@@ -5,6 +5,7 @@
 //! | `echo` | Serves until its standard input closes |
 //! | `local` | The same, for this machine only |
 //! | `exit` | Exits, dropping nothing, on receiving the message `exit` |
+//! | `rds` | Echoes on an RDS socket instead, with the cookie of 8 bytes that can be written |
 
 use std::io::Read;
 use std::time::Duration;
@@ -20,6 +21,9 @@ unsafe extern "C" {
 fn main() {
     let arguments: Vec<String> = std::env::args().collect();
     let (mode, address) = (arguments[1].as_str(), arguments[2].parse().unwrap());
+    if mode == "rds" {
+        return println!("{}", echo_rds(address).unwrap_err());
+    }
     let listen = || -> Result<Listener> {
         let endpoint = Provider::open()?.create_endpoint()?;
         endpoint.bind(address)?;
@@ -30,14 +34,33 @@ fn main() {
         Err(error) => return println!("{error}"),
     };
     println!("{}", listener.local_address());
-    std::thread::spawn(|| {
-        let _ = std::io::stdin().read(&mut [0]);
-        std::process::exit(0)
-    });
+    exit_when_input_ends();
     let may_exit = mode == "exit";
     loop {
         let side = Side::new(listener.next_request(Duration::MAX).unwrap());
         std::thread::spawn(move || echo(&side, may_exit));
+    }
+}
+
+fn exit_when_input_ends() {
+    std::thread::spawn(|| {
+        let _ = std::io::stdin().read(&mut [0]);
+        std::process::exit(0)
+    });
+}
+
+fn echo_rds(address: std::net::SocketAddr) -> Result<()> {
+    use winverbs::rds::{Event, Message, Socket};
+    let socket = Socket::bind(&Provider::open()?, address)?;
+    let memory = socket.create_region(8)?.slice(0, 8)?;
+    let (lent, mut buffer) = (socket.register(memory, winverbs::Access::REMOTE_WRITE)?, [0; 64]);
+    println!("{}", socket.local_address());
+    exit_when_input_ends();
+    loop {
+        if let Event::Message(got) = socket.receive(&mut buffer, Duration::MAX)? {
+            let echo = Message::new(&buffer[..got.length]).cookie(lent.cookie());
+            socket.send(&echo, got.source, WAIT)?;
+        }
     }
 }
 

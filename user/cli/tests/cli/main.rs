@@ -6,4 +6,5 @@ mod fake;
 mod hostile;
 mod ping;
 mod process;
+mod rds;
 mod transfer;
