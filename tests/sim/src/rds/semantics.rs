@@ -59,7 +59,10 @@ pub fn notification_comes_at_its_point_and_no_earlier(
 ) {
     use Operation::{Acknowledge, ReadResponse, Send};
     let (server, client) = (Socket::with(&stage.start(0), options(when)), Socket::on(stage, 1));
-    server.greet(stage, &client);
+    // Once this has completed, no earlier packet is left to be withheld in place of the right one.
+    let (cookie, first) = (client.lend(), Flags::WRITE | Flags::SILENT | Flags::NOTIFY);
+    server.transfer(server.message(client.address, b""), (server.range(0, 1), cookie), (first, 0)).unwrap();
+    assert_eq!(server.next(stage), Got::Notification(0, RdsTransferStatus::Success));
     let (data, message) = (pattern(TRANSFER_BYTES), vec![b'm'; MESSAGE_BYTES]);
     let (source, target) =
         if flags.contains(Flags::WRITE) { (&server, &client) } else { (&client, &server) };
@@ -72,7 +75,7 @@ pub fn notification_comes_at_its_point_and_no_earlier(
 
     // The peer has the request, but nothing comes back.
     gate.hold(&[Send], &[Acknowledge, ReadResponse, Send], || {
-        let memory = (server.range(0, TRANSFER_BYTES), client.lend());
+        let memory = (server.range(0, TRANSFER_BYTES), cookie);
         let request = server.message(client.address, &message);
         server.transfer(request, memory, (flags | Flags::NOTIFY, 7)).unwrap();
     });
