@@ -61,7 +61,9 @@ pub fn notification_comes_at_its_point_and_no_earlier(
     let (server, client) = (Socket::with(&stage.start(0), options(when)), Socket::on(stage, 1));
     // Once this has completed, no earlier packet is left to be withheld in place of the right one.
     let (cookie, first) = (client.lend(), Flags::WRITE | Flags::SILENT | Flags::NOTIFY);
-    server.transfer(server.message(client.address, b""), (server.range(0, 1), cookie), (first, 0)).unwrap();
+    server
+        .transfer(server.message(client.address, b""), (server.range(0, 1), cookie), (first, 0))
+        .unwrap();
     assert_eq!(server.next(stage), Got::Notification(0, RdsTransferStatus::Success));
     let (data, message) = (pattern(TRANSFER_BYTES), vec![b'm'; MESSAGE_BYTES]);
     let (source, target) =

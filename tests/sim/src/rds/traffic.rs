@@ -187,7 +187,7 @@ pub fn traffic_survives_breaks(
     while traffic.tally.breaks < breaks {
         for _ in 0..traffic.random.usize(..4) {
             let kind = traffic.random.u8(..100);
-            traffic.send(kind < 25, kind < 2);
+            traffic.send(kind < 25, kind < 4);
         }
         // The sockets differ in how often they are read.
         let reader = traffic.random.usize(..traffic.sockets.len());
