@@ -45,7 +45,7 @@ fn expect(socket: &Socket, expected: &[u8]) -> Outcome {
 }
 
 /// Echoes until a cookie comes, and then writes there and reads it back. It breaks the connection
-/// before it echoes the long message.
+/// before it echoes the first message.
 pub(crate) fn serve(local: IpAddr, peer: IpAddr, connects: bool) -> Outcome {
     let socket = meet((local, SERVER_PORT).into(), peer, connects)?;
     socket.configure(&Options::new().notify_when(NotifyWhen::MessageAcknowledged))?;
@@ -63,7 +63,7 @@ pub(crate) fn serve(local: IpAddr, peer: IpAddr, connects: bool) -> Outcome {
         if let Some(cookie) = cookie {
             break (source, cookie);
         }
-        if bytes.len() == LONG_BYTES {
+        if bytes == b"hello" {
             let astray = Transfer::write(&whole, Cookie(0x0BAD_0BAD));
             transfer(source, astray, b"never", TransferStatus::RemoteError)?;
         }

@@ -25,6 +25,8 @@ pub use send::{Ticket, Work};
 /// The first retry is immediate. Later ones wait a random time under a bound that doubles.
 const FIRST_BACKOFF: Duration = Duration::from_millis(2);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
+/// What the higher address adds to its wait after two requests have crossed.
+const RIGHT_OF_WAY: Duration = Duration::from_millis(100);
 /// How soon a message that did not ask for an ack is followed by one that does.
 const ACK_PATIENCE: Duration = Duration::from_millis(20);
 /// How often a link on which we wait for the peer is tried, as a dead peer says nothing.
@@ -78,6 +80,7 @@ pub(crate) struct Connection<M> {
     is_map_current: bool,
     backoff: Duration,
     retry_at: Instant,
+    pub(crate) gives_way: bool,
     probe_at: Instant,
     pub(crate) mtu_steps: u8,
     _charge: Charge,
@@ -96,6 +99,7 @@ impl<M: Memory> Connection<M> {
             is_map_current: false,
             backoff: Duration::ZERO,
             retry_at: Instant(0),
+            gives_way: false,
             probe_at: Instant::NEVER,
             mtu_steps: 0,
             _charge: charge,
@@ -125,18 +129,25 @@ impl<M: Memory> Connection<M> {
     }
 
     pub(crate) fn is_due_to_connect(&self, now: Instant) -> bool {
-        self.phase == Phase::Down && !self.is_idle() && self.retry_at <= now
+        self.connect_at() <= now
+    }
+
+    fn connect_at(&self) -> Instant {
+        if self.phase != Phase::Down || self.is_idle() {
+            return Instant::NEVER;
+        }
+        self.retry_at + if self.gives_way { RIGHT_OF_WAY } else { Duration::ZERO }
     }
 
     pub(crate) fn request(&mut self, now: Instant, random: u64, serial: u64) {
         let bound = self.backoff.as_nanos() as u64;
         self.retry_at = now + Duration::from_nanos(random.checked_rem(bound).unwrap_or(0));
         self.backoff = (self.backoff * 2).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
-        (self.phase, self.serial) = (Phase::Requested, serial);
+        (self.phase, self.serial, self.gives_way) = (Phase::Requested, serial, false);
     }
 
     pub(crate) fn accept(&mut self, serial: u64) {
-        (self.phase, self.serial) = (Phase::Accepted, serial);
+        (self.phase, self.serial, self.gives_way) = (Phase::Accepted, serial, false);
     }
 
     pub(crate) fn attempt(&self, local: &Local<M>, has_credits: bool) -> Attempt {
@@ -185,8 +196,7 @@ impl<M: Memory> Connection<M> {
     /// Does what time has made due, and returns when to come again.
     pub(crate) fn serve(&mut self, local: &mut Local<M>, now: Instant) -> Instant {
         if self.phase != Phase::Up {
-            let wants_link = self.phase == Phase::Down && !self.is_idle();
-            return if wants_link { self.retry_at } else { Instant::NEVER };
+            return self.connect_at();
         }
         self.take_held_frame(local);
         self.sender.ask_for_missing_ack(local);

@@ -37,14 +37,16 @@ impl<M: Memory> Node<M> {
 
     /// Returns the link to accept, or `None` to reject the request.
     ///
-    /// Of two requests that cross, the one from the lower address wins. Any other link is replaced,
-    /// since a peer asks only when it has none.
+    /// Two requests that cross are both rejected, and the higher address lets the lower try again.
+    /// Ours is never left in flight, as Linux ends a live link when a request meets it. Any other
+    /// link is replaced, since a peer asks only when it has none.
     pub fn handle_request(&mut self, address: IpAddr, data: &[u8]) -> Option<Attempt> {
         let hello = self.parse_hello(address, data)?;
         self.last_link += 1;
         let (serial, is_far_end) = (self.last_link, address == self.local.address);
         let (connection, local) = self.find_or_add(Peer { address, is_far_end }).ok()?;
-        if connection.phase == Phase::Requested && local.address < address {
+        if connection.phase == Phase::Requested {
+            connection.gives_way = local.address > address;
             return None;
         }
         connection.drop_link(local);

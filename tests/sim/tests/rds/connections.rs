@@ -59,7 +59,8 @@ fn requests_that_cross_make_one_connection_however_they_are_timed() {
             assert_eq!((socket.poll(), socket.info().send_bytes), (None, 0));
         }
         let requests = stage.world.take_names().iter().filter(|name| **name == "REQ").count();
-        assert!(requests <= 3 && (late < 2 || low.info().connects == 1), "{requests} requests");
+        assert!(requests <= 4, "{requests} requests");
+        assert_eq!([&low, &high].map(|socket| socket.info().connects), [1, 1]);
     }
 }
 
