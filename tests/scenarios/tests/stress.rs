@@ -241,8 +241,9 @@ fn ids_destroyed_at_random_moments_leave_no_hang_no_stray_event_and_no_leak() {
     let at_start = descriptors_and_threads();
 
     let provider = Provider::open().unwrap();
-    // Enough to fill what is bounded, such as the messages that the Windows host keeps.
-    run(&provider, 600, seed);
+    // On Windows the embedded host keeps its last 1,024 requests, and those must be there first.
+    let keeps_requests = cfg!(windows) && provider.host() == winverbs::HostKind::Embedded;
+    run(&provider, if keeps_requests { 2000 } else { 200 }, seed);
     let warm = ALLOCATIONS.load(SeqCst);
     let (requests, messages) = run(&provider, clients, seed);
     assert!(
