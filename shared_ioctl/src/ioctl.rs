@@ -76,6 +76,7 @@ macro_rules! with_ioctls {
             }
             listing {
                 0x04 CounterList -> CounterValue,
+                0x05 OverviewList -> OverviewEntry,
                 0x10 DeviceList -> DeviceInfo,
                 0x13 GidList -> Gid,
                 0x14 PkeyList -> Pkey,

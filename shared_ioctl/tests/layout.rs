@@ -38,6 +38,11 @@ macro_rules! describe_ioctls {
 fn codes_and_layouts_are_as_released() {
     let mut text = with_ioctls!(describe_ioctls);
     describe_layouts! { text:
+        OverviewList { reserved }
+        OverviewEntry {
+            kind instance qp_kind qp_state link is_datagram local_only reserved process qp_number
+            peer_qp waiting local peer name counters
+        }
         DeviceList { reserved }
         DeviceInfo { guid interface ports reserved name }
         DeviceOpen { guid }

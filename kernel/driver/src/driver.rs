@@ -173,12 +173,14 @@ impl<P: Platform> Driver<P> {
 
     /// Visits every object of every provider, holding no lock during a visit.
     pub(crate) fn for_each_object(&self, mut visit: impl FnMut(&Object<P>)) {
+        self.for_each_provider(|objects| objects.for_each(|_, object| visit(object)));
+    }
+
+    pub(crate) fn for_each_provider(&self, mut visit: impl FnMut(&Objects<P>)) {
         let span = self.providers.read().span();
         for index in 0..span {
             let objects = self.providers.read().at(index).map(|(_, objects)| objects.clone());
-            if let Some(objects) = objects {
-                objects.for_each(|_, object| visit(object));
-            }
+            objects.iter().for_each(|objects| visit(objects));
         }
     }
 

@@ -27,6 +27,7 @@ mod engine;
 mod keys;
 mod multicast;
 mod objects;
+mod overview;
 mod pacing;
 mod pd;
 mod pin;

@@ -3,6 +3,7 @@
 mod device;
 mod endpoint;
 mod memory;
+mod overview;
 mod provider;
 mod queue;
 mod rds;
@@ -11,6 +12,7 @@ mod transitions;
 pub use device::*;
 pub use endpoint::*;
 pub use memory::*;
+pub use overview::*;
 pub use provider::*;
 pub use queue::*;
 pub use rds::*;

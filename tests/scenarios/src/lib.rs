@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use winverbs::{
-    Completion, CompletionQueue, ConnectParams, Endpoint, ErrorKind, Listener, Memory,
+    Completion, CompletionQueue, ConnectParams, Endpoint, ErrorKind, LinkKind, Listener, Memory,
     ProtectionDomain, Provider, QpConfig, QueuePair, ReceiveWork, SendWork,
 };
 
@@ -87,6 +87,12 @@ impl Side {
     }
 }
 
+/// What carries the packets of a side in this process.
+pub fn link_of(provider: &Provider, side: &Side) -> LinkKind {
+    let mut all = provider.processes().unwrap().into_iter().flat_map(|one| one.queue_pairs);
+    all.find(|qp| qp.number == side.qp.number()).unwrap().path.unwrap().link
+}
+
 pub struct Pair {
     pub client: Side,
     pub server: Side,
@@ -140,7 +146,10 @@ pub struct OtherProcess {
 
 impl OtherProcess {
     pub fn start(program: &str, mode: &str, address: SocketAddr) -> Self {
-        let mut command = Command::new(program);
+        Self::from_command(Command::new(program), mode, address)
+    }
+
+    pub fn from_command(mut command: Command, mode: &str, address: SocketAddr) -> Self {
         command.args([mode, &address.to_string()]).stdin(Stdio::piped()).stdout(Stdio::piped());
         let (mut child, mut line) = (command.spawn().unwrap(), String::new());
         BufReader::new(child.stdout.take().unwrap()).read_line(&mut line).unwrap();

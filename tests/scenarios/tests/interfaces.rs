@@ -2,6 +2,8 @@
 //! interfaces` runs each in an empty namespace.
 #![cfg(target_os = "linux")]
 
+mod sharing;
+
 use std::net::{IpAddr, SocketAddr};
 use std::process::Command;
 use std::time::Instant;
@@ -65,7 +67,7 @@ fn a_machine_without_loopback_or_with_the_port_taken_says_so() {
 
 #[test]
 #[ignore = "needs an empty network namespace"]
-fn a_machine_reaches_itself_by_its_own_addresses_and_one_process_serves_the_network() {
+fn a_machine_reaches_itself_by_its_own_addresses_which_processes_share() {
     let (provider, device) = network();
     assert_eq!(device.query_port(1).unwrap().mtu, 1024);
     std::net::UdpSocket::bind("10.1.0.1:4791").expect("not bound before it is used");
@@ -75,14 +77,17 @@ fn a_machine_reaches_itself_by_its_own_addresses_and_one_process_serves_the_netw
         assert_eq!(Side::connected_to(&provider, server.address()).exchange(b"own"), b"own");
     }
 
+    let beside = provider.listen(at("10.1.0.1:0")).unwrap();
+    drop((servers, beside));
+    let foreign = std::net::UdpSocket::bind("10.1.0.1:4791").expect("not bound after it is used");
     let listening = provider.listen(at("10.1.0.1:0")).unwrap_err();
     let client = Side::new(provider.resolve(at("10.1.0.2:7471")).unwrap());
     let connecting = client.endpoint.connect(&client.qp, &PARAMS, WAIT).unwrap_err();
     for error in [listening, connecting] {
         assert_eq!(error.kind(), ErrorKind::AddressInUse);
-        assert!(error.to_string().contains("one process at a time"), "{error}");
+        assert!(error.to_string().contains("Soft-RoCE and other programs"), "{error}");
     }
-    drop(servers);
+    drop(foreign);
     let listener = provider.listen(at("[::]:0")).unwrap();
     for address in ["10.1.0.1", "fd01::1", "127.0.0.1"] {
         let address = SocketAddr::new(address.parse().unwrap(), listener.local_address().port());

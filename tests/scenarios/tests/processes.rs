@@ -1,12 +1,15 @@
 //! Processes on one machine, with no daemon between them.
 
 use std::net::SocketAddr;
+use std::process::Command;
 
-use winverbs::{ErrorKind, Provider, WorkStatus};
-use winverbs_scenarios::{OtherProcess, PARAMS, Side, WAIT, kind_of, loopback};
+use winverbs::{Counter, ErrorKind, HostKind, LinkKind, ProcessStatus, Provider, QpState, WorkStatus};
+use winverbs_scenarios::{OtherProcess, PARAMS, Pair, Side, WAIT, kind_of, link_of, loopback};
+
+const PEER: &str = env!("CARGO_BIN_EXE_scenario-peer");
 
 fn start(mode: &str, address: SocketAddr) -> OtherProcess {
-    OtherProcess::start(env!("CARGO_BIN_EXE_scenario-peer"), mode, address)
+    OtherProcess::start(PEER, mode, address)
 }
 
 #[test]
@@ -66,4 +69,113 @@ fn a_process_that_exits_first_acknowledges_and_disconnects() {
     client.post_inline(b"exit");
     client.next().result().unwrap();
     client.endpoint.wait_for_disconnect(WAIT).unwrap();
+}
+
+#[test]
+fn the_idle_peers_of_a_killed_process_get_a_disconnect_and_no_others_do() {
+    let provider = Provider::open().unwrap();
+    let [doomed, other] = [(); 2].map(|()| start("echo", loopback()));
+    let connect = |server: &OtherProcess| Side::connected_to(&provider, server.address());
+    let (orphans, client) = ([connect(&doomed), connect(&doomed)], connect(&other));
+    drop(doomed);
+    for orphan in orphans {
+        orphan.endpoint.wait_for_disconnect(WAIT).unwrap();
+        orphan.endpoint.disconnect(&orphan.qp, WAIT).unwrap();
+    }
+    assert_eq!(client.exchange(b"still here"), b"still here");
+}
+
+#[test]
+fn both_ends_use_shared_memory_unless_either_is_told_not_to() {
+    let provider = Provider::open().unwrap();
+    let is_off = std::env::var("WINVERBS_LINK").is_ok_and(|link| link == "udp");
+    let usual = match is_off || provider.host() == HostKind::Driver {
+        true => LinkKind::Udp,
+        false => LinkKind::SharedMemory,
+    };
+    let mut told_not_to = Command::new(PEER);
+    told_not_to.env("WINVERBS_LINK", "udp");
+    for (command, link) in [(Command::new(PEER), usual), (told_not_to, LinkKind::Udp)] {
+        let server = OtherProcess::from_command(command, "echo", loopback());
+        let client = Side::connected_to(&provider, server.address());
+        assert_eq!(client.exchange(b"which way?"), b"which way?");
+        let links = [link_of(&provider, &client), status_of(&server).queue_pairs[0].path.unwrap().link];
+        assert_eq!(links, [link; 2]);
+    }
+    assert_eq!(link_of(&provider, &Pair::new().client), usual);
+}
+
+fn status_of(process: &OtherProcess) -> ProcessStatus {
+    let all = Provider::open().unwrap().processes().unwrap();
+    all.into_iter().find(|one| one.id == Some(process.child.id())).unwrap()
+}
+
+#[test]
+fn the_status_of_another_process_has_its_listener_and_what_its_queue_pair_has_counted() {
+    let (provider, server) = (Provider::open().unwrap(), start("local", loopback()));
+    let client = Side::connected_to(&provider, server.address());
+    for _ in 0..3 {
+        client.exchange(b"count me");
+    }
+    let status = status_of(&server);
+    let ([listener], [qp]) = (&status.listeners[..], &status.queue_pairs[..]) else {
+        panic!("{status:?}")
+    };
+    assert_eq!((listener.address, listener.is_local_only), (server.address(), true));
+    assert_eq!((qp.state, qp.path.unwrap().peer_qp), (QpState::ReadyToSend, client.qp.number()));
+    assert!(qp.counters.get(Counter::PacketsReceived) >= 3, "{qp:?}");
+}
+
+#[cfg(target_os = "linux")]
+mod linux {
+    use super::*;
+
+    #[test]
+    fn a_stopped_process_holds_up_nobody_else_and_goes_on_where_it_was() {
+        let provider = Provider::open().unwrap();
+        let [stopped, other] = [(); 2].map(|()| start("echo", loopback()));
+        let client = Side::connected_to(&provider, stopped.address());
+        let id = stopped.child.id() as i32;
+        // SAFETY: the only pointer is to one integer.
+        unsafe {
+            libc::kill(id, libc::SIGSTOP);
+            assert_eq!(libc::waitpid(id, &mut 0, libc::WUNTRACED), id);
+        }
+        assert_eq!(Side::connected_to(&provider, other.address()).exchange(b"go"), b"go");
+        assert!(status_of(&stopped).counters.is_none());
+        // SAFETY: the call takes no pointer.
+        unsafe { libc::kill(id, libc::SIGCONT) };
+        assert_eq!(client.exchange(b"again"), b"again");
+    }
+
+    #[test]
+    fn children_that_outlive_a_process_keep_neither_its_port_nor_its_connections() {
+        let (provider, mut server) = (Provider::open().unwrap(), start("echo", loopback()));
+        let (client, address) = (Side::connected_to(&provider, server.address()), server.address());
+        assert_eq!(client.exchange(b"have children"), b"have children");
+        assert_eq!(client.exchange(b"unharmed"), b"unharmed");
+        let mut their_input = server.child.stdin.take().unwrap();
+        drop(server);
+        client.endpoint.wait_for_disconnect(WAIT).unwrap();
+        provider.listen(address).unwrap();
+        std::io::Write::write_all(&mut their_input, b"\n").expect("the children are alive");
+    }
+
+    #[test]
+    fn a_process_that_scribbles_on_shared_memory_breaks_no_other_connection() {
+        let provider = Provider::open().unwrap();
+        let other = start("echo", loopback());
+        let client = Side::connected_to(&provider, other.address());
+        for _ in 0..4 {
+            let scribbler = start("echo", loopback());
+            let victim = Side::connected_to(&provider, scribbler.address());
+            assert_eq!(victim.exchange(b"clean"), b"clean");
+            victim.post_inline(b"scribble");
+            for _ in 0..30 {
+                victim.post_receive(64);
+                victim.post_inline(b"junk?");
+                assert_eq!(client.exchange(b"sound"), b"sound");
+            }
+        }
+    }
 }

@@ -12,9 +12,11 @@ mod output;
 mod partner;
 mod pattern;
 mod ping;
+mod pkey;
 mod rds;
 mod run;
 mod server;
+mod status;
 mod timings;
 mod transfer;
 mod units;
@@ -56,6 +58,11 @@ enum Command {
     Demo,
     /// Show the host in use, its devices and its limits
     Info,
+    /// List this user's processes, with their listeners, queue pairs and counters
+    Status,
+    /// Show or change the partition tables
+    #[command(subcommand)]
+    Pkey(pkey::Command),
     /// Check that a peer answers, or answer others
     Ping(ping::Arguments),
     /// Send a file to `winverbs recv`
@@ -88,6 +95,8 @@ impl Command {
         match self {
             Self::Demo => demo::run(provider, output),
             Self::Info => info::run(provider, output),
+            Self::Status => status::run(provider, output),
+            Self::Pkey(command) => pkey::run(provider, &command, output),
             Self::Ping(arguments) => ping::run(provider, &arguments, output),
             Self::Send(arguments) => transfer::run_send(provider, &arguments, output),
             Self::Recv(arguments) => transfer::run_receive(provider, &arguments, output),

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use winverbs_abi::{Ioctl, QpDoorbell, Status};
+use winverbs_abi::{Ioctl, OverviewList, QpDoorbell, Status};
 use winverbs_driver::Provider;
 use winverbs_framework::Request;
 
 use crate::host::{Embedded, Session, passive};
 use crate::instance::Instance;
 use crate::request::Operation;
-use crate::{courtesy, linger};
+use crate::{courtesy, linger, overview};
 
 /// One provider. Dropping it cancels its requests and frees its objects.
 pub struct File {
@@ -59,6 +59,9 @@ impl File {
         let driver = &self.instance.driver;
         let writes = driver.writes_received();
         let result = self.provider.call(&passive(), code, input, output);
+        if code == OverviewList::CODE {
+            return overview::add_others(driver, output, result?);
+        }
         let poll = || {
             self.progress(true);
             driver.writes_received()

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use parking_lot::lock_api::RawRwLock;
 use winverbs_abi::Status;
 use winverbs_driver::Provider;
-use winverbs_framework::{Instant, Passive, Platform, RawLock};
+use winverbs_framework::{Instant, Opener, Passive, Platform, RawLock};
 
 use crate::OpenError;
 use crate::handover::Handover;
@@ -98,6 +98,10 @@ impl winverbs_framework::Session for Session {
 
     fn create_queue(&self) -> Result<Queue, Status> {
         Ok(Queue::default())
+    }
+
+    fn opener(&self) -> Opener {
+        crate::overview::this_process()
     }
 
     fn schedule_worker(&self, worker: usize) {

@@ -14,7 +14,7 @@ use crate::engine::Engine;
 use crate::host::{Embedded, passive};
 use crate::settings::Settings;
 use crate::workers::join_unless_current;
-use crate::{OpenError, sys};
+use crate::{OpenError, overview, sys};
 
 static CURRENT: Mutex<Weak<Instance>> = Mutex::new(Weak::new());
 /// How many forks lie between this process and the one that loaded the library.
@@ -59,7 +59,7 @@ impl Instance {
         instance.driver.host().workers.start().map_err(no_thread)?;
         instance.threads.push(sys::spawn("winverbs-engine", || engine.run()).map_err(no_thread)?);
         let (driver, is_stopping) = (instance.driver.clone(), instance.is_stopping.clone());
-        let steward = move || driver.host().network.attend(&is_stopping, &|| Vec::new());
+        let steward = move || driver.host().network.attend(&is_stopping, &|| overview::of_instance(&driver));
         instance.threads.push(sys::spawn("winverbs-steward", steward).map_err(no_thread)?);
         Ok(instance)
     }

@@ -12,6 +12,7 @@ mod host;
 mod instance;
 mod linger;
 mod network;
+mod overview;
 pub mod request;
 mod settings;
 mod sys;

@@ -7,7 +7,7 @@ use crate::{Device, QueuePair, Result};
 
 /// The counters of the driver, a port or a queue pair at one moment.
 #[derive(Clone, Debug)]
-pub struct Counters(Vec<u64>);
+pub struct Counters(pub(crate) Vec<u64>);
 
 impl Counters {
     pub(crate) fn read(

@@ -71,6 +71,7 @@ mod error;
 mod host;
 pub mod log;
 mod memory;
+mod overview;
 mod pd;
 mod pending;
 #[cfg(doctest)]
@@ -103,6 +104,7 @@ pub use endpoint::{
 pub use error::{Error, ErrorKind, PostError, Rejection, Result};
 pub use host::HostKind;
 pub use memory::{Buffer, Memory, Region, RemoteMemory, Slice};
+pub use overview::{ListenerStatus, PathStatus, ProcessStatus, QpStatus};
 pub use pd::ProtectionDomain;
 pub use pending::Pending;
 pub use provider::{Limits, Provider};
@@ -111,7 +113,7 @@ pub use srq::SharedReceiveQueue;
 pub use window::{MemoryWindow, WindowBinding};
 pub use winverbs_abi::ring::{CompletionKind, MULTICAST_QP, WorkStatus};
 pub use winverbs_abi::{
-    Access, Counter, DATAGRAM_QKEY, EndpointState, PortEvents, QpEvents, QpKind, QpState,
+    Access, Counter, DATAGRAM_QKEY, EndpointState, LinkKind, PortEvents, QpEvents, QpKind, QpState,
     WindowKind,
 };
 pub use work::{ReceiveWork, SendWork};

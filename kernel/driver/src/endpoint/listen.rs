@@ -6,7 +6,7 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use core::time::Duration;
 
 use winverbs_abi::{
-    EndpointGetRequest, EndpointListen, Handle, Ioctl, Nothing, PrivateData, Status, limits,
+    EndpointGetRequest, EndpointListen, EntryKind, OverviewEntry, Handle, Ioctl, Nothing, PrivateData, Status, limits,
 };
 use winverbs_framework::network::{Network, Route, Service};
 use winverbs_framework::{Charge, Instant, Passive, Platform, Request, Resource, Shared, heap};
@@ -199,6 +199,19 @@ impl<P: Platform> Endpoint<P> {
         let is_listening = matches!(inner.stage, Stage::Listening);
         let binding = inner.binding.as_ref().filter(|_| is_listening);
         binding.map(|binding| binding.service).ok_or(inner.refusal())
+    }
+
+    pub(crate) fn describe_listener(&self, driver: &Driver<P>) -> Option<OverviewEntry> {
+        let (key, registry) = (self.listener_key().ok()?, driver.connections.lock());
+        let (listener, inner) = (registry.listeners.get(&key)?, self.inner.lock());
+        Some(OverviewEntry {
+            kind: EntryKind::Listener as u8,
+            is_datagram: (key.space == cm::DATAGRAM_SPACE).into(),
+            local_only: listener.local_only.into(),
+            waiting: listener.backlog.len() as u32,
+            local: inner.local.into(),
+            ..OverviewEntry::default()
+        })
     }
 
     /// Pairs waiting requests with waiting spares, oldest first.

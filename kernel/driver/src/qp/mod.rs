@@ -3,6 +3,7 @@
 mod events;
 mod lane;
 mod modify;
+mod overview;
 mod queues;
 mod segments;
 mod service;

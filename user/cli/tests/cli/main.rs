@@ -1,5 +1,6 @@
 //! The command as a user runs it, on loopback.
 
+mod administration;
 mod arguments;
 mod bench;
 mod fake;

@@ -10,8 +10,17 @@ use crate::sys::{self, Door, SharedMemory, Stream};
 /// One that takes longer is stopped, or starved.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// The answer of each instance that is not `own`, by slot; `None` if it has not answered in time.
-pub(super) fn ask_all(own: u8) -> Vec<(u8, Option<Vec<u8>>)> {
+pub(crate) struct Answer {
+    pub(crate) slot: u8,
+    /// 0 where the system does not say.
+    pub(crate) process: u32,
+    /// `None` if the instance has not answered in time.
+    pub(crate) bytes: Option<Vec<u8>>,
+}
+
+/// Asks every instance but `own`.
+pub(super) fn ask_all(own: u8) -> Vec<Answer> {
+    let answer = |(slot, stream): &(u8, Stream), bytes| Answer { slot: *slot, process: stream.peer_process(), bytes };
     let ask = |slot| {
         let stream = Stream::connect(Door::Instance(slot)).ok().filter(Stream::is_own_user)?;
         stream.send_note(Greeting::Question.note(), None).ok().map(|()| (slot, stream))
@@ -21,16 +30,15 @@ pub(super) fn ask_all(own: u8) -> Vec<(u8, Option<Vec<u8>>)> {
     while let Some(left) = PATIENCE.checked_sub(start.elapsed()).filter(|_| !asked.is_empty()) {
         let streams: Vec<_> = asked.iter().map(|(_, stream)| stream.watched()).collect();
         sys::wait_for_any(&streams, Some(left));
-        asked.retain(|(slot, stream)| match read_answer(stream) {
+        asked.retain(|one| match read_answer(&one.1) {
             Err(error) => error == ErrorKind::WouldBlock,
-            Ok(answer) => {
-                answers.push((*slot, Some(answer)));
+            Ok(bytes) => {
+                answers.push(answer(one, Some(bytes)));
                 false
             }
         });
     }
-    answers.extend(asked.iter().map(|(slot, _)| (*slot, None)));
-    answers.sort();
+    answers.extend(asked.iter().map(|one| answer(one, None)));
     answers
 }
 

@@ -124,7 +124,7 @@ impl Network {
         self.steward.bell.ring();
     }
 
-    pub(crate) fn ask_others_for_status(&self) -> Vec<(u8, Option<Vec<u8>>)> {
+    pub(crate) fn ask_others(&self) -> Vec<census::Answer> {
         census::ask_all(self.instance)
     }
 

@@ -106,6 +106,14 @@ impl Stream {
     }
 
     pub(crate) fn is_own_user(&self) -> bool {
+        self.credentials().is_some_and(|peer| peer.uid == self.user)
+    }
+
+    pub(crate) fn peer_process(&self) -> u32 {
+        self.credentials().map_or(0, |peer| peer.pid as u32)
+    }
+
+    fn credentials(&self) -> Option<libc::ucred> {
         let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
         let (fd, mut length) = (self.watched(), size_of_val(&peer) as libc::socklen_t);
         let answer = (&raw mut peer).cast();
@@ -113,7 +121,7 @@ impl Stream {
         let result = unsafe {
             libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, answer, &mut length)
         };
-        result == 0 && peer.uid == self.user
+        (result == 0).then_some(peer)
     }
 
     pub(crate) fn send(&self, bytes: &[u8]) -> io::Result<usize> {

@@ -73,6 +73,11 @@ impl Stream {
         true
     }
 
+    /// Nor does it say this.
+    pub(crate) fn peer_process(&self) -> u32 {
+        0
+    }
+
     pub(crate) fn send(&self, bytes: &[u8]) -> io::Result<usize> {
         self.0.send(bytes)
     }

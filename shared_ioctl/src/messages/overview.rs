@@ -1,0 +1,61 @@
+use super::{Address, Reserved};
+
+layouts! {
+    /// Lists each provider of the caller's user, followed by its listeners and queue pairs. A
+    /// privileged caller of the installed driver is shown every user's.
+    input OverviewList { reserved: Reserved<8> }
+
+    /// Fields that its kind does not have are zero.
+    output OverviewEntry {
+        /// An [`EntryKind`].
+        kind: u8,
+        /// A provider's instance of the driver.
+        instance: u8,
+        /// A queue pair's [`QpKind`](crate::QpKind).
+        qp_kind: u8,
+        /// A queue pair's [`QpState`](crate::QpState).
+        qp_state: u8,
+        /// A connected queue pair's [`LinkKind`].
+        link: u8,
+        /// 1 for a listener in the datagram port space.
+        is_datagram: u8,
+        /// 1 for a listener that serves only this machine.
+        local_only: u8,
+        reserved: [u8; 9],
+        /// A provider's process, or 0 if it is unknown.
+        process: u32,
+        qp_number: u32,
+        peer_qp: u32,
+        /// Requests that wait unseen at a listener.
+        waiting: u32,
+        local: Address,
+        peer: Address,
+        /// A provider's program, if it is known, or a queue pair's device. Padded with zeros.
+        name: [u8; 32],
+        /// A queue pair's [counters](crate::Counter), or those of a provider's instance.
+        counters: [u64; 32],
+    }
+}
+
+codes! {
+    /// What an [`OverviewEntry`] describes.
+    #[non_exhaustive]
+    EntryKind: u8 {
+        Provider = 1,
+        Listener = 2,
+        QueuePair = 3,
+        /// An instance in another process, which has not answered in time.
+        Silent = 4,
+    }
+}
+
+codes! {
+    /// How packets get to a peer.
+    #[non_exhaustive]
+    LinkKind: u8 {
+        /// Through memory shared with a process on this machine.
+        SharedMemory = 1,
+        /// As RoCEv2, to this machine or another.
+        Udp = 2,
+    }
+}

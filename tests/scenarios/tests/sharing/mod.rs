@@ -1,0 +1,103 @@
+//! Processes that share an outside address, as this one sees them from across a cable.
+
+use std::net::SocketAddr;
+use std::process::{Child, Command, Stdio};
+use std::time::Instant;
+
+use winverbs::{LinkKind, Provider};
+use winverbs_scenarios::{OtherProcess, PARAMS, Side, WAIT, link_of};
+
+use super::{at, ip, network, start};
+
+/// Another machine, with 10.1.0.2, for as long as its keeper lives.
+struct Far(Child);
+
+impl Far {
+    fn new() -> Self {
+        let keeper = Command::new("unshare").args(["--net", "cat"]).stdin(Stdio::piped()).spawn();
+        let far = Self(keeper.unwrap());
+        let namespace = |process: &str| std::fs::read_link(format!("/proc/{process}/ns/net")).ok();
+        let start = Instant::now();
+        while namespace(&far.0.id().to_string()) == namespace("self") {
+            assert!(start.elapsed() < WAIT);
+        }
+        ip(&format!("link set far netns {}", far.0.id()));
+        for change in ["link set lo up", "address add 10.1.0.2/24 dev far", "link set far up"] {
+            assert!(far.command("ip").args(change.split(' ')).status().unwrap().success());
+        }
+        far
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new("nsenter");
+        command.args(["--net", "--target", &self.0.id().to_string(), program]);
+        command
+    }
+
+    /// The cable takes a moment to come up.
+    fn serve(&self, address: SocketAddr) -> OtherProcess {
+        let start = Instant::now();
+        loop {
+            let peer = self.command(env!("CARGO_BIN_EXE_scenario-peer"));
+            let server = OtherProcess::from_command(peer, "echo", address);
+            if server.address.is_ok() || start.elapsed() > WAIT {
+                return server;
+            }
+        }
+    }
+}
+
+impl Drop for Far {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs an empty network namespace"]
+fn idle_peers_of_a_killed_process_are_told_and_the_others_go_on() {
+    let ((provider, _), far) = (network(), Far::new());
+    let serve = |address| {
+        let server = far.serve(at(address));
+        let port = server.address().port();
+        (Side::connected_to(&provider, ([10, 1, 0, 2], port).into()), server)
+    };
+    let mut all = Vec::from(["10.1.0.2:0", "0.0.0.0:0", "10.1.0.2:0", "[::]:0", "10.1.0.2:0"].map(serve));
+    assert_eq!(link_of(&provider, &all[0].0), LinkKind::Udp);
+    // A guest, the first holder, and then whichever these are by now.
+    for victim in [2, 0, 2, 0] {
+        // Twice, so that each has seen a whole exchange since the last hand-over.
+        for (client, _) in all.iter().chain(&all) {
+            assert_eq!(client.exchange(b"alive"), b"alive");
+        }
+        let (client, server) = all.remove(victim);
+        let address = client.endpoint.peer_address().unwrap();
+        drop(server);
+        // At once, while the address may be changing hands.
+        let newcomer = Side::connected_to(&provider, all[0].0.endpoint.peer_address().unwrap());
+        assert_eq!(newcomer.exchange(b"new"), b"new");
+        client.endpoint.wait_for_disconnect(WAIT).unwrap();
+
+        let late = Side::new(provider.resolve(address).unwrap());
+        let refusal = late.endpoint.connect(&late.qp, &PARAMS, WAIT).unwrap_err();
+        assert_eq!(refusal.rejection().map(|why| why.reason()), Some(8), "{refusal}");
+    }
+}
+
+#[test]
+#[ignore = "needs an empty network namespace"]
+fn a_machine_takes_254_processes_and_refuses_the_next_until_one_ends() {
+    super::assert_namespace_is_empty();
+    ip("link set lo up");
+    ip("address add 10.1.0.1/32 dev lo");
+    let mut servers: Vec<_> = (0..254).map(|_| start("echo", "10.1.0.1:0")).collect();
+    let refusal = Provider::open().unwrap_err().to_string();
+    assert!(refusal.contains("254 processes on this machine already use WinVerbs"), "{refusal}");
+    drop(servers.remove(0));
+    let provider = Provider::open().unwrap();
+    let clients = servers.iter().map(|server| Side::connected_to(&provider, server.address()));
+    for (number, client) in (0..).zip(clients.collect::<Vec<_>>()) {
+        assert_eq!(client.exchange(&[number]), [number]);
+    }
+    assert_eq!(provider.processes().unwrap().len(), 254);
+}
