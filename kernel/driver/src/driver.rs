@@ -8,7 +8,7 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use winverbs_abi::{Counter, Status, limits};
 use winverbs_framework::network::{Interface, MAX_BATCH_BYTES, Network, Route};
 use winverbs_framework::{
-    Account, HandleTable, Lock, Passive, Platform, Shared, Timers, Turn, heap,
+    Account, HandleTable, Lock, Opener, Passive, Platform, Shared, Timers, Turn, heap,
 };
 use winverbs_roce::wire::{Batch, Headers};
 
@@ -25,6 +25,8 @@ use crate::rds::Rds;
 
 pub(crate) type Socket<P> = <<P as Platform>::Network as Network>::Socket;
 
+type Registration<P> = (Shared<Objects<P>>, Opener);
+
 const MAX_BATCH_BUFFERS: usize = 16;
 
 pub struct Driver<P: Platform> {
@@ -32,7 +34,7 @@ pub struct Driver<P: Platform> {
     pub(crate) account: Shared<Account>,
     /// Loopback first.
     pub(crate) adapters: Lock<P, Vec<Shared<Adapter<P>>>>,
-    pub(crate) providers: Lock<P, HandleTable<Shared<Objects<P>>>>,
+    pub(crate) providers: Lock<P, HandleTable<Registration<P>>>,
     pub(crate) qps: Lock<P, QpTable<P>>,
     pub(crate) connections: Lock<P, Registry<P>>,
     pub(crate) destinations: Destinations<P>,
@@ -173,14 +175,14 @@ impl<P: Platform> Driver<P> {
 
     /// Visits every object of every provider, holding no lock during a visit.
     pub(crate) fn for_each_object(&self, mut visit: impl FnMut(&Object<P>)) {
-        self.for_each_provider(|objects| objects.for_each(|_, object| visit(object)));
+        self.for_each_provider(|objects, _| objects.for_each(|_, object| visit(object)));
     }
 
-    pub(crate) fn for_each_provider(&self, mut visit: impl FnMut(&Objects<P>)) {
+    pub(crate) fn for_each_provider(&self, mut visit: impl FnMut(&Objects<P>, &Opener)) {
         let span = self.providers.read().span();
         for index in 0..span {
-            let objects = self.providers.read().at(index).map(|(_, objects)| objects.clone());
-            objects.iter().for_each(|objects| visit(objects));
+            let provider = self.providers.read().at(index).map(|(_, provider)| provider.clone());
+            provider.iter().for_each(|(objects, opener)| visit(objects, opener));
         }
     }
 

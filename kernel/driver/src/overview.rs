@@ -1,8 +1,8 @@
 //! What the providers of a user are doing.
 
 use winverbs_abi::{EntryKind, OverviewEntry, OverviewList, Status};
-use winverbs_framework::Platform;
 use winverbs_framework::network::Network;
+use winverbs_framework::{Opener, Platform, Session};
 
 use crate::dispatch::{Entries, List};
 use crate::objects::{Object, Objects};
@@ -19,17 +19,19 @@ pub(crate) fn entry(kind: EntryKind, counters: impl Iterator<Item = u64>) -> Ove
 impl<P: Platform> Driver<P> {
     /// Describes every provider, as [`OverviewList`] does for a privileged caller.
     pub fn overview(&self, add: &mut dyn FnMut(&OverviewEntry)) {
-        self.for_each_provider(|objects| self.describe(objects, add));
+        self.for_each_provider(|objects, opener| self.describe(objects, opener, add));
     }
 
-    fn describe(&self, objects: &Objects<P>, add: &mut dyn FnMut(&OverviewEntry)) {
+    fn describe(&self, objects: &Objects<P>, opener: &Opener, add: &mut dyn FnMut(&OverviewEntry)) {
         let mut provider = entry(EntryKind::Provider, self.counters.values());
-        (provider.process, provider.name) = (objects.opener.process, objects.opener.program);
+        (provider.process, provider.name) = (opener.process, opener.program);
         provider.instance = self.host.network().instance();
         add(&provider);
         objects.for_each(|_, object| match object {
             Object::Qp(qp) => add(&qp.describe()),
-            Object::Endpoint(endpoint) => endpoint.describe_listener(self).iter().for_each(&mut *add),
+            Object::Endpoint(endpoint) => {
+                endpoint.describe_listener(self).iter().for_each(&mut *add)
+            }
             _ => {}
         });
     }
@@ -37,10 +39,12 @@ impl<P: Platform> Driver<P> {
 
 impl<P: Platform> List<P> for OverviewList {
     fn list(self, provider: &Provider<P>, entries: &mut Entries<'_, Self>) -> Result<(), Status> {
-        let driver = &provider.driver;
-        driver.for_each_provider(|objects| {
-            if provider.is_privileged || objects.opener.user == provider.objects.opener.user {
-                driver.describe(objects, &mut |entry| entries.extend(core::iter::once(*entry)));
+        let (driver, user) = (&provider.driver, provider.session().opener().user);
+        driver.for_each_provider(|objects, opener| {
+            if provider.is_privileged || opener.user == user {
+                driver.describe(objects, opener, &mut |entry| {
+                    entries.extend(core::iter::once(*entry))
+                });
             }
         });
         Ok(())

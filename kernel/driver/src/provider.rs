@@ -44,6 +44,7 @@ impl<P: Platform> Provider<P> {
         session: P::Session,
         is_privileged: bool,
     ) -> Result<Self, Status> {
+        let opener = winverbs_framework::Session::opener(&session);
         let account = Account::for_handle(&driver.account, limits::REQUESTS)?;
         let session = Accounted::<P> { session, account };
         let _charge = session.charge(Resource::Memory, PROVIDER_BYTES)?;
@@ -52,7 +53,7 @@ impl<P: Platform> Provider<P> {
         let addresses = heap::share(Lock::new(Map::new(driver.host.random())))?;
         let pin_requests = IoQueue::new(&session)?;
         let work = WorkQueue::new(&session, driver.host.processors())?;
-        let registration = driver.providers.lock().insert([], |_| Ok(objects.clone()))?;
+        let registration = driver.providers.lock().insert([], |_| Ok((objects.clone(), opener)))?;
         Ok(Self {
             driver: driver.clone(),
             session,

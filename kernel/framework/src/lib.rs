@@ -27,7 +27,7 @@ pub use handles::HandleTable;
 pub use heap::Shared;
 pub use lock::{Guard, Lock, RawLock, ReadGuard, Turn};
 pub use pin::Pin;
-pub use platform::{HostQueue, HostRequest, Label, Passive, Platform, Session};
+pub use platform::{HostQueue, HostRequest, Label, Opener, Passive, Platform, Session};
 pub use quota::{Account, Accounted, Charge, Resource};
 pub use request::{IoQueue, Request, decode};
 pub use time::Instant;

@@ -49,6 +49,23 @@ pub trait Session: Send + Sync + 'static {
     /// Has the driver's worker number `worker` run for this session, later, at passive level.
     /// The number is below [`Platform::processors`], and is not scheduled again until it runs.
     fn schedule_worker(&self, worker: usize);
+
+    fn opener(&self) -> Opener {
+        Opener::UNKNOWN
+    }
+}
+
+/// Who has opened a handle. Each field is padded with zeros.
+#[derive(Clone, Copy)]
+pub struct Opener {
+    pub process: u32,
+    /// The same for one user's processes, and no other's. It has room for a security identifier.
+    pub user: [u8; 68],
+    pub program: [u8; 64],
+}
+
+impl Opener {
+    pub const UNKNOWN: Self = Self { process: 0, user: [0; _], program: [0; _] };
 }
 
 /// A buffered ioctl that the driver owns.

@@ -6,12 +6,12 @@ use core::ptr::null_mut;
 use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize, Ordering::SeqCst};
 
 use wdk_sys::{
-    WDFDEVICE, WDFFILEOBJECT, WDFOBJECT, WDFREQUEST, WDFWORKITEM, WDFWORKITEM__,
-    call_unsafe_wdf_function_binding as wdf, ntddk,
+    _TOKEN_INFORMATION_CLASS, TOKEN_USER, WDFDEVICE, WDFFILEOBJECT, WDFOBJECT, WDFREQUEST,
+    WDFWORKITEM, WDFWORKITEM__, call_unsafe_wdf_function_binding as wdf, ntddk,
 };
 use winverbs_abi::Status;
 use winverbs_driver::Provider;
-use winverbs_framework::{Passive, Platform, Shared, heap};
+use winverbs_framework::{Opener, Passive, Platform, Shared, heap};
 
 use crate::device::Started;
 use crate::host::{Kernel, Lock};
@@ -96,7 +96,31 @@ fn is_administrator(_: &Passive) -> bool {
     }
 }
 
+fn find_opener(_: &Passive) -> Result<Opener, Status> {
+    let mut opener = Opener { process: current_process() as u32, ..Opener::UNKNOWN };
+    let mut answer = null_mut();
+    // SAFETY: at passive level, and the token is used only while it is referenced.
+    let status = unsafe {
+        let token = ntddk::PsReferencePrimaryToken(ntddk::IoGetCurrentProcess());
+        let status =
+            ntddk::SeQueryInformationToken(token, _TOKEN_INFORMATION_CLASS::TokenUser, &mut answer);
+        ntddk::PsDereferencePrimaryToken(token);
+        status
+    };
+    Status(status.cast_unsigned()).into_result()?;
+    // SAFETY: the answer is pool for us to free, with an identifier whose second byte counts its
+    // 32-bit parts.
+    unsafe {
+        let identifier = (*answer.cast::<TOKEN_USER>()).User.Sid.cast::<u8>();
+        let length = opener.user.len().min(8 + 4 * usize::from(*identifier.add(1)));
+        identifier.copy_to_nonoverlapping(opener.user.as_mut_ptr(), length);
+        ntddk::ExFreePool(answer);
+    }
+    Ok(opener)
+}
+
 pub(crate) struct Session {
+    opener: Opener,
     janitor: Shared<Janitor>,
     /// Children of the file object. Emptied before KMDF deletes them.
     workers: Lock<Vec<Handle<WDFWORKITEM__>>>,
@@ -107,6 +131,10 @@ impl winverbs_framework::Session for Session {
 
     fn create_queue(&self) -> Result<Queue, Status> {
         Queue::new(&self.janitor)
+    }
+
+    fn opener(&self) -> Opener {
+        self.opener
     }
 
     fn schedule_worker(&self, worker: usize) {
@@ -140,7 +168,8 @@ unsafe fn open(irql: &Passive, device: WDFDEVICE, object: WDFFILEOBJECT) -> Resu
     }
     // Room first: a provider that has opened must be closed, so it cannot be lost to a failure.
     let mut room = triomphe::UniqueArc::<OpenFile>::try_new_uninit().map_err(heap::exhausted)?;
-    let session = Session { janitor: started.janitor.clone(), workers: Lock::new(workers) };
+    let (opener, janitor) = (find_opener(irql)?, started.janitor.clone());
+    let session = Session { opener, janitor, workers: Lock::new(workers) };
     room.write(OpenFile {
         provider: Provider::open(&started.driver, session, is_administrator(irql))?,
         owner: current_process(),

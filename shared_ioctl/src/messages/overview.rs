@@ -31,7 +31,7 @@ layouts! {
         local: Address,
         peer: Address,
         /// A provider's program, if it is known, or a queue pair's device. Padded with zeros.
-        name: [u8; 32],
+        name: [u8; 64],
         /// A queue pair's [counters](crate::Counter), or those of a provider's instance.
         counters: [u64; 32],
     }

@@ -3,7 +3,9 @@
 use std::net::SocketAddr;
 use std::process::Command;
 
-use winverbs::{Counter, ErrorKind, HostKind, LinkKind, ProcessStatus, Provider, QpState, WorkStatus};
+use winverbs::{
+    Counter, ErrorKind, HostKind, LinkKind, ProcessStatus, Provider, QpState, WorkStatus,
+};
 use winverbs_scenarios::{OtherProcess, PARAMS, Pair, Side, WAIT, kind_of, link_of, loopback};
 
 const PEER: &str = env!("CARGO_BIN_EXE_scenario-peer");
@@ -99,7 +101,8 @@ fn both_ends_use_shared_memory_unless_either_is_told_not_to() {
         let server = OtherProcess::from_command(command, "echo", loopback());
         let client = Side::connected_to(&provider, server.address());
         assert_eq!(client.exchange(b"which way?"), b"which way?");
-        let links = [link_of(&provider, &client), status_of(&server).queue_pairs[0].path.unwrap().link];
+        let links =
+            [link_of(&provider, &client), status_of(&server).queue_pairs[0].path.unwrap().link];
         assert_eq!(links, [link; 2]);
     }
     assert_eq!(link_of(&provider, &Pair::new().client), usual);

@@ -51,12 +51,15 @@ fn parse(text: &str) -> std::result::Result<u16, &'static str> {
 }
 
 pub(crate) fn run(provider: &Provider, command: &Command, output: &Output) -> Result<()> {
-    let (Command::List(devices) | Command::Add(Change { devices, .. }) | Command::Remove(Change { devices, .. })) = command;
+    let (Command::List(devices)
+    | Command::Add(Change { devices, .. })
+    | Command::Remove(Change { devices, .. })) = command;
     let tables = read(provider, devices)?;
     match command {
         Command::List(_) => {}
         _ if provider.host() == HostKind::Embedded => {
-            let cause = "without the installed driver, each process has a partition table of its own";
+            let cause =
+                "without the installed driver, each process has a partition table of its own";
             let hint = "start each program with its keys, as in WINVERBS_PKEYS=0xffff,0x8001";
             return Err(Failure::new(Kind::Other, cause).hint(hint));
         }
@@ -76,8 +79,13 @@ fn read(provider: &Provider, wanted: &Devices) -> Result<Vec<Table>> {
             return Err(failure.hint("`winverbs info` lists the devices"));
         }
     }
-    let ports = devices.iter().flat_map(|device| (1..=device.port_count()).map(move |port| (device, port)));
-    ports.map(|(device, port)| Ok(Table { device: device.clone(), port, pkeys: device.pkeys(port)? })).collect()
+    let ports =
+        devices.iter().flat_map(|device| (1..=device.port_count()).map(move |port| (device, port)));
+    ports
+        .map(|(device, port)| {
+            Ok(Table { device: device.clone(), port, pkeys: device.pkeys(port)? })
+        })
+        .collect()
 }
 
 /// Changes no table unless all have room.
@@ -98,7 +106,9 @@ fn remove(tables: &[Table], pkey: u16) -> Result<()> {
         let failure = Failure::new(Kind::Other, format!("no table has the key {pkey:#06x}"));
         return Err(failure.hint("`winverbs pkey list` shows the keys; all 16 bits must match"));
     }
-    tables.iter().try_for_each(|table| table.indexes_of(pkey).try_for_each(|index| table.set(index, 0)))
+    tables
+        .iter()
+        .try_for_each(|table| table.indexes_of(pkey).try_for_each(|index| table.set(index, 0)))
 }
 
 impl Table {
@@ -108,7 +118,9 @@ impl Table {
 
     fn set(&self, index: u16, pkey: u16) -> Result<()> {
         self.device.set_pkey(self.port, index, pkey).map_err(|error| match error.kind() {
-            ErrorKind::PermissionDenied => Failure::from(error).hint("run this as an administrator"),
+            ErrorKind::PermissionDenied => {
+                Failure::from(error).hint("run this as an administrator")
+            }
             _ => error.into(),
         })
     }

@@ -16,7 +16,8 @@ pub(crate) fn run(provider: &Provider, output: &Output) -> Result<()> {
         1 => format!("1 process on the {host} host"),
         count => format!("{count} processes on the {host} host"),
     });
-    let described: Vec<_> = processes.iter().map(|one| describe_process(one, host, output)).collect();
+    let described: Vec<_> =
+        processes.iter().map(|one| describe_process(one, host, output)).collect();
     output.event(&json!({"event": "status", "host": host.to_string(), "processes": described}));
     Ok(())
 }
@@ -66,7 +67,8 @@ fn describe_qp(qp: &QpStatus, output: &Output) -> Value {
 fn describe_counters(counters: &Counters, indent: &str, output: &Output) -> Value {
     let all = || counters.iter().map(|(counter, value)| (name(counter), value));
     let shown = all().filter(|(_, value)| *value != 0);
-    let shown: Vec<_> = shown.map(|(name, value)| format!("{} {value}", name.replace('_', " "))).collect();
+    let shown: Vec<_> =
+        shown.map(|(name, value)| format!("{} {value}", name.replace('_', " "))).collect();
     if !shown.is_empty() {
         output.line(&format!("{indent}{}", shown.join(", ")));
     }

@@ -59,7 +59,8 @@ impl Instance {
         instance.driver.host().workers.start().map_err(no_thread)?;
         instance.threads.push(sys::spawn("winverbs-engine", || engine.run()).map_err(no_thread)?);
         let (driver, is_stopping) = (instance.driver.clone(), instance.is_stopping.clone());
-        let steward = move || driver.host().network.attend(&is_stopping, &|| overview::of_instance(&driver));
+        let steward =
+            move || driver.host().network.attend(&is_stopping, &|| overview::of_instance(&driver));
         instance.threads.push(sys::spawn("winverbs-steward", steward).map_err(no_thread)?);
         Ok(instance)
     }

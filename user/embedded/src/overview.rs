@@ -24,7 +24,11 @@ pub(crate) fn of_instance(driver: &Driver<Embedded>) -> Vec<u8> {
 }
 
 /// Adds the other instances to the driver's own listing, which takes `length` bytes of `output`.
-pub(crate) fn add_others(driver: &Driver<Embedded>, output: &mut [u8], mut length: usize) -> Result<usize, Status> {
+pub(crate) fn add_others(
+    driver: &Driver<Embedded>,
+    output: &mut [u8],
+    mut length: usize,
+) -> Result<usize, Status> {
     let count = output.first_chunk().ok_or(Status::BUFFER_TOO_SMALL)?;
     let mut count: Count = zerocopy::transmute!(*count as [u8; size_of::<Count>()]);
     for answer in driver.host().network.ask_others() {

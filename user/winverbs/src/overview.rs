@@ -82,7 +82,8 @@ impl Provider {
             match (EntryKind::from_code(entry.kind), all.get_mut(current)) {
                 (Some(EntryKind::Provider | EntryKind::Silent), _) => {
                     let new = process(entry);
-                    let is_same = |old: &ProcessStatus| (old.id, old.instance) == (new.id, new.instance);
+                    let is_same =
+                        |old: &ProcessStatus| (old.id, old.instance) == (new.id, new.instance);
                     current = all.iter().position(is_same).unwrap_or(all.len());
                     all.extend((current == all.len()).then_some(new));
                 }

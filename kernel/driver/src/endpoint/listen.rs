@@ -6,7 +6,8 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use core::time::Duration;
 
 use winverbs_abi::{
-    EndpointGetRequest, EndpointListen, EntryKind, OverviewEntry, Handle, Ioctl, Nothing, PrivateData, Status, limits,
+    EndpointGetRequest, EndpointListen, EntryKind, Handle, Ioctl, Nothing, OverviewEntry,
+    PrivateData, Status, limits,
 };
 use winverbs_framework::network::{Network, Route, Service};
 use winverbs_framework::{Charge, Instant, Passive, Platform, Request, Resource, Shared, heap};

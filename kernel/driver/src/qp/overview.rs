@@ -9,8 +9,8 @@ use crate::overview::entry;
 
 impl<P: Platform> Qp<P> {
     pub(crate) fn describe(&self) -> OverviewEntry {
-        let inner = self.inner.lock();
-        let mut entry = entry(EntryKind::QueuePair, inner.queues.counters.values.iter().copied());
+        let mut inner = self.inner.lock();
+        let mut entry = entry(EntryKind::QueuePair, inner.queues.counters().values.iter().copied());
         (entry.qp_number, entry.name) = (self.number, self.adapter.info.name);
         (entry.qp_kind, entry.qp_state) = (self.kind as u8, inner.state as u8);
         let (local, route) = match (&inner.link, inner.unreliable.as_ref().map(|it| &it.peer)) {

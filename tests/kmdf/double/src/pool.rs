@@ -63,7 +63,7 @@ fn layout(bytes: usize) -> Option<Layout> {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ExAllocatePool2(flags: u64, bytes: u64, tag: u32) -> PVOID {
+pub(crate) extern "C" fn ExAllocatePool2(flags: u64, bytes: u64, tag: u32) -> PVOID {
     let (bytes, is_counted) = (bytes as usize, is_driver_running());
     let admit = || {
         let is_proper = flags == POOL_FLAG_NON_PAGED && tag != 0 && bytes != 0;

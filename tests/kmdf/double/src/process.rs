@@ -1,20 +1,30 @@
 //! The processes that call the driver, their tokens, and the system's random source.
 
 use std::cell::Cell;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use wdk_sys::{HANDLE, NTSTATUS, PCREATE_PROCESS_NOTIFY_ROUTINE, PEPROCESS, PVOID};
+use wdk_sys::_TOKEN_INFORMATION_CLASS::TokenUser;
+use wdk_sys::{
+    HANDLE, NTSTATUS, PCREATE_PROCESS_NOTIFY_ROUTINE, PEPROCESS, POOL_FLAG_NON_PAGED, PVOID,
+    TOKEN_USER,
+};
 use winverbs_abi::Status;
 
 use crate::cpu::{as_driver, enter};
-use crate::rules::count;
+use crate::rules::{Rule, count, require};
 use crate::{PASSIVE, nt_status, pool};
 
 pub trait Process: Send + Sync {
     fn id(&self) -> usize;
 
     fn is_administrator(&self) -> bool;
+
+    /// The last part of its user's security identifier.
+    fn user(&self) -> u32 {
+        1000
+    }
 
     /// Makes a range of its memory reachable from the driver, until the result is dropped.
     fn lock(
@@ -30,11 +40,11 @@ pub trait LockedPages: Send + Sync {
     fn system_address(&self, address: usize) -> *mut u8;
 }
 
-const SYSTEM: (usize, bool) = (4, true);
+const SYSTEM: (usize, bool, u32) = (4, true, 18);
 
 thread_local! {
-    /// The process's id, and whether it is an administrator's.
-    static CURRENT: Cell<(usize, bool)> = const { Cell::new(SYSTEM) };
+    /// The process's id, whether it is an administrator's, and its user.
+    static CURRENT: Cell<(usize, bool, u32)> = const { Cell::new(SYSTEM) };
 }
 
 /// Removing it waits for calls in progress.
@@ -42,7 +52,7 @@ static WATCHER: RwLock<PCREATE_PROCESS_NOTIFY_ROUTINE> = RwLock::new(None);
 
 /// Runs code of the driver in a thread of the process.
 pub(crate) fn as_driver_in<T>(process: &dyn Process, callback: impl FnOnce() -> T) -> T {
-    let outer = CURRENT.replace((process.id(), process.is_administrator()));
+    let outer = CURRENT.replace((process.id(), process.is_administrator(), process.user()));
     let result = as_driver(PASSIVE, callback);
     CURRENT.set(outer);
     result
@@ -79,7 +89,7 @@ extern "C" fn PsGetCurrentProcessId() -> HANDLE {
 /// A process and its token are both the id, with the lowest bit for an administrator.
 #[unsafe(no_mangle)]
 extern "C" fn IoGetCurrentProcess() -> PEPROCESS {
-    let (id, is_administrator) = CURRENT.get();
+    let (id, is_administrator, _) = CURRENT.get();
     std::ptr::without_provenance_mut(id << 1 | usize::from(is_administrator))
 }
 
@@ -92,6 +102,31 @@ extern "C" fn PsReferencePrimaryToken(process: PEPROCESS) -> PVOID {
 #[unsafe(no_mangle)]
 extern "C" fn PsDereferencePrimaryToken(_token: PVOID) {
     enter("PsDereferencePrimaryToken", PASSIVE, || count("tokens", -1));
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn SeQueryInformationToken(
+    token: PVOID,
+    class: i32,
+    answer: *mut PVOID,
+) -> NTSTATUS {
+    /// `S-1-5-21-` and the user.
+    type Identifier = [u32; 4];
+    let bytes = size_of::<TOKEN_USER>() + size_of::<Identifier>();
+    let block = pool::ExAllocatePool2(POOL_FLAG_NON_PAGED, bytes as u64, 1).cast::<TOKEN_USER>();
+    nt_status(enter("SeQueryInformationToken", PASSIVE, || {
+        let is_known = token == IoGetCurrentProcess().cast() && class == TokenUser;
+        require(is_known, Rule::BadArgument, "only the current process's user can be asked for")?;
+        let block = NonNull::new(block).ok_or(Status::INSUFFICIENT_RESOURCES)?;
+        // SAFETY: the block has room for both, and by the contract `answer` is a place for it.
+        unsafe {
+            let identifier = block.add(1).cast::<Identifier>();
+            identifier.write([0x0201, 0x0500_0000, 21, CURRENT.get().2]);
+            (*block.as_ptr()).User.Sid = identifier.as_ptr().cast();
+            *answer = block.as_ptr().cast();
+        }
+        Ok(())
+    }))
 }
 
 #[unsafe(no_mangle)]

@@ -37,6 +37,7 @@ enumerations! {
     _MEMORY_CACHING_TYPE { MmCached = 1 }
     _MM_PAGE_PRIORITY { NormalPagePriority = 16 }
     _MODE { KernelMode = 0 }
+    _TOKEN_INFORMATION_CLASS { TokenUser = 1 }
 }
 
 structures! {
@@ -48,6 +49,9 @@ structures! {
     struct GUID { pub Data1: u32, pub Data2: u16, pub Data3: u16, pub Data4: [u8; 8] }
     union LARGE_INTEGER { pub QuadPart: i64 }
     struct UNICODE_STRING { pub Length: u16, pub MaximumLength: u16, pub Buffer: *mut u16 }
+
+    struct SID_AND_ATTRIBUTES { pub Sid: PVOID, pub Attributes: u32 }
+    struct TOKEN_USER { pub User: SID_AND_ATTRIBUTES }
 
     struct OBJECT_ATTRIBUTES {
         pub Length: u32,

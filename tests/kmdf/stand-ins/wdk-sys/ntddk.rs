@@ -72,6 +72,7 @@ unsafe extern "C" {
         remove: BOOLEAN,
     ) -> NTSTATUS;
     pub fn PsTerminateSystemThread(status: NTSTATUS) -> NTSTATUS;
+    pub fn SeQueryInformationToken(token: PVOID, class: i32, answer: *mut PVOID) -> NTSTATUS;
     pub fn SeTokenIsAdmin(token: PVOID) -> BOOLEAN;
     pub fn ZwClose(handle: HANDLE) -> NTSTATUS;
     pub fn ZwWaitForSingleObject(

@@ -134,3 +134,17 @@ fn only_an_administrator_changes_a_partition_table() {
     side.handle.call(set(side.device)).unwrap();
     assert_eq!(events_of(&change), PortEvents::PARTITION);
 }
+
+#[test]
+fn the_overview_has_the_callers_own_user_unless_the_caller_is_an_administrator() {
+    let machine = Machine::with_driver();
+    let apps = [(1, false), (1, false), (2, false), (3, true)]
+        .map(|(user, is_administrator)| App::of_user(user, is_administrator));
+    let handles = apps.each_ref().map(|app| machine.open_for(app).unwrap());
+    let ids = apps.each_ref().map(|app| winverbs_wdf_double::Process::id(&**app) as u32);
+    let seen = handles.each_ref().map(|handle| {
+        let entries = handle.list(OverviewList::default()).unwrap();
+        entries.iter().map(|entry| entry.process).collect::<Vec<_>>()
+    });
+    assert_eq!(seen, [&ids[..2], &ids[..2], &ids[2..3], &ids[..]]);
+}

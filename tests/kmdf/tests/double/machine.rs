@@ -149,15 +149,20 @@ impl LockedPages for Locked {
 pub(crate) struct App {
     id: usize,
     is_administrator: bool,
+    user: u32,
     memory: Mutex<Vec<Arc<Memory>>>,
     locks: Arc<()>,
 }
 
 impl App {
     pub(crate) fn new(is_administrator: bool) -> Arc<Self> {
+        Self::of_user(1000, is_administrator)
+    }
+
+    pub(crate) fn of_user(user: u32, is_administrator: bool) -> Arc<Self> {
         static NEXT_ID: AtomicUsize = AtomicUsize::new(100);
         let (memory, locks) = Default::default();
-        Arc::new(Self { id: NEXT_ID.fetch_add(4, SeqCst), is_administrator, memory, locks })
+        Arc::new(Self { id: NEXT_ID.fetch_add(4, SeqCst), is_administrator, user, memory, locks })
     }
 
     pub(crate) fn allocate(&self, bytes: usize, is_writable: bool) -> Arc<Memory> {
@@ -175,6 +180,10 @@ impl App {
 impl Process for App {
     fn id(&self) -> usize {
         self.id
+    }
+
+    fn user(&self) -> u32 {
+        self.user
     }
 
     fn is_administrator(&self) -> bool {

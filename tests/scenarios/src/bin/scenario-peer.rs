@@ -116,7 +116,8 @@ mod linux {
     pub(crate) fn scribble() {
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         let shared = maps.lines().filter(|line| line.contains("memfd:winverbs"));
-        let start = |line: &str| usize::from_str_radix(line.split('-').next().unwrap(), 16).unwrap();
+        let start =
+            |line: &str| usize::from_str_radix(line.split('-').next().unwrap(), 16).unwrap();
         let starts: Vec<_> = shared.map(start).collect();
         let is_off = std::env::var("WINVERBS_LINK").is_ok_and(|link| link == "udp");
         assert_eq!(starts.len(), if is_off { 0 } else { 2 }, "one ring each way");

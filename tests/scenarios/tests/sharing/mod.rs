@@ -62,7 +62,8 @@ fn idle_peers_of_a_killed_process_are_told_and_the_others_go_on() {
         let port = server.address().port();
         (Side::connected_to(&provider, ([10, 1, 0, 2], port).into()), server)
     };
-    let mut all = Vec::from(["10.1.0.2:0", "0.0.0.0:0", "10.1.0.2:0", "[::]:0", "10.1.0.2:0"].map(serve));
+    let mut all =
+        Vec::from(["10.1.0.2:0", "0.0.0.0:0", "10.1.0.2:0", "[::]:0", "10.1.0.2:0"].map(serve));
     assert_eq!(link_of(&provider, &all[0].0), LinkKind::Udp);
     // A guest, the first holder, and then whichever these are by now.
     for victim in [2, 0, 2, 0] {

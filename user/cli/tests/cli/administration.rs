@@ -20,11 +20,15 @@ fn status_shows_a_listener_and_a_connection_to_people_and_to_programs() {
         all.find(|one| one["id"] == process.child.id()).unwrap().clone()
     };
     let (serving, asking) = (find(&server), find(&client));
-    let listener = json!({"address": address, "space": "connected", "local_only": false, "waiting": 0});
+    let listener =
+        json!({"address": address, "space": "connected", "local_only": false, "waiting": 0});
     assert_eq!((&serving["listeners"], &asking["listeners"]), (&json!([listener]), &json!([])));
     let (qp, peer) = (&serving["queue_pairs"][0], &asking["queue_pairs"][0]);
     assert_eq!([&qp["kind"], &qp["state"]], ["reliable", "ready_to_send"]);
-    assert_eq!((&qp["path"]["peer_qp"], &qp["path"]["peer"]), (&peer["number"], &json!("127.0.0.1")));
+    assert_eq!(
+        (&qp["path"]["peer_qp"], &qp["path"]["peer"]),
+        (&peer["number"], &json!("127.0.0.1"))
+    );
     assert!(qp["counters"]["packets_sent"].as_u64() > Some(0) && qp["counters"]["bad_icrc"] == 0);
 
     let (ended, id) = (run("status"), server.child.id());
@@ -60,9 +64,11 @@ fn processes_in_one_partition_talk() {
 
 #[test]
 fn a_bad_setting_is_named_with_its_value() {
-    for (variable, value) in
-        [("WINVERBS_LINK", "tcp"), ("WINVERBS_PKEYS", "ffff"), ("WINVERBS_PCAP", "no-folder/a.pcap")]
-    {
+    for (variable, value) in [
+        ("WINVERBS_LINK", "tcp"),
+        ("WINVERBS_PKEYS", "ffff"),
+        ("WINVERBS_PCAP", "no-folder/a.pcap"),
+    ] {
         let words = format!("{variable} is \"{value}\"");
         embedded("info --json", variable, value).failed(1, "other", &words);
     }

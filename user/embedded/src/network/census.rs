@@ -20,7 +20,11 @@ pub(crate) struct Answer {
 
 /// Asks every instance but `own`.
 pub(super) fn ask_all(own: u8) -> Vec<Answer> {
-    let answer = |(slot, stream): &(u8, Stream), bytes| Answer { slot: *slot, process: stream.peer_process(), bytes };
+    let answer = |(slot, stream): &(u8, Stream), bytes| Answer {
+        slot: *slot,
+        process: stream.peer_process(),
+        bytes,
+    };
     let ask = |slot| {
         let stream = Stream::connect(Door::Instance(slot)).ok().filter(Stream::is_own_user)?;
         stream.send_note(Greeting::Question.note(), None).ok().map(|()| (slot, stream))
