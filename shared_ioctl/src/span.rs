@@ -14,7 +14,7 @@ pub struct OutOfBounds;
 /// writer can change what a copy holds but not how it is then checked or used.
 ///
 /// Invariant: `length` bytes at `start` stay mapped for `'a`, writable if `writable`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span<'a> {
     start: NonNull<u8>,
     length: usize,
@@ -72,6 +72,24 @@ impl<'a> Span<'a> {
         Ok(())
     }
 
+    /// Copies all of another span to the start of this one.
+    #[inline]
+    pub fn copy_from(self, from: Span<'_>) -> Result<(), OutOfBounds> {
+        let target = self.writable_part(0, from.length)?;
+        // SAFETY: both are mapped for this length by the invariant, and the target is writable.
+        unsafe { ptr::copy(from.start.as_ptr(), target.as_ptr(), from.length) };
+        Ok(())
+    }
+
+    /// As [`copy_from`](Self::copy_from), and stores the last byte as [`place`](Self::place) does.
+    #[inline]
+    pub fn place_from(self, from: Span<'_>) -> Result<(), OutOfBounds> {
+        let Some(body) = from.length.checked_sub(1) else { return Ok(()) };
+        let (target, last) = (self.part(0, from.length)?, from.read::<u8>(body)?);
+        target.copy_from(from.part(0, body)?)?;
+        target.place(body, &[last])
+    }
+
     /// Reads a byte that [`place`](Self::place) stores last; what came before it is then visible.
     #[inline]
     pub fn watch(self, offset: usize) -> Result<u8, OutOfBounds> {
@@ -119,6 +137,14 @@ impl<'a> Span<'a> {
     }
 }
 
+impl<'a> From<&'a [u8]> for Span<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        // SAFETY: the bytes are borrowed for `'a`, and the span never writes them.
+        unsafe { Self::new(NonNull::from(bytes).cast(), bytes.len(), false) }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -135,6 +161,7 @@ mod tests {
         assert!(span.part(usize::MAX, 2).is_err());
         assert!(span.part(2, usize::MAX).is_err());
         assert_eq!(span.place(14, &[1; 3]), Err(OutOfBounds));
+        assert_eq!(span.place_from([1; 17].as_slice().into()), Err(OutOfBounds));
         assert!(span.word(2).is_err());
         assert_eq!(span.place(16, &[]), Ok(()));
         assert_eq!(memory, [0; 4]);

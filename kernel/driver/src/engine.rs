@@ -3,7 +3,7 @@
 use core::sync::atomic::Ordering::Relaxed;
 
 use winverbs_abi::ring::MULTICAST_QP;
-use winverbs_abi::{Counter, Status};
+use winverbs_abi::{Counter, Span, Status};
 use winverbs_framework::network::{Arrival, Flow, Network};
 use winverbs_framework::{Instant, Passive, Platform, Shared};
 use winverbs_roce::cm;
@@ -27,11 +27,15 @@ impl<P: Platform> Driver<P> {
     /// any time. The host calls it again until it finds none, and then when a packet arrives or
     /// [`next_deadline`](Self::next_deadline) comes.
     pub fn step(&self, irql: &Passive) -> bool {
-        let mut worked = self.receive(irql);
+        self.receive(irql) | self.serve_deadlines(irql)
+    }
+
+    /// The second half of a [`step`](Self::step).
+    pub fn serve_deadlines(&self, irql: &Passive) -> bool {
         if self.next_deadline() == Instant::NEVER {
-            return worked;
+            return false;
         }
-        let now = self.host.now();
+        let (now, mut worked) = (self.host.now(), false);
         for owner in core::iter::from_fn(|| self.timers.pop_due(now)).take(TIMERS_PER_STEP) {
             worked = true;
             match owner {
@@ -56,12 +60,16 @@ impl<P: Platform> Driver<P> {
         self.qps.read().get(number)
     }
 
-    fn receive(&self, irql: &Passive) -> bool {
+    /// The first half of a [`step`](Self::step), which reads no clock while nothing arrives.
+    pub fn receive(&self, irql: &Passive) -> bool {
         let Some(turn) = self.receiving.try_take() else { return false };
         let mut run = Run { irql, driver: self, qp: None };
         let worked = self.host.network().receive(irql, &mut |arrival| match arrival {
             Arrival::Datagrams { flow, bytes, segment_bytes } => {
                 run.take_datagrams(&flow, bytes, segment_bytes);
+            }
+            Arrival::Shared { flow, batch, segment_bytes } => {
+                run.take_shared(&flow, batch, segment_bytes);
             }
             Arrival::Undelivered { flow, bytes, cause } => {
                 if cause == Status::PORT_UNREACHABLE {
@@ -107,6 +115,28 @@ impl<P: Platform> Run<'_, P> {
                     adapter.counters.add(reason, 1);
                 }
             }
+        }
+    }
+
+    fn take_shared(&mut self, flow: &Flow, batch: Span<'_>, segment_bytes: usize) {
+        let (counters, now) = (&self.driver.counters, self.driver.host.now());
+        let addresses = Envelope { source: flow.source, destination: flow.destination };
+        for offset in (0..batch.length()).step_by(segment_bytes.max(1)) {
+            counters.add(Counter::PacketsReceived, 1);
+            let bytes = segment_bytes.min(batch.length() - offset);
+            let packet =
+                batch.part(offset, bytes).ok().and_then(|one| Packet::parse_shared(one).ok());
+            let taken = packet.ok_or(Counter::Malformed).and_then(|packet| {
+                self.take_packet(&Arrived {
+                    now,
+                    flow,
+                    addresses,
+                    identification: 0,
+                    bytes,
+                    packet,
+                })
+            });
+            taken.unwrap_or_else(|reason| counters.add(reason, 1));
         }
     }
 

@@ -5,7 +5,7 @@
 
 use core::net::{IpAddr, SocketAddr, SocketAddrV6};
 
-use winverbs_abi::Status;
+use winverbs_abi::{Span, Status};
 
 use crate::Passive;
 
@@ -94,6 +94,19 @@ pub trait Network: Send + Sync + 'static {
         segment_bytes: usize,
     ) -> Result<(), Status>;
 
+    /// Lends `build` the place of one batch in the memory that a route [has](Flow::is_in_memory),
+    /// and hands over the length and segment size that it returns. `None` if there is no room, or
+    /// else whether the peer must be [woken](Self::wake_peer). Callable under a lock.
+    fn build_in_place(
+        &self,
+        _: &Route<Self::Socket>,
+        _build: &mut dyn FnMut(Span<'_>) -> (usize, usize),
+    ) -> Option<bool> {
+        None
+    }
+
+    fn wake_peer(&self, _: &Passive, _: &Route<Self::Socket>) {}
+
     /// Delivers a bounded amount of what has arrived, without waiting, and tells whether there
     /// was any. The driver makes one such call at a time.
     fn receive(&self, irql: &Passive, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool;
@@ -128,7 +141,7 @@ impl Flow {
     /// No datagram goes to this port, so it marks packets that travel through memory instead.
     pub const MEMORY_PORT: u16 = 0;
 
-    /// Nothing can damage such packets, so they carry no ICRC, and nothing limits their size.
+    /// Nothing can damage such packets, so they carry no ICRC.
     #[inline]
     pub fn is_in_memory(&self) -> bool {
         self.destination_port == Self::MEMORY_PORT
@@ -154,6 +167,8 @@ pub struct Route<Socket> {
 pub enum Arrival<'a> {
     /// Datagrams of `segment_bytes`, of which the last may be shorter.
     Datagrams { flow: Flow, bytes: &'a [u8], segment_bytes: usize },
+    /// A batch that was [built in place](Network::build_in_place). Its writer can still change it.
+    Shared { flow: Flow, batch: Span<'a>, segment_bytes: usize },
     /// The network reports that a datagram, which began with `bytes`, did not arrive.
     Undelivered { flow: Flow, bytes: &'a [u8], cause: Status },
     /// The instance that a route with this flow leads to has ended, and all it sent has arrived.

@@ -4,7 +4,7 @@ use winverbs_abi::ring::WorkStatus;
 use winverbs_abi::{Access, limits};
 
 use crate::Mtu;
-use crate::wire::{Headers, Operation, Packet, Position, Reth, Trailer, Transport};
+use crate::wire::{Headers, Operation, Packet, Payload, Position, Reth, Trailer, Transport};
 use crate::work::{Received, WorkQueues};
 
 /// The message that has begun and not ended.
@@ -35,11 +35,12 @@ impl Message {
         mtu: Mtu,
         queues: &mut impl WorkQueues,
     ) -> Result<Self, Refusal> {
-        let (opcode, length) = (packet.headers.opcode, packet.payload.len() as u32);
+        let (opcode, length) = (packet.headers.opcode, packet.data().length() as u32);
+        let full = packet.numbers(mtu) * mtu.bytes();
         let has_right_length = match opcode.position {
-            Position::First | Position::Middle => length == mtu.bytes(),
-            Position::Last => (1..=mtu.bytes()).contains(&length),
-            Position::Only => length <= mtu.bytes(),
+            Position::First | Position::Middle => length == full,
+            Position::Last => (1..=full).contains(&length),
+            Position::Only => length <= full,
         };
         if !has_right_length {
             return Err(Refusal::Invalid);
@@ -82,10 +83,10 @@ pub(crate) fn check(
 #[inline]
 pub(crate) fn place(
     offset: u32,
-    bytes: &[u8],
+    bytes: Payload<'_>,
     queues: &mut impl WorkQueues,
 ) -> Result<u32, Refusal> {
-    let placed = offset.saturating_add(bytes.len() as u32);
+    let placed = offset.saturating_add(bytes.length() as u32);
     let result = match placed {
         ..=limits::MESSAGE_BYTES => queues.place_receive(offset, bytes),
         _ => Err(WorkStatus::LocalLength),
@@ -103,7 +104,7 @@ pub(crate) fn receive(
     offset: u32,
     queues: &mut impl WorkQueues,
 ) -> Result<Message, Refusal> {
-    let placed = place(offset, packet.payload, queues)?;
+    let placed = place(offset, packet.data(), queues)?;
     if !packet.headers.opcode.position.is_last() {
         return Ok(Message::Send { placed });
     }
@@ -124,7 +125,7 @@ fn write(
     queues: &mut impl WorkQueues,
 ) -> Result<Message, Refusal> {
     let opcode = packet.headers.opcode;
-    let placed = offset.saturating_add(packet.payload.len() as u32);
+    let placed = offset.saturating_add(packet.data().length() as u32);
     if placed > range.length || (placed == range.length) != opcode.position.is_last() {
         return Err(Refusal::Invalid);
     }
@@ -132,9 +133,9 @@ fn write(
     if takes_receive && !queues.begin_receive() {
         return Err(Refusal::NotReady);
     }
-    if !packet.payload.is_empty() {
+    if placed != offset {
         let address = range.address.wrapping_add(offset.into());
-        queues.write_remote(address, range.key, packet.payload).map_err(|_| Refusal::Denied)?;
+        queues.write_remote(address, range.key, packet.data()).map_err(|_| Refusal::Denied)?;
     }
     if takes_receive {
         queues.complete_receive(Ok(received(&packet.headers, placed)));

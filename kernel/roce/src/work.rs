@@ -3,7 +3,9 @@
 use winverbs_abi::ring::{SendFlags, SendOpcode, WorkStatus};
 use winverbs_abi::{Access, Counter, QpEvents};
 
-use crate::wire::{Atomic, Headers, Opcode, Operation, Position, Reth, Trailer, Transport};
+use crate::wire::{
+    Atomic, Headers, Opcode, Operation, Payload, Position, Reth, Room, Trailer, Transport,
+};
 use crate::{Mtu, Psn};
 
 /// What the transport needs from its queue pair. Every access checks its key again.
@@ -16,10 +18,10 @@ pub trait WorkQueues {
 
     fn next_send(&mut self) -> Option<SendWork<Self::Ticket>>;
 
-    fn gather(&mut self, work: &Self::Ticket, offset: u32, into: &mut [u8]) -> WorkResult;
+    fn gather(&mut self, work: &Self::Ticket, offset: u32, into: Room<'_>) -> WorkResult;
 
     /// Places the response to a read or an atomic.
-    fn scatter(&mut self, work: &Self::Ticket, offset: u32, from: &[u8]) -> WorkResult;
+    fn scatter(&mut self, work: &Self::Ticket, offset: u32, from: Payload<'_>) -> WorkResult;
 
     fn complete_send(&mut self, work: SendWork<Self::Ticket>, status: WorkStatus);
 
@@ -30,7 +32,7 @@ pub trait WorkQueues {
     /// not completed is used again.
     fn begin_receive(&mut self) -> bool;
 
-    fn place_receive(&mut self, offset: u32, from: &[u8]) -> WorkResult;
+    fn place_receive(&mut self, offset: u32, from: Payload<'_>) -> WorkResult;
 
     fn complete_receive(&mut self, outcome: Result<Received, WorkStatus>);
 
@@ -39,9 +41,9 @@ pub trait WorkQueues {
 
     fn check_remote(&mut self, range: Reth, right: Access) -> WorkResult;
 
-    fn write_remote(&mut self, address: u64, key: u32, from: &[u8]) -> WorkResult;
+    fn write_remote(&mut self, address: u64, key: u32, from: Payload<'_>) -> WorkResult;
 
-    fn read_remote(&mut self, address: u64, key: u32, into: &mut [u8]) -> WorkResult;
+    fn read_remote(&mut self, address: u64, key: u32, into: Room<'_>) -> WorkResult;
 
     /// Changes a word in one step, and returns what it held.
     fn update_remote(

@@ -10,7 +10,7 @@ use winverbs_framework::Request;
 use crate::host::{Embedded, Session, passive};
 use crate::instance::Instance;
 use crate::request::Operation;
-use crate::{courtesy, linger, overview};
+use crate::{courtesy, linger, network, overview};
 
 /// One provider. Dropping it cancels its requests and frees its objects.
 pub struct File {
@@ -108,8 +108,12 @@ impl File {
         if will_poll_again {
             host.handover.note_poll();
         }
-        let worked = host.workers.help() || driver.step(&passive());
-        courtesy::after_poll(worked);
+        let mut worked = host.workers.help() || driver.receive(&passive());
+        let was_quick = network::was_quick();
+        if !was_quick {
+            worked |= driver.serve_deadlines(&passive());
+        }
+        courtesy::after_poll(worked, was_quick);
         worked
     }
 

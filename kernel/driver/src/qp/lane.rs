@@ -6,7 +6,7 @@ use winverbs_abi::{Access, Counter, Handle, QpEvents, QpKind, QpState, Status};
 use winverbs_framework::{Platform, Shared};
 use winverbs_rds::LinkId;
 use winverbs_roce::rc::{Received, SendWork, WorkQueues, WorkResult};
-use winverbs_roce::wire::Reth;
+use winverbs_roce::wire::{Payload, Reth, Room};
 
 use super::segments::{Source, Ticket};
 use super::supply::Supply;
@@ -75,12 +75,15 @@ impl<P: Platform> WorkQueues for Lane<P> {
         })
     }
 
-    fn gather(&mut self, work: &Ticket, offset: u32, into: &mut [u8]) -> WorkResult {
+    fn gather(&mut self, work: &Ticket, offset: u32, into: Room<'_>) -> WorkResult {
+        let into = into.into_slice().ok_or(REFUSED)?;
         self.node.state.lock().protocol.gather(self.link, own(work)?, offset, into).ok_or(REFUSED)
     }
 
-    fn scatter(&mut self, work: &Ticket, offset: u32, from: &[u8]) -> WorkResult {
-        self.node.state.lock().protocol.scatter(self.link, own(work)?, offset, from).ok_or(REFUSED)
+    fn scatter(&mut self, work: &Ticket, offset: u32, from: Payload<'_>) -> WorkResult {
+        let (work, protocol) = (own(work)?, &mut self.node.state.lock().protocol);
+        from.in_slices(|at, slice| protocol.scatter(self.link, work, offset + at, slice))
+            .ok_or(REFUSED)
     }
 
     fn complete_send(&mut self, work: SendWork<Ticket>, status: WorkStatus) {
@@ -97,8 +100,10 @@ impl<P: Platform> WorkQueues for Lane<P> {
         self.node.state.lock().protocol.begin_receive(self.link)
     }
 
-    fn place_receive(&mut self, offset: u32, from: &[u8]) -> WorkResult {
-        let placed = self.node.state.lock().protocol.place_receive(self.link, offset, from);
+    fn place_receive(&mut self, offset: u32, from: Payload<'_>) -> WorkResult {
+        let protocol = &mut self.node.state.lock().protocol;
+        let placed =
+            from.in_slices(|at, slice| protocol.place_receive(self.link, offset + at, slice));
         placed.ok_or(WorkStatus::LocalLength)
     }
 
@@ -123,11 +128,16 @@ impl<P: Platform> WorkQueues for Lane<P> {
         self.node.state.lock().protocol.check_remote(key, address, length, right).ok_or(REFUSED)
     }
 
-    fn write_remote(&mut self, address: u64, key: u32, from: &[u8]) -> WorkResult {
-        self.node.state.lock().protocol.write_remote(key, address, from).ok_or(REFUSED)
+    fn write_remote(&mut self, address: u64, key: u32, from: Payload<'_>) -> WorkResult {
+        let protocol = &mut self.node.state.lock().protocol;
+        let write = |at: u32, slice: &[u8]| {
+            protocol.write_remote(key, address.checked_add(at.into())?, slice)
+        };
+        from.in_slices(write).ok_or(REFUSED)
     }
 
-    fn read_remote(&mut self, address: u64, key: u32, into: &mut [u8]) -> WorkResult {
+    fn read_remote(&mut self, address: u64, key: u32, into: Room<'_>) -> WorkResult {
+        let into = into.into_slice().ok_or(REFUSED)?;
         self.node.state.lock().protocol.read_remote(key, address, into).ok_or(REFUSED)
     }
 

@@ -12,7 +12,7 @@ use winverbs_abi::{
 };
 use winverbs_framework::{Platform, Shared, heap};
 use winverbs_roce::rc::{Received, SendWork, WorkQueues, WorkResult};
-use winverbs_roce::wire::Reth;
+use winverbs_roce::wire::{Payload, Reth, Room};
 
 use super::segments::{Source, Ticket, for_each_piece, place, send_segment, send_segments};
 use crate::counters::QpCounters;
@@ -240,20 +240,22 @@ impl<P: Platform> WorkQueues for Queues<P> {
     }
 
     #[inline]
-    fn gather(&mut self, work: &Ticket, offset: u32, into: &mut [u8]) -> WorkResult {
+    fn gather(&mut self, work: &Ticket, offset: u32, mut into: Room<'_>) -> WorkResult {
         if let Source::Inline = work.source {
             let start = size_of::<SendEntry>() + offset as usize;
-            let copied = self.sends.revisit(work.index, |slot| slot.copy_out(start, into));
+            let copied = self
+                .sends
+                .revisit(work.index, |slot| into.fill(0, slot.part(start, into.length())?));
             return copied.map_err(|_| WorkStatus::LocalOperation);
         }
-        let (segments, range) = (send_segments(&self.sends, work), (offset, into.len()));
+        let (segments, range) = (send_segments(&self.sends, work), (offset, into.length()));
         for_each_piece(&mut self.domain, segments, range, Access::empty(), |memory, range| {
-            Some(memory.copy_out(0, into.get_mut(range)?))
+            into.fill(range.start, memory)
         })
     }
 
     #[inline]
-    fn scatter(&mut self, work: &Ticket, offset: u32, from: &[u8]) -> WorkResult {
+    fn scatter(&mut self, work: &Ticket, offset: u32, from: Payload<'_>) -> WorkResult {
         place(&mut self.domain, send_segments(&self.sends, work), offset, from)
     }
 
@@ -305,7 +307,7 @@ impl<P: Platform> WorkQueues for Queues<P> {
     }
 
     #[inline]
-    fn place_receive(&mut self, offset: u32, from: &[u8]) -> WorkResult {
+    fn place_receive(&mut self, offset: u32, from: Payload<'_>) -> WorkResult {
         if self.receive.as_ref().is_none_or(|receive| !receive.is_valid) {
             return Err(WorkStatus::LocalOperation);
         }
@@ -347,14 +349,16 @@ impl<P: Platform> WorkQueues for Queues<P> {
     }
 
     #[inline]
-    fn write_remote(&mut self, address: u64, key: u32, from: &[u8]) -> WorkResult {
-        self.domain.access(key, address, from.len(), Access::REMOTE_WRITE, |to| to.place(0, from))
+    fn write_remote(&mut self, address: u64, key: u32, from: Payload<'_>) -> WorkResult {
+        let length = from.length();
+        self.domain
+            .access(key, address, length, Access::REMOTE_WRITE, |to| from.place(0..length, to))
     }
 
     #[inline]
-    fn read_remote(&mut self, address: u64, key: u32, into: &mut [u8]) -> WorkResult {
-        let length = into.len();
-        self.domain.access(key, address, length, Access::REMOTE_READ, |from| from.copy_out(0, into))
+    fn read_remote(&mut self, address: u64, key: u32, mut into: Room<'_>) -> WorkResult {
+        let length = into.length();
+        self.domain.access(key, address, length, Access::REMOTE_READ, |from| into.fill(0, from))
     }
 
     fn update_remote(

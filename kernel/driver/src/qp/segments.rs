@@ -6,6 +6,7 @@ use winverbs_abi::ring::{Segment, SendEntry, WorkStatus};
 use winverbs_abi::{Access, OutOfBounds, Span};
 use winverbs_framework::Platform;
 use winverbs_roce::rc::WorkResult;
+use winverbs_roce::wire::Payload;
 
 use crate::keys::Domain;
 use crate::ring::WorkRing;
@@ -59,7 +60,7 @@ pub(super) fn for_each_piece<P: Platform>(
     mut segments: impl Iterator<Item = Result<Segment, WorkStatus>>,
     (mut offset, length): (u32, usize),
     rights: Access,
-    mut copy: impl FnMut(Span<'_>, Range<usize>) -> Option<Result<(), OutOfBounds>>,
+    mut copy: impl FnMut(Span<'_>, Range<usize>) -> Result<(), OutOfBounds>,
 ) -> WorkResult {
     let mut done = 0;
     while done < length {
@@ -72,7 +73,7 @@ pub(super) fn for_each_piece<P: Platform>(
         let address = segment.address.checked_add(offset.into());
         let address = address.ok_or(WorkStatus::LocalProtection)?;
         domain.access(segment.key, address, piece, rights, |memory| {
-            copy(memory, done..done + piece).ok_or(OutOfBounds)?
+            copy(memory, done..done + piece)
         })?;
         (done, offset) = (done + piece, 0);
     }
@@ -84,9 +85,13 @@ pub(super) fn place<P: Platform>(
     domain: &mut Domain<P>,
     segments: impl Iterator<Item = Result<Segment, WorkStatus>>,
     offset: u32,
-    from: &[u8],
+    from: Payload<'_>,
 ) -> WorkResult {
-    for_each_piece(domain, segments, (offset, from.len()), Access::LOCAL_WRITE, |memory, range| {
-        Some(memory.place(0, from.get(range)?))
-    })
+    for_each_piece(
+        domain,
+        segments,
+        (offset, from.length()),
+        Access::LOCAL_WRITE,
+        |memory, range| from.place(range, memory),
+    )
 }

@@ -5,6 +5,7 @@ use core::time::Duration;
 use winverbs_abi::{Counter, Nothing, QpDoorbell, QpEvents, QpKind, QpState, Status};
 use winverbs_framework::network::{Flow, Network};
 use winverbs_framework::{Instant, Passive, Platform, Shared};
+use winverbs_roce::Mtu;
 use winverbs_roce::rc::{Failed, Pause, WorkQueues};
 use winverbs_roce::wire::{Batch, Envelope, Packet, Transport};
 
@@ -94,17 +95,21 @@ impl<P: Platform> Qp<P> {
         }
         let mut buffer = driver.take_batch_buffer(self.number);
         let mut inner = self.inner.lock();
-        let mut resting_until = None;
+        let (mut resting_until, mut is_bulk) = (None, false);
         let rounds = if inner.is_transmitting { 0 } else { BATCH_BUDGET };
         for _ in 0..rounds {
             let Some(buffer) = &mut buffer else { break };
-            let network = driver.host.network();
-            let route = inner.link.as_ref().map(|link| &link.destination.route);
-            let mut batch = Batch::new(buffer, route.map_or(1, |to| network.max_segments(to)));
-            let now = driver.host.now();
+            let (network, now) = (driver.host.network(), driver.host.now());
             let pkey = self.adapter.pkey(inner.attributes.pkey_index);
-            let pause = inner.fill(now, pkey, &mut batch);
-            let link = inner.link.as_ref().filter(|_| batch.packets() > 0);
+            let built = is_bulk.then(|| inner.fill_in_place(driver, now, pkey)).flatten();
+            let route = inner.link.as_ref().map(|link| &link.destination.route);
+            let batch = Batch::new(buffer, route.map_or(1, |to| network.max_segments(to)));
+            // If the shared memory is full, the packets are made as usual, and lost.
+            let mut batch = batch.deferring(inner.mtu_if_in_memory().filter(|_| !is_bulk));
+            let (pause, must_wake) =
+                built.unwrap_or_else(|| (inner.fill(now, pkey, &mut batch), false));
+            is_bulk = batch.has_deferred() || (built.is_some() && pause == Pause::BatchFull);
+            let link = inner.link.as_ref().filter(|_| batch.packets() > 0 || must_wake);
             let destination = link.map(|link| Shared::clone(&link.destination));
             if destination.is_none() && pause != Pause::BatchFull {
                 resting_until = Some(inner.come_to_rest(now, self.number, pause));
@@ -114,8 +119,10 @@ impl<P: Platform> Qp<P> {
             inner.queues.counters().add_own(Counter::PacketsSent, batch.packets() as u64);
             inner.is_transmitting = true;
             drop(inner);
-            if let Some(destination) = destination {
-                driver.send(irql, &destination.route, batch);
+            match destination {
+                Some(destination) if must_wake => network.wake_peer(irql, &destination.route),
+                Some(destination) => driver.send(irql, &destination.route, batch),
+                None => {}
             }
             inner = self.inner.lock();
             inner.is_transmitting = false;
@@ -200,6 +207,32 @@ impl<P: Platform> Inner<P> {
             self.fail_if(result.err());
         }
         if self.state == QpState::Error && self.flush() { Pause::BatchFull } else { pause }
+    }
+
+    /// RDS gives its data only to a slice.
+    #[inline]
+    fn mtu_if_in_memory(&mut self) -> Option<Mtu> {
+        let link = self.link.as_ref().filter(|link| link.destination.route.flow.is_in_memory())?;
+        self.queues.rings().map(|_| link.transport.path.mtu)
+    }
+
+    /// Builds a batch where the peer reads it, if there is room, and tells whether to wake the peer.
+    fn fill_in_place(
+        &mut self,
+        driver: &Driver<P>,
+        now: Instant,
+        pkey: u16,
+    ) -> Option<(Pause, bool)> {
+        let destination = Shared::clone(&self.link.as_ref()?.destination);
+        let mut pause = Pause::Idle;
+        let must_wake =
+            driver.host.network().build_in_place(&destination.route, &mut |memory| {
+                let mut batch = Batch::shared(memory);
+                pause = self.fill(now, pkey, &mut batch);
+                self.queues.counters().add(Counter::PacketsSent, batch.packets() as u64);
+                batch.sizes()
+            })?;
+        Some((pause, must_wake))
     }
 
     /// Flushes some work in either error state, and tells whether there may be more.

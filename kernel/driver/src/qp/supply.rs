@@ -4,7 +4,7 @@ use winverbs_abi::ring::WorkStatus;
 use winverbs_abi::{Access, Counter, QpAttributes, QpEvents, QpState};
 use winverbs_framework::Platform;
 use winverbs_roce::rc::{Received, SendWork, WorkQueues, WorkResult};
-use winverbs_roce::wire::Reth;
+use winverbs_roce::wire::{Payload, Reth, Room};
 
 use super::lane::Lane;
 use super::queues::Queues;
@@ -64,16 +64,16 @@ impl<P: Platform> WorkQueues for Supply<P> {
 
     pass_on! {
         fn next_send() -> Option<SendWork<Ticket>>;
-        fn gather(work: &Ticket, offset: u32, into: &mut [u8]) -> WorkResult;
-        fn scatter(work: &Ticket, offset: u32, from: &[u8]) -> WorkResult;
+        fn gather(work: &Ticket, offset: u32, into: Room<'_>) -> WorkResult;
+        fn scatter(work: &Ticket, offset: u32, from: Payload<'_>) -> WorkResult;
         fn complete_send(work: SendWork<Ticket>, status: WorkStatus);
         fn work_locally(work: &SendWork<Ticket>) -> WorkResult;
         fn begin_receive() -> bool;
-        fn place_receive(offset: u32, from: &[u8]) -> WorkResult;
+        fn place_receive(offset: u32, from: Payload<'_>) -> WorkResult;
         fn complete_receive(outcome: Result<Received, WorkStatus>);
         fn check_remote(range: Reth, right: Access) -> WorkResult;
-        fn write_remote(address: u64, key: u32, from: &[u8]) -> WorkResult;
-        fn read_remote(address: u64, key: u32, into: &mut [u8]) -> WorkResult;
+        fn write_remote(address: u64, key: u32, from: Payload<'_>) -> WorkResult;
+        fn read_remote(address: u64, key: u32, into: Room<'_>) -> WorkResult;
         fn update_remote(address: u64, key: u32, update: impl Fn(u64) -> Option<u64>)
             -> Result<u64, WorkStatus>;
         fn invalidate_remote(key: u32) -> WorkResult;

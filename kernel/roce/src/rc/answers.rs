@@ -3,7 +3,7 @@
 use winverbs_abi::limits;
 
 use super::{Path, Pause, WorkQueues};
-use crate::wire::{Batch, Opcode, Operation, Position, Reth};
+use crate::wire::{Batch, Opcode, Operation, Position, Reth, Room};
 use crate::{Mtu, Psn};
 
 const DEPTH: usize = limits::READ_DEPTH as usize;
@@ -126,19 +126,24 @@ impl Answers {
                     continue;
                 }
             };
-            let length = remaining.length.min(path.mtu.bytes());
+            let length =
+                remaining.length.min(batch.numbers_per_packet(path.mtu) * path.mtu.bytes());
             let position = Position::new(!*has_begun, length == remaining.length);
-            let fill = |into: &mut [u8]| match length {
+            let fill = |into: Room<'_>| match length {
                 0 => Ok(()),
                 _ => queues.read_remote(remaining.address, remaining.key, into),
             };
-            match batch.push(&headers(Operation::ReadResponse, position), length as usize, fill) {
+            match batch.push_with(
+                &headers(Operation::ReadResponse, position),
+                length as usize,
+                fill,
+            ) {
                 Ok(false) => return Ok(Pause::BatchFull),
                 Ok(true) if position.is_last() => drop(self.waiting.pop_front()),
                 Ok(true) => {
                     remaining.address = remaining.address.wrapping_add(length.into());
                     remaining.length -= length;
-                    (answer.psn, *has_begun) = (psn.after(1), true);
+                    (answer.psn, *has_begun) = (psn.after(path.mtu.packets_for(length)), true);
                 }
                 // The region may have been deregistered once the first answer was through, so a
                 // stale repeat proves nothing. A requester that still waits times out.

@@ -10,7 +10,7 @@ use winverbs_framework::{Instant, heap};
 
 use super::retry::{Expiry, Retry, RetryPolicy};
 use super::{Allowance, Failed, Feedback, Path, Pause, SendWork, WorkQueues};
-use crate::wire::{Batch, Nak, Operation, Packet, Syndrome, Transport};
+use crate::wire::{Batch, Nak, Operation, Packet, Payload, Room, Syndrome, Transport};
 use crate::{Mtu, Psn};
 
 /// Local work takes no room in the window, so this bounds how much of it one call does, and how
@@ -171,19 +171,25 @@ impl<Ticket> Requester<Ticket> {
             }
 
             // The pieces of a read have fixed ends, since a repeat must lie within its original.
+            // So do large packets, so that a repeat is all new to the peer or all old.
             let (fetches, end) = (active.fetches(), active.end);
-            let piece = self.read_packets - (self.next - active.start) as u32 % self.read_packets;
-            let count = if fetches { piece.min((end - self.next) as u32) } else { 1 };
+            let whole = match (fetches, self.is_probing) {
+                (true, _) => self.read_packets,
+                (false, true) => 1,
+                (false, false) => batch.numbers_per_packet(path.mtu),
+            };
+            let piece = whole - (self.next - active.start) as u32 % whole;
+            let count = piece.min((end - self.next) as u32);
             let (offset, length) = active.bytes_at(self.next, count, path.mtu);
             let way = (Transport::Reliable, path);
             let mut headers = active.work.headers(way, psn_of(self.next), (offset, length));
             headers.ack_request = headers.opcode.position.is_last()
                 || self.is_probing
-                || allowance.packets == 1
-                || self.since_ack_request + 1 >= allowance.ack_every;
+                || allowance.packets <= count
+                || self.since_ack_request + count >= allowance.ack_every;
             let payload_bytes = if fetches { 0 } else { length as usize };
-            let fill = |into: &mut [u8]| queues.gather(&active.work.ticket, offset, into);
-            match batch.push(&headers, payload_bytes, fill) {
+            let fill = |into: Room<'_>| queues.gather(&active.work.ticket, offset, into);
+            match batch.push_with(&headers, payload_bytes, fill) {
                 Ok(true) => {}
                 Ok(false) => return Ok(Pause::BatchFull),
                 Err(status) => {
@@ -219,7 +225,7 @@ impl<Ticket> Requester<Ticket> {
 
     #[inline]
     fn note_sent(&mut self, now: Instant, count: u32, ack_request: bool) {
-        self.since_ack_request = if ack_request { 0 } else { self.since_ack_request + 1 };
+        self.since_ack_request = if ack_request { 0 } else { self.since_ack_request + count };
         if ack_request && self.timed.is_none() && self.next >= self.ambiguous_below {
             self.timed = Some((self.next, now));
         }
@@ -290,16 +296,18 @@ impl<Ticket> Requester<Ticket> {
         let active = self.active.front().ok_or(WorkStatus::BadResponse)?;
         let original = packet.headers.atomic_result.to_ne_bytes();
         let data = match (packet.headers.opcode.operation, active.work.opcode) {
-            (Operation::ReadResponse, SendOpcode::Read) => packet.payload,
-            (Operation::AtomicAcknowledge, opcode) if opcode.is_atomic() => &original,
+            (Operation::ReadResponse, SendOpcode::Read) => packet.data(),
+            (Operation::AtomicAcknowledge, opcode) if opcode.is_atomic() => Payload::Own(&original),
             _ => return Err(WorkStatus::BadResponse),
         };
-        let (offset, length) = active.bytes_at(self.oldest, 1, mtu);
-        if data.len() != length as usize {
+        let count = packet.numbers(mtu);
+        let (offset, length) = active.bytes_at(self.oldest, count, mtu);
+        let end = self.oldest + u64::from(count);
+        if data.length() != length as usize || end > self.frontier {
             return Err(WorkStatus::BadResponse);
         }
         queues.scatter(&active.work.ticket, offset, data)?;
-        self.advance(now, self.oldest + 1, queues);
+        self.advance(now, end, queues);
         Ok(())
     }
 

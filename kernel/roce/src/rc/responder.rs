@@ -137,7 +137,7 @@ impl Responder {
         }
         self.message = self.message.take(packet, mtu, queues)?;
         let ends_message = opcode.position.is_last();
-        self.expected = self.expected.after(1);
+        self.expected = self.expected.after(packet.numbers(mtu));
         self.completed_messages = self.completed_messages.wrapping_add(ends_message.into());
         self.acknowledger.note_packet(now, ack_request, ends_message);
         Ok(())

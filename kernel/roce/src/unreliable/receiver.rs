@@ -4,7 +4,7 @@ use winverbs_abi::Counter;
 use winverbs_abi::ring::ROUTING_HEADER_BYTES;
 
 use crate::placement::{self, Message, Refusal};
-use crate::wire::Packet;
+use crate::wire::{Packet, Payload};
 use crate::work::WorkQueues;
 use crate::{Mtu, Psn};
 
@@ -76,7 +76,7 @@ pub fn receive_datagram(
     if !queues.begin_receive() {
         return Err(Refusal::NotReady.into());
     }
-    placement::place(0, routing_header, queues)?;
+    placement::place(0, Payload::Own(routing_header), queues)?;
     placement::receive(packet, ROUTING_HEADER_BYTES as u32, queues)?;
     Ok(())
 }

@@ -7,7 +7,7 @@ use winverbs_abi::ring::WorkStatus;
 use winverbs_framework::heap;
 
 use crate::Psn;
-use crate::wire::{Batch, Deth, Transport};
+use crate::wire::{Batch, Deth, Room, Transport};
 use crate::work::{Path, SendWork, WorkQueues};
 
 /// Bounds the work in one batch, local work included.
@@ -93,7 +93,7 @@ impl<Ticket> Sender<Ticket> {
                 let transport = deth.map_or(Transport::Unreliable, |_| Transport::Datagram);
                 let mut headers = work.headers((transport, path), self.next, (*offset, length));
                 headers.deth = deth.unwrap_or_default();
-                let fill = |into: &mut [u8]| queues.gather(&work.ticket, *offset, into);
+                let fill = |into: &mut [u8]| queues.gather(&work.ticket, *offset, Room::Own(into));
                 let pushed = batch.push(&headers, length as usize, fill);
                 self.next = self.next.after((pushed == Ok(true)).into());
                 pushed

@@ -1,9 +1,13 @@
 //! The transport headers.
 
-use super::{Opcode, WireError, icrc};
+use winverbs_abi::Span;
+
+use super::{Opcode, Payload, Transport, WireError, icrc};
 use crate::{Mtu, Psn};
 
 pub(super) const BTH_BYTES: usize = 12;
+/// Those of an atomic request.
+pub(super) const MAX_HEADER_BYTES: usize = BTH_BYTES + 28;
 /// The longest packet: an RDMA write of a full MTU with immediate data.
 pub(super) const MAX_PACKET_BYTES: usize = BTH_BYTES + 20 + Mtu::MAX.bytes() as usize + icrc::BYTES;
 
@@ -75,7 +79,9 @@ pub enum Nak {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Packet<'a> {
     pub headers: Headers,
+    /// Empty if the data is in shared memory.
     pub payload: &'a [u8],
+    shared: Option<Span<'a>>,
 }
 
 impl Syndrome {
@@ -220,7 +226,37 @@ impl<'a> Packet<'a> {
         if !fits || !(payload.is_empty() || headers.opcode.has_payload()) {
             return Err(WireError::Length);
         }
-        Ok(Self { headers, payload })
+        Ok(Self { headers, payload, shared: None })
+    }
+
+    /// Parses a copy of the headers of a packet from a [shared](super::Batch::shared) batch.
+    #[inline]
+    pub fn parse_shared(packet: Span<'a>) -> Result<Self, WireError> {
+        let mut copy = [0; MAX_HEADER_BYTES];
+        let start = copy.get_mut(..packet.length().min(MAX_HEADER_BYTES)).unwrap_or_default();
+        packet.copy_out(0, start).map_err(|_| WireError::Truncated)?;
+        let (headers, pad, _) = Headers::parse(start)?;
+        let length = packet.length().checked_sub(headers.length() + pad + icrc::BYTES);
+        let data = length.and_then(|length| packet.part(headers.length(), length).ok());
+        let data = data.ok_or(WireError::Truncated)?;
+        if headers.opcode.transport != Transport::Reliable {
+            return Err(WireError::Opcode);
+        }
+        if data.length() != 0 && !headers.opcode.has_payload() {
+            return Err(WireError::Length);
+        }
+        Ok(Self { headers, payload: &[], shared: Some(data) })
+    }
+
+    #[inline]
+    pub fn data(&self) -> Payload<'a> {
+        self.shared.map_or(Payload::Own(self.payload), Payload::Shared)
+    }
+
+    /// How many sequence numbers its data takes. Only in shared memory can that be several.
+    #[inline]
+    pub fn numbers(&self, mtu: Mtu) -> u32 {
+        self.shared.map_or(1, |data| mtu.packets_for(data.length() as u32))
     }
 }
 

@@ -5,12 +5,14 @@ mod headers;
 pub mod icrc;
 mod local;
 mod opcode;
+mod payload;
 mod routing;
 
 pub use batch::Batch;
 pub use headers::{Aeth, Atomic, Deth, Headers, Nak, Packet, Reth, Syndrome};
 pub use local::{Envelope, Tally};
 pub use opcode::{Opcode, Operation, Position, Trailer, Transport};
+pub use payload::{Payload, Room};
 pub use routing::routing_header;
 
 /// Why bytes are not a packet or a message.

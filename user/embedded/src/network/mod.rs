@@ -27,7 +27,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
-use winverbs_abi::Status;
+use winverbs_abi::{Span, Status};
 use winverbs_driver::Driver;
 use winverbs_framework::Passive;
 use winverbs_framework::network::{
@@ -44,6 +44,7 @@ use capture::{Capture, Direction};
 use news::News;
 use peers::Outlet;
 use receive::Receiver;
+pub(crate) use receive::was_quick;
 use sockets::{Lease, Purpose, Sockets};
 use steward::{Share, Steward};
 use visitors::Visitors;
@@ -186,31 +187,6 @@ impl Network {
         let socket = Socket { way: outlet.map_or(Way::Slot, Way::Memory), interface };
         Route { socket, flow, window_bytes, is_local: true }
     }
-
-    /// An empty datagram wakes the reader, which may be asleep on its sockets.
-    #[inline]
-    fn send_in_memory(
-        &self,
-        outlet: &Outlet,
-        flow: &Flow,
-        bytes: &[u8],
-        segment_bytes: usize,
-    ) -> Result<(), Status> {
-        if outlet.has_ended.load(Relaxed) {
-            // For a connection that began just as the death was being reported.
-            self.news.add_departures([*flow]);
-            return Err(Status::PORT_UNREACHABLE);
-        }
-        let mut writer = outlet.writer.lock();
-        let room = writer.reserve(bytes.len()).ok_or(Status::INSUFFICIENT_RESOURCES)?;
-        room.copy_in(0, bytes).map_err(|_| Status::INTERNAL_ERROR)?;
-        let must_wake = writer.publish(bytes.len(), segment_bytes);
-        drop(writer);
-        if must_wake {
-            self.slot.send((flow.destination, UDP_PORT).into(), &[], 0).map_err(status_of)?;
-        }
-        Ok(())
-    }
 }
 
 fn open_capture(path: &Path) -> Result<Capture, OpenError> {
@@ -338,19 +314,41 @@ impl network::Network for Network {
     #[inline]
     fn send(
         &self,
-        _: &Passive,
+        irql: &Passive,
         route: &Route<Socket>,
         bytes: &[u8],
         segment_bytes: usize,
     ) -> Result<(), Status> {
         if let Way::Memory(outlet) = &route.socket.way {
-            return self.send_in_memory(outlet, &route.flow, bytes, segment_bytes);
+            if outlet.has_ended.load(Relaxed) {
+                // For a connection that began just as the death was being reported.
+                self.news.add_departures([route.flow]);
+                return Err(Status::PORT_UNREACHABLE);
+            }
+            if outlet.copy_in(bytes, segment_bytes).ok_or(Status::INSUFFICIENT_RESOURCES)? {
+                self.wake_peer(irql, route);
+            }
+            return Ok(());
         }
         if let Some(capture) = &self.capture {
             capture.record(Direction::Sent, &route.flow, bytes, segment_bytes);
         }
         let to = on_interface(route.flow.destination, UDP_PORT, route.socket.interface);
         self.udp_of(&route.socket.way).send(to, bytes, segment_bytes).map_err(status_of)
+    }
+
+    #[inline]
+    fn build_in_place(
+        &self,
+        route: &Route<Socket>,
+        build: &mut dyn FnMut(Span<'_>) -> (usize, usize),
+    ) -> Option<bool> {
+        if let Way::Memory(outlet) = &route.socket.way { outlet.build(build) } else { None }
+    }
+
+    /// The reader sleeps on its sockets. If they have no room for this, it is about to wake.
+    fn wake_peer(&self, _: &Passive, route: &Route<Socket>) {
+        let _ = self.slot.send((route.flow.destination, UDP_PORT).into(), &[], 0);
     }
 
     #[inline]

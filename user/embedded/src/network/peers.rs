@@ -9,11 +9,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use parking_lot::Mutex;
-use winverbs_framework::network::Flow;
+use winverbs_abi::Span;
+use winverbs_framework::network::{Flow, MAX_BATCH_BYTES};
 use winverbs_roce::UDP_PORT;
 
 use super::local;
-use super::ring::{Reader, Writer};
+use super::ring::{Reader, Record, Writer};
 use crate::sys::{Door, Note, Stream, Welcome};
 
 /// Changes with the ring's layout and the notes' meaning.
@@ -64,8 +65,25 @@ pub(super) struct Peer {
 
 /// The ring to a peer.
 pub(super) struct Outlet {
-    pub(super) writer: Mutex<Writer>,
+    writer: Mutex<Writer>,
     pub(super) has_ended: AtomicBool,
+}
+
+/// Each returns `None` if the ring is too full, and else whether its reader must be woken.
+impl Outlet {
+    #[inline]
+    pub(super) fn copy_in(&self, bytes: &[u8], segment_bytes: usize) -> Option<bool> {
+        let mut writer = self.writer.lock();
+        writer.reserve(bytes.len())?.copy_in(0, bytes).ok()?;
+        Some(writer.publish(Record { length: bytes.len(), segment_bytes, is_in_place: false }))
+    }
+
+    #[inline]
+    pub(super) fn build(&self, build: &mut dyn FnMut(Span<'_>) -> (usize, usize)) -> Option<bool> {
+        let mut writer = self.writer.lock();
+        let (length, segment_bytes) = build(writer.reserve(MAX_BATCH_BYTES)?);
+        Some(length != 0 && writer.publish(Record { length, segment_bytes, is_in_place: true }))
+    }
 }
 
 /// The ring from a peer.

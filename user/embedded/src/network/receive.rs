@@ -1,5 +1,6 @@
 //! Which ring or socket to read next, at one system call or none for most polls.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -8,6 +9,7 @@ use winverbs_framework::network::{Arrival, Flow, MAX_BATCH_BYTES};
 use super::Network;
 use super::peers::Inlet;
 use super::relay::Relay;
+use super::ring::Record;
 use crate::sys::{Inbox, Ready, Udp};
 
 /// The key of the instance's own socket, which is not among the leased ones.
@@ -23,6 +25,14 @@ const VAIN_LOOKS_PER_SKIP: u32 = 4;
 const MOST_SKIPS: u32 = 1024;
 /// A death is reported after what the dead had sent, but not put off for ever.
 const TURNS_BEFORE_DEPARTURES: u32 = 256;
+
+thread_local!(static WAS_QUICK: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread's last receive looked only at rings, which takes less than reading a clock.
+#[inline]
+pub(crate) fn was_quick() -> bool {
+    WAS_QUICK.take()
+}
 
 type Deliver<'a> = &'a mut dyn FnMut(Arrival<'_>);
 
@@ -60,11 +70,14 @@ impl Receiver {
 
     #[inline]
     pub(super) fn receive(&mut self, network: &Network, deliver: Deliver<'_>) -> bool {
-        if network.news.is_unread() {
+        let has_news = network.news.is_unread();
+        let is_quick = !has_news && self.ready.is_empty() && self.skips_left > 0;
+        WAS_QUICK.set(is_quick);
+        if has_news {
             return self.read_everything(network, deliver);
         }
         let from_rings = self.read_rings(network, deliver);
-        if self.ready.is_empty() && self.skips_left > 0 {
+        if is_quick {
             self.skips_left -= 1;
             return from_rings;
         }
@@ -160,9 +173,11 @@ impl Receiver {
 #[inline]
 fn read_ring(network: &Network, inlet: &Inlet, copy: &mut [u8], deliver: Deliver<'_>) -> bool {
     for _ in 0..RECORDS_PER_TURN {
-        let read = inlet.reader.read(|batch, segment_bytes| {
-            let bytes = &mut copy[..batch.length()];
-            if batch.copy_out(0, bytes).is_ok() {
+        let read = inlet.reader.read(|batch, Record { length, segment_bytes, is_in_place }| {
+            let bytes = &mut copy[..length];
+            if is_in_place {
+                deliver(Arrival::Shared { flow: inlet.flow, batch, segment_bytes });
+            } else if batch.copy_out(0, bytes).is_ok() {
                 deliver(Arrival::Datagrams { flow: inlet.flow, bytes, segment_bytes });
             }
         });

@@ -21,6 +21,9 @@ const LINE: usize = 64;
 /// The stamp, the length and the segment size.
 const HEADER_BYTES: usize = 16;
 
+/// A flag beside the sizes.
+const IN_PLACE: u64 = 1 << 63;
+
 const FIRST_STAMP_AT: usize = 0;
 const CONSUMED_AT: usize = 2 * LINE;
 const WANTS_WAKING_AT: usize = 4 * LINE;
@@ -45,6 +48,15 @@ pub(super) struct Reader {
     ring: Ring,
     /// Only one thread reads at a time, but another may look.
     position: AtomicU64,
+}
+
+/// A batch of packets.
+#[derive(Clone, Copy)]
+pub(super) struct Record {
+    pub(super) length: usize,
+    pub(super) segment_bytes: usize,
+    /// Its packets may be large, and are meant to be placed from where they are.
+    pub(super) is_in_place: bool,
 }
 
 /// The writer has put an impossible header in the ring.
@@ -106,9 +118,13 @@ impl Writer {
 
     /// Hands over the start of what was reserved, and tells whether the reader must be woken.
     #[inline]
-    pub(super) fn publish(&mut self, length: usize, segment_bytes: usize) -> bool {
+    pub(super) fn publish(
+        &mut self,
+        Record { length, segment_bytes, is_in_place }: Record,
+    ) -> bool {
         let (stamp, sizes, _) = self.ring.record(self.position);
-        sizes.store((segment_bytes as u64) << 32 | length as u64, Relaxed);
+        let flag = if is_in_place { IN_PLACE } else { 0 };
+        sizes.store(flag | (segment_bytes as u64) << 32 | length as u64, Relaxed);
         stamp.store(self.ring.stamp(self.position), SeqCst);
         self.position = after(self.position, length);
         let wants_waking = self.ring.wants_waking();
@@ -129,11 +145,11 @@ impl Reader {
         self.ring.record(position).0.load(Acquire) == self.ring.stamp(position)
     }
 
-    /// Lends the next batch and its segment size, if there is one, and returns its length.
+    /// Lends the next batch, if there is one, and returns its length.
     #[inline]
     pub(super) fn read(
         &self,
-        take: impl FnOnce(Span<'_>, usize),
+        take: impl FnOnce(Span<'_>, Record),
     ) -> Result<Option<usize>, Corrupt> {
         if !self.has_record() {
             return Ok(None);
@@ -141,11 +157,9 @@ impl Reader {
         let position = self.position.load(Relaxed);
         let (_, sizes, room) = self.ring.record(position);
         let sizes = sizes.load(Relaxed);
-        let (length, segment_bytes) = (sizes as u32 as usize, (sizes >> 32) as usize);
-        take(
-            room.part(0, length).ok().filter(|_| segment_bytes != 0).ok_or(Corrupt)?,
-            segment_bytes,
-        );
+        let (length, segment_bytes) = (sizes as u32 as usize, ((sizes & !IN_PLACE) >> 32) as usize);
+        let record = Record { length, segment_bytes, is_in_place: sizes & IN_PLACE != 0 };
+        take(room.part(0, length).ok().filter(|_| segment_bytes != 0).ok_or(Corrupt)?, record);
         let next = after(position, length);
         self.position.store(next, Relaxed);
         self.ring.double_word(CONSUMED_AT).store(next, Release);
@@ -176,7 +190,7 @@ mod tests {
 
     fn write(writer: &mut Writer, bytes: &[u8]) -> Option<bool> {
         writer.reserve(bytes.len())?.copy_in(0, bytes).unwrap();
-        Some(writer.publish(bytes.len(), 1))
+        Some(writer.publish(Record { length: bytes.len(), segment_bytes: 1, is_in_place: false }))
     }
 
     fn read(reader: &Reader) -> Result<Option<Vec<u8>>, Corrupt> {

@@ -25,7 +25,7 @@ fn next(network: &Network) -> (Flow, Result<Vec<u8>, Status>) {
         network.receive(&passive(), &mut |arrival| match arrival {
             Arrival::Datagrams { flow, bytes, .. } => all.push((flow, Ok(bytes.to_vec()))),
             Arrival::Undelivered { flow, cause, .. } => all.push((flow, Err(cause))),
-            Arrival::Departed { flow } => all.push((flow, Err(Status::FILE_CLOSED))),
+            Arrival::Departed { .. } | Arrival::Shared { .. } => panic!("there is no such peer"),
         });
     }
     assert_eq!(all.len(), 1, "{all:?}");
