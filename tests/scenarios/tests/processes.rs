@@ -2,11 +2,15 @@
 
 use std::net::SocketAddr;
 use std::process::Command;
+use std::time::Instant;
 
 use winverbs::{
-    Counter, ErrorKind, HostKind, LinkKind, ProcessStatus, Provider, QpState, WorkStatus,
+    Access, Counter, ErrorKind, HostKind, LinkKind, ProcessStatus, Provider, QpState, SendWork,
+    WorkStatus,
 };
-use winverbs_scenarios::{OtherProcess, PARAMS, Pair, Side, WAIT, kind_of, link_of, loopback};
+use winverbs_scenarios::{
+    OtherProcess, PARAMS, Pair, Side, WAIT, kind_of, link_of, loopback, pattern,
+};
 
 const PEER: &str = env!("CARGO_BIN_EXE_scenario-peer");
 
@@ -106,6 +110,45 @@ fn both_ends_use_shared_memory_unless_either_is_told_not_to() {
         assert_eq!(links, [link; 2]);
     }
     assert_eq!(link_of(&provider, &Pair::new().client), usual);
+}
+
+#[test]
+fn shared_memory_carries_large_packets_whatever_the_mtu_and_also_to_a_late_receiver() {
+    const SIZES: [usize; 6] = [257, 32_767, 32_768, 32_769, 3, 1_000_001];
+    let (provider, params) = (Provider::open().unwrap(), PARAMS.max_mtu(256));
+    let listener = provider.listen(loopback()).unwrap();
+    let client = Side::new(provider.resolve(listener.local_address()).unwrap());
+    let server = std::thread::scope(|scope| {
+        scope.spawn(|| client.endpoint.connect(&client.qp, &params, WAIT).unwrap());
+        let server = Side::new(listener.next_request(WAIT).unwrap());
+        server.endpoint.accept(&server.qp, &params, WAIT).map(|_| server).unwrap()
+    });
+    for size in SIZES {
+        let mut buffer = client.pd.create_buffer(size).unwrap();
+        buffer.fill_from(&pattern(size)).unwrap();
+        client.qp.post_send(SendWork::send(buffer)).unwrap();
+    }
+    let count = |counter| server.qp.counters().unwrap().get(counter);
+    let start = Instant::now();
+    for size in SIZES {
+        // Each message is first refused, with those behind it already on their way.
+        let refusals = count(Counter::RnrNaksSent);
+        while count(Counter::RnrNaksSent) == refusals {
+            assert!(start.elapsed() < WAIT);
+            std::thread::yield_now();
+        }
+        server.post_receive(size);
+        assert!(*server.next().take_buffer().unwrap() == *pattern(size), "{size}");
+    }
+
+    let region = client.pd.create_region(1 << 20, Access::REMOTE_READ).unwrap();
+    region.write(0, &pattern(1 << 20)).unwrap();
+    let before = count(Counter::PacketsReceived);
+    let read = SendWork::read(server.pd.create_buffer(1 << 20).unwrap(), region.remote());
+    server.qp.post_send(read).unwrap();
+    assert!(*server.next().take_buffer().unwrap() == *pattern(1 << 20));
+    let are_large = count(Counter::PacketsReceived) - before < 4096;
+    assert_eq!(are_large, link_of(&provider, &client) == LinkKind::SharedMemory);
 }
 
 fn status_of(process: &OtherProcess) -> ProcessStatus {

@@ -261,3 +261,43 @@ fn keep(network: &Network, packets: Envelope<'_>, deliver: Deliver<'_>) {
     }
     deliver(Arrival::Datagrams { flow, bytes, segment_bytes });
 }
+
+#[cfg(test)]
+mod tests {
+    use winverbs_roce::cm::{self, Answer, Answering, Body, LookupBody, LookupMessage, Message};
+    use winverbs_roce::wire::Batch;
+
+    use super::*;
+
+    fn named_by(mad: &cm::Mad) -> Option<Addressee> {
+        let mut packet = [0; 280];
+        assert!(Batch::new(&mut packet, 1).push_bytes(&cm::headers(0xFFFF), mad));
+        for cut in 0..52 {
+            assert_eq!(addressee(&packet[..cut]), None);
+        }
+        addressee(&packet)
+    }
+
+    #[test]
+    fn each_kind_of_message_names_its_process() {
+        let (sender, ours, transaction) = (0x1122_3344, 0x5500_0001, 9);
+        let body = Body::reject(Answering::Other, 4);
+        let message = |recipient| Message { transaction, sender, recipient, body }.encode();
+        assert_eq!(named_by(&message(ours)), Some(Addressee::Connection { slot: 0x55 }));
+        assert_eq!(named_by(&message(0)), Some(Addressee::Taker { sender }));
+
+        let (address, service) = (IpAddr::from([10, 0, 0, 1]), Some((0x11, 7174)));
+        let lookup = |asker, body| LookupMessage { transaction, asker, service, body }.encode();
+        let question = cm::Question {
+            source: address,
+            source_port: 1,
+            destination: address,
+            pkey: 0xFFFF,
+            data: [0; _],
+        };
+        let wanted = Addressee::Service { space: 0x11, port: 7174, sender };
+        assert_eq!(named_by(&lookup(sender, LookupBody::Question(question))), Some(wanted));
+        let answer = LookupBody::Answer(Answer::refusal(Answer::REJECTED, &[]));
+        assert_eq!(named_by(&lookup(ours, answer)), Some(Addressee::Connection { slot: 0x55 }));
+    }
+}

@@ -53,3 +53,34 @@ fn a_group_reaches_each_member_once_and_a_closed_port_is_still_reported() {
     networks[1].send(irql, &route, b"anyone?", 7).unwrap();
     assert_eq!(next(&networks[1]), (route.flow, Err(Status::PORT_UNREACHABLE)));
 }
+
+/// A member of a group has such a socket on Windows.
+#[test]
+fn what_a_wildcard_socket_takes_from_a_closed_port_is_reported_to_its_sender() {
+    let (sender, member) = (network(), network());
+    let flow = peers::udp_flow(sender.instance, 255);
+    let stray = Arrival::Datagrams { flow, bytes: b"anyone?", segment_bytes: 7 };
+    let everywhere = (Ipv4Addr::UNSPECIFIED, UDP_PORT).into();
+    relay::Relay::default().sort(&member, everywhere, stray, &mut |_| panic!("it is not ours"));
+    assert_eq!(next(&sender), (flow, Err(Status::PORT_UNREACHABLE)));
+}
+
+#[test]
+fn an_envelope_counts_only_from_this_machine() {
+    let (network, mut datagram) = (network(), Vec::new());
+    let inner = Flow { source: [192, 0, 2, 9].into(), ..peers::udp_flow(1, 2) };
+    let (kind, bytes) = (envelope::Kind::Packets, &b"inside"[..]);
+    envelope::Envelope { kind, flow: inner, bytes, segment_bytes: 6 }.emit(&mut datagram);
+    let local = peers::udp_flow(1, network.instance);
+    let remote =
+        Flow { source: [192, 0, 2, 1].into(), destination: [192, 0, 2, 2].into(), ..local };
+    for (flow, expected) in [(local, inner), (remote, remote)] {
+        let (socket, mut seen) = ((flow.destination, UDP_PORT).into(), Vec::new());
+        let arrival = Arrival::Datagrams { flow, bytes: &datagram, segment_bytes: datagram.len() };
+        relay::Relay::default().sort(&network, socket, arrival, &mut |arrival| match arrival {
+            Arrival::Datagrams { flow, .. } => seen.push(flow),
+            _ => panic!("only datagrams came"),
+        });
+        assert_eq!(seen, [expected]);
+    }
+}
