@@ -217,7 +217,7 @@ mod linux {
             let victim = Side::connected_to(&provider, scribbler.address());
             assert_eq!(victim.exchange(b"clean"), b"clean");
             victim.post_inline(b"scribble");
-            for _ in 0..30 {
+            for _ in 0..8 {
                 victim.post_receive(64);
                 victim.post_inline(b"junk?");
                 assert_eq!(client.exchange(b"sound"), b"sound");

@@ -7,7 +7,7 @@
 //! | `exit` | Exits, dropping nothing, on receiving the message `exit` |
 //! | `rds` | Echoes on an RDS socket instead, with the cookie of 8 bytes that can be written |
 //!
-//! On Linux the messages `have children` and `scribble` have it do that first.
+//! On Linux the messages `ask the others`, `have children` and `scribble` have it do that first.
 
 use std::io::Read;
 use std::time::Duration;
@@ -79,6 +79,7 @@ fn echo(side: &Side, may_exit: bool) -> Result<()> {
             }
             #[cfg(target_os = "linux")]
             match &*message {
+                b"ask the others" => drop(Provider::open()?.processes()?),
                 b"have children" => linux::have_children(),
                 b"scribble" => linux::scribble(),
                 _ => {}

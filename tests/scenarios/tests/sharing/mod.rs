@@ -67,9 +67,9 @@ fn idle_peers_of_a_killed_process_are_told_and_the_others_go_on() {
     assert_eq!(link_of(&provider, &all[0].0), LinkKind::Udp);
     // A guest, the first holder, and then whichever these are by now.
     for victim in [2, 0, 2, 0] {
-        // Twice, so that each has seen a whole exchange since the last hand-over.
+        // The thread that answers is the one that settles a hand-over, so then that is complete.
         for (client, _) in all.iter().chain(&all) {
-            assert_eq!(client.exchange(b"alive"), b"alive");
+            assert_eq!(client.exchange(b"ask the others"), b"ask the others");
         }
         let (client, server) = all.remove(victim);
         let address = client.endpoint.peer_address().unwrap();

@@ -78,7 +78,7 @@ impl Receiver {
         }
         let from_rings = self.read_rings(network, deliver);
         if is_quick {
-            self.skips_left -= 1;
+            self.skips_left = self.skips_left.saturating_sub(1);
             return from_rings;
         }
         self.read_sockets(network, deliver) || from_rings

@@ -115,8 +115,11 @@ impl Relay {
             }
         } else if !flow.destination.is_loopback() {
             self.distribute(network, packets, deliver);
-        } else if let Some(envelope) = Envelope::parse(bytes).filter(|_| is_local) {
-            self.unwrap(network, flow.source, envelope, deliver);
+        } else if is_local && Envelope::parse(bytes).is_some() {
+            // Windows may coalesce datagrams that were sent one by one.
+            for envelope in bytes.chunks(segment_bytes).filter_map(Envelope::parse) {
+                self.unwrap(network, flow.source, envelope, deliver);
+            }
         } else {
             keep(network, packets, deliver);
         }

@@ -162,6 +162,7 @@ impl Steward {
         is_stopping: &AtomicBool,
         status: &dyn Fn() -> Vec<u8>,
     ) {
+        sys::prefer_prompt_wake_ups();
         let mut retry_time = None;
         while !is_stopping.load(SeqCst) {
             let ready = self.wait(&visitors, retry_time);
