@@ -212,16 +212,19 @@ mod linux {
         let provider = Provider::open().unwrap();
         let other = start("echo", loopback());
         let client = Side::connected_to(&provider, other.address());
-        for _ in 0..4 {
+        for _ in 0..2 {
             let scribbler = start("echo", loopback());
             let victim = Side::connected_to(&provider, scribbler.address());
             assert_eq!(victim.exchange(b"clean"), b"clean");
+            let is_shared = link_of(&provider, &victim) == LinkKind::SharedMemory;
+            let broken = victim.endpoint.start_wait_for_disconnect().unwrap();
             victim.post_inline(b"scribble");
-            for _ in 0..8 {
-                victim.post_receive(64);
-                victim.post_inline(b"junk?");
+            let start = Instant::now();
+            while is_shared && !broken.is_complete() {
+                assert!(start.elapsed() < WAIT, "the scribbles are never noticed");
                 assert_eq!(client.exchange(b"sound"), b"sound");
             }
+            assert_eq!(client.exchange(b"still"), b"still");
         }
     }
 }

@@ -92,6 +92,8 @@ fn echo(side: &Side, may_exit: bool) -> Result<()> {
 
 #[cfg(target_os = "linux")]
 mod linux {
+    use std::fs::File;
+    use std::os::unix::fs::FileExt;
     use std::process::{Command, Stdio};
 
     unsafe extern "C" {
@@ -113,23 +115,33 @@ mod linux {
         Command::new("cat").stdout(Stdio::null()).spawn().unwrap();
     }
 
-    /// Keeps changing bytes in the used part of all the memory that this process shares.
+    /// Keeps writing junk to all the memory that this process shares.
     pub(crate) fn scribble() {
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         let shared = maps.lines().filter(|line| line.contains("memfd:winverbs"));
         let start =
             |line: &str| usize::from_str_radix(line.split('-').next().unwrap(), 16).unwrap();
         let starts: Vec<_> = shared.map(start).collect();
-        let is_off = std::env::var("WINVERBS_LINK").is_ok_and(|link| link == "udp");
-        assert_eq!(starts.len(), if is_off { 0 } else { 2 }, "one ring each way");
         // Through the file, since the library may unmap a ring at any moment.
-        let memory = std::fs::File::options().write(true).open("/proc/self/mem").unwrap();
-        let mut random = fastrand::Rng::with_seed(std::process::id().into());
+        let memory = File::options().read(true).write(true).open("/proc/self/mem").unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
         std::thread::spawn(move || {
-            for start in starts.iter().cycle() {
-                let place = (start + random.usize(..12 << 10)) as u64;
-                let _ = std::os::unix::fs::FileExt::write_at(&memory, &[random.u8(..)], place);
-            }
+            starts.iter().cycle().try_for_each(|start| forge(&memory, *start as u64, &mut random))
         });
+    }
+
+    /// Puts junk where a ring's reader looks next, under the stamp that it waits for.
+    fn forge(memory: &File, ring: u64, random: &mut fastrand::Rng) -> std::io::Result<()> {
+        let word = |offset| {
+            let mut bytes = [0; 8];
+            memory.read_exact_at(&mut bytes, ring + offset).map(|()| u64::from_ne_bytes(bytes))
+        };
+        let (first_stamp, position) = (word(0)?, word(128)?);
+        let record = ring + 4096 + position % (1 << 20);
+        // The sizes are mostly possible ones.
+        let mask = if random.u8(..32) == 0 { u64::MAX } else { 0x8000_0FFF_0000_0FFF };
+        let junk = [mask, u64::MAX, u64::MAX].map(|mask| (random.u64(..) & mask).to_ne_bytes());
+        memory.write_all_at(junk.as_flattened(), record + 8)?;
+        memory.write_all_at(&first_stamp.wrapping_add(position).to_ne_bytes(), record)
     }
 }
