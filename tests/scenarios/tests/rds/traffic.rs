@@ -11,7 +11,11 @@ use winverbs_scenarios::{WAIT, kind_of, pattern};
 
 use crate::{beside, message, node, node_with};
 
-const BREAKS: u64 = 1000;
+/// Under Wine each takes long, so there they are a thousand only with `WINVERBS_TEST_SIZE=full`.
+fn breaks() -> u64 {
+    let is_full = std::env::var("WINVERBS_TEST_SIZE").is_ok_and(|size| size == "full");
+    if cfg!(windows) && !is_full { 50 } else { 1000 }
+}
 
 /// What one socket has sent and received. A message is its kind, its number among those of that kind
 /// to that peer, and filling.
@@ -47,11 +51,13 @@ impl Ledger {
     }
 }
 
-/// Sends to all `peers` at random. One transfer in ten has a bad cookie, which breaks the connection.
+/// Sends to all `peers` at random. One transfer in four has a bad cookie, which breaks the connection.
 fn trade(socket: &Socket, peers: &[(&Socket, Cookie)], seed: u64, is_over: &AtomicBool) -> Ledger {
     let (mut random, mut ledger) = (fastrand::Rng::with_seed(seed), Ledger::default());
     let local = [socket.create_region(5000).unwrap().slice(0, 5000).unwrap()];
+    let (breaks, mut last_send) = (breaks(), Instant::now());
     for token in (0..).take_while(|_| !is_over.load(Relaxed)) {
+        assert!(last_send.elapsed() < WAIT, "it is stuck at {:?}", socket.usage());
         ledger.take(socket);
         let (peer, cookie) = peers[random.usize(..peers.len())];
         let (peer, has_transfer) = (peer.local_address(), random.u8(..4) == 0);
@@ -60,7 +66,7 @@ fn trade(socket: &Socket, peers: &[(&Socket, Cookie)], seed: u64, is_over: &Atom
         let bytes = [&[has_transfer.into()], &(*number + 1).to_be_bytes()[..], &filling].concat();
         let mut message = Message::new(&bytes);
         if has_transfer {
-            let cookie = Cookie(cookie.0 ^ u64::from(random.u8(..10) == 0));
+            let cookie = Cookie(cookie.0 ^ u64::from(random.u8(..4) == 0));
             let transfer = if random.bool() { Transfer::write } else { Transfer::read };
             message = message.transfer(transfer(&local, cookie).notify(token));
         }
@@ -68,9 +74,9 @@ fn trade(socket: &Socket, peers: &[(&Socket, Cookie)], seed: u64, is_over: &Atom
             Err(error) if error.kind() == ErrorKind::TimedOut => continue,
             result => result.unwrap(),
         }
-        *number += 1;
+        (*number, last_send) = (*number + 1, Instant::now());
         ledger.owed.extend(has_transfer.then_some(token));
-        if socket.usage().unwrap().connects > BREAKS {
+        if socket.usage().unwrap().connects > breaks {
             is_over.store(true, Relaxed);
         }
     }
@@ -78,7 +84,7 @@ fn trade(socket: &Socket, peers: &[(&Socket, Cookie)], seed: u64, is_over: &Atom
 }
 
 #[test]
-fn a_thousand_random_breaks_lose_repeat_and_reorder_nothing() {
+fn random_breaks_lose_repeat_and_reorder_nothing() {
     use NotifyWhen::{MessageAcknowledged, MessageSent, TransferDone};
     let sides = [node(), node()].map(|first| {
         let bind = |(port, when)| {
@@ -126,14 +132,16 @@ fn a_thousand_random_breaks_lose_repeat_and_reorder_nothing() {
     }
     for (from, to) in (0..8).flat_map(|from| (0..4).map(move |to| (from, to + 4 - from / 4 * 4))) {
         let plain = |index: usize| (sockets[index].local_address().port(), false);
-        assert_eq!(ledgers[from].sent[&plain(to)], ledgers[to].received[&plain(from)]);
+        let count =
+            |counts: &HashMap<_, u64>, index| counts.get(&plain(index)).copied().unwrap_or(0);
+        assert_eq!(count(&ledgers[from].sent, to), count(&ledgers[to].received, from));
     }
     let count =
         |status| ledgers.iter().filter_map(|ledger| ledger.statuses.get(&status)).sum::<u64>();
     let counts =
         [TransferStatus::Success, TransferStatus::RemoteError, TransferStatus::Dropped].map(count);
     assert!(counts.iter().all(|count| *count > 0));
-    assert!(sockets.iter().any(|socket| socket.usage().unwrap().connects > BREAKS));
+    assert!(sockets.iter().any(|socket| socket.usage().unwrap().connects > breaks()));
     println!("transfers done, refused and dropped: {counts:?}");
 }
 
