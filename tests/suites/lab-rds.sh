@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2153,SC2154
 # The lab's RDS part: against Linux's rds_rdma, in both roles and with either side connecting.
 install_packages gcc libc6-dev
 readonly RDS_PEER=$RXE_LAB_SHARE/rds-peer
