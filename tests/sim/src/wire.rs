@@ -99,7 +99,7 @@ impl std::fmt::Display for Datagram {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let (Flow { source, destination, .. }, at) = (self.flow, self.sent_at.since(Instant(0)));
         write!(formatter, "{at:>12.6?} {source} > {destination} {}", self.name())?;
-        let Ok(Packet { headers, payload }) = Packet::parse(&self.bytes) else { return Ok(()) };
+        let Ok(Packet { headers, payload, .. }) = Packet::parse(&self.bytes) else { return Ok(()) };
         let (qp, psn, position) =
             (headers.destination_qp, headers.psn.value(), headers.opcode.position);
         write!(formatter, " qp {qp:#x} psn {psn:#x} {position:?} {} bytes", payload.len())
