@@ -5,7 +5,7 @@
 
 use std::ffi::c_int;
 
-use winverbs::{CmEvent, CmEventKind as Kind};
+use winverbs::{CmEvent, CmEventKind as Kind, QpChange, QpState};
 
 use super::Id;
 use crate::abi::*;
@@ -106,7 +106,13 @@ impl Event {
                 }
             }
             Kind::Established | Kind::Rejected | Kind::ConnectError => {
-                id.qp().inspect(|qp| qp.publish_state());
+                if let Some(qp) = id.qp() {
+                    if event.kind() != Kind::Established {
+                        // librdmacm flushes it. This fails only if the program has reset it.
+                        let _ = qp.pair.modify(&QpChange::to(QpState::Error));
+                    }
+                    qp.publish_state();
+                }
             }
             _ => {}
         }

@@ -1,0 +1,140 @@
+# shellcheck shell=bash
+# Debian's RDMA programs, as pairs of a server and a client. For suites to source after common.sh.
+#
+# A side is "ours" or "linux". The suite defines, for each side that it uses:
+#   on_SIDE COMMAND...      runs a command there
+#   listens_SIDE tcp|cm     whether the server is ready, on $stock_port; it logs to $stock_log
+#   ADDRESS[SIDE], DEVICE[SIDE], GID[SIDE]
+
+declare -A ADDRESS DEVICE GID
+stock_logs=$(mktemp -d)
+readonly stock_logs stock_log=$stock_logs/server
+stock_port=18600 stock_server=''
+
+stock_clean_up() {
+	[[ -z $stock_server ]] || kill "$stock_server" 2>/dev/null || true
+	rm -rf "$stock_logs"
+}
+
+stock_fail() {
+	tail -n 25 "$stock_logs"/* >&2
+	fail "$server_side serving $client_side: $*"
+}
+
+# serve tcp|cm|TEXT COMMAND...: starts a server, and waits until it listens or has printed TEXT.
+serve() {
+	local deadline=$((SECONDS + 120)) ready=(grep -q "$1" "$stock_log")
+	[[ $1 != tcp && $1 != cm ]] || ready=("listens_$server_side" "$1")
+	rm -f "$stock_logs"/* && : >"$stock_log"
+	"on_$server_side" "${@:2}" >"$stock_log" 2>&1 &
+	stock_server=$!
+	until "${ready[@]}"; do
+		if ! kill -0 $stock_server 2>/dev/null || ((SECONDS > deadline)); then
+			stock_fail "never listened: ${*:2}"
+		fi
+		sleep 0.02
+	done
+}
+
+# call PATTERN COMMAND...: a client, which must succeed and print the pattern.
+call() {
+	local log=$stock_logs/client-$BASHPID
+	"on_$client_side" "${@:2}" >"$log" 2>&1 || stock_fail "failed: ${*:2}"
+	grep -qE "$1" "$log" || stock_fail "printed nothing like '$1': ${*:2}"
+}
+
+# passed NAME: the server must end well too.
+passed() {
+	wait $stock_server || stock_fail "the server failed: $*"
+	stock_server='' stock_port=$((stock_port + 1))
+	echo "  $server_side serving $client_side: $*"
+}
+
+# pingpong ROUNDS PROGRAM OPTIONS...
+pingpong() {
+	local command=("${@:2}" -p "$stock_port" -n "$1" -c)
+	serve tcp "${command[@]}" -d "${DEVICE[$server_side]}" -g "${GID[$server_side]}"
+	call "^$1 iters in" "${command[@]}" -d "${DEVICE[$client_side]}" -g "${GID[$client_side]}" \
+		"${ADDRESS[$server_side]}"
+	! grep -q 'invalid data' "$stock_log" || stock_fail "the data was wrong: ${*:2}"
+	passed "${@:2}"
+}
+
+# rping_pair ROUNDS OPTIONS...
+rping_pair() {
+	local command=(rping -V -a "${ADDRESS[$server_side]}" -p "$stock_port" -C "$1" "${@:2}")
+	serve cm "${command[@]}" -s
+	call "rdma-ping-$(($1 - 1)):" "${command[@]}" -c -v
+	passed rping -V "${@:2}"
+}
+
+# rping_persistent ROUNDS CLIENTS: they all run at once. The server never ends by itself.
+rping_persistent() {
+	local command=(rping -V -a "${ADDRESS[$server_side]}" -p "$stock_port") client clients=()
+	serve cm "${command[@]}" -s -P
+	for ((client = 0; client < $2; client++)); do
+		call "rdma-ping-$(($1 - 1)):" "${command[@]}" -c -v -C "$1" &
+		clients+=($!)
+	done
+	for client in "${clients[@]}"; do wait "$client" || stock_fail "a client of rping -P failed"; done
+	# The server is the child of the shell that `serve` has started.
+	pgrep -P $stock_server | xargs kill || stock_fail "rping -P has ended"
+	wait $stock_server || true
+	: &
+	stock_server=$!
+	passed "rping -V -P, with $2 clients"
+}
+
+# cm_pair PROGRAM OPTIONS...: ucmatose and udaddy.
+cm_pair() {
+	serve cm "$@" -b "${ADDRESS[$server_side]}"
+	call 'return status 0' "$@" -s "${ADDRESS[$server_side]}"
+	passed "$@"
+}
+
+mckey_pair() {
+	local command=(stdbuf -oL mckey -m 239.71.0.1 -C 5)
+	serve 'joined dgid' "${command[@]}" -b "${ADDRESS[$server_side]}"
+	call 'return status 0' "${command[@]}" -b "${ADDRESS[$client_side]}" -s
+	passed mckey
+}
+
+rdma_server_pair() {
+	serve cm rdma_server -p $stock_port
+	call 'rdma_client: end 0' rdma_client -p $stock_port -s "${ADDRESS[$server_side]}"
+	passed rdma_server with rdma_client
+}
+
+# perftest ROUNDS PROGRAM OPTIONS...
+perftest() {
+	local command=("${@:2}" -p "$stock_port" -n "$1" -F) meeting=tcp
+	[[ $* != *' -R'* ]] || meeting=cm
+	serve $meeting "${command[@]}" -d "${DEVICE[$server_side]}" -x "${GID[$server_side]}"
+	call "^ *[0-9]+ +$1 +[0-9]" "${command[@]}" -d "${DEVICE[$client_side]}" -x "${GID[$client_side]}" \
+		"${ADDRESS[$server_side]}"
+	passed "${@:2}"
+}
+
+# every_pair SERVER_SIDE CLIENT_SIDE ROUNDS
+every_pair() {
+	server_side=$1 client_side=$2
+	local rounds=$3 program
+	pingpong "$rounds" ibv_rc_pingpong
+	pingpong "$rounds" ibv_rc_pingpong -e
+	pingpong "$rounds" ibv_rc_pingpong -N
+	pingpong "$rounds" ibv_uc_pingpong
+	pingpong "$rounds" ibv_ud_pingpong -s 1024
+	pingpong "$rounds" ibv_srq_pingpong
+	rping_pair "$rounds"
+	rping_pair "$rounds" -q -S 5000
+	rping_persistent "$rounds" 4
+	cm_pair ucmatose -c 1000
+	cm_pair ucmatose -m -S 5000
+	cm_pair udaddy
+	rdma_server_pair
+	mckey_pair
+	for program in ib_{send,write,read,atomic}_{lat,bw}; do
+		perftest "$rounds" "$program"
+		perftest "$rounds" "$program" -R
+	done
+}
