@@ -166,7 +166,7 @@ SCENARIO(ANYWHERE, destroying_a_rejected_id_waits_until_its_event_is_acknowledge
     part(&meeting);
 }
 
-SCENARIO(ANYWHERE, a_client_that_gives_up_at_any_step_leaves_one_last_event)
+SCENARIO(OURS, a_client_that_gives_up_at_any_step_leaves_one_last_event)
 {
     enum { REQUESTED, REPLIED, ESTABLISHED };
     for (int step = REQUESTED; step <= ESTABLISHED; step++) {

@@ -19,8 +19,8 @@ enum {
                  IBV_ACCESS_REMOTE_ATOMIC
 };
 
-/* Each defines a scenario. An ANYWHERE one must pass on Linux too; an OURS one holds WinVerbs to
- * more than Soft-RoCE does; an ASKED one runs only by name. */
+/* Each defines a scenario. An ANYWHERE one passes on Soft-RoCE too; an OURS one asks for more than
+ * that gives in Linux 6.1; an ASKED one runs only by name. */
 enum scope { ANYWHERE, OURS, ASKED };
 void add_scenario(const char *name, enum scope scope, void (*run)(void));
 #define SCENARIO(scope, name) \

@@ -11,7 +11,7 @@ static enum ibv_wc_status write_to(struct end *from, uint64_t remote_address, ui
     return next_completion(from->cq).status;
 }
 
-SCENARIO(ANYWHERE, a_window_of_type_1_shows_only_its_range)
+SCENARIO(OURS, a_window_of_type_1_shows_only_its_range)
 {
     struct end a, b;
     open_pair(&a, &b, IBV_QPT_RC);
@@ -28,7 +28,7 @@ SCENARIO(ANYWHERE, a_window_of_type_1_shows_only_its_range)
     close_pair(&a, &b);
 }
 
-SCENARIO(ANYWHERE, a_send_invalidates_a_window_of_type_2)
+SCENARIO(OURS, a_send_invalidates_a_window_of_type_2)
 {
     struct end a, b;
     open_pair(&a, &b, IBV_QPT_RC);
@@ -53,15 +53,17 @@ SCENARIO(OURS, a_region_keeps_its_own_addresses_when_its_rights_change)
 {
     struct end a, b;
     open_pair(&a, &b, IBV_QPT_RC);
-    struct ibv_mr *region = ibv_reg_mr_iova(b.pd, b.memory + 50, 10, 7000, IBV_ACCESS_RELAXED_ORDERING);
+    uint64_t iova = (uintptr_t)(b.memory + 50) % 4096;
+    FAILS(ibv_reg_mr_iova(b.pd, b.memory + 50, 10, iova + 1, 0), NULL, EINVAL);
+    struct ibv_mr *region = ibv_reg_mr_iova(b.pd, b.memory + 50, 10, iova, IBV_ACCESS_RELAXED_ORDERING);
     HOLDS(region);
     FAILS(ibv_rereg_mr(region, 0, NULL, NULL, 0, 0), IBV_REREG_MR_ERR_INPUT, EINVAL);
     OK(ibv_rereg_mr(region, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, ALL_RIGHTS));
     uint32_t key = region->rkey;
-    EQUAL(write_to(&a, 7001, key), IBV_WC_SUCCESS);
+    EQUAL(write_to(&a, iova + 1, key), IBV_WC_SUCCESS);
     EQUAL(b.memory[51], 42);
     OK(ibv_dereg_mr(region));
-    EQUAL(write_to(&a, 7001, key), IBV_WC_REM_ACCESS_ERR);
+    EQUAL(write_to(&a, iova + 1, key), IBV_WC_REM_ACCESS_ERR);
     struct ibv_async_event event = next_async_event(context, IBV_EVENT_QP_ACCESS_ERR);
     HOLDS(event.element.qp == b.qp);
     ibv_ack_async_event(&event);

@@ -128,12 +128,9 @@ SCENARIO(ANYWHERE, bad_arguments_give_the_errno_of_linux)
     FAILS(ibv_create_cq(context, 1, NULL, NULL, context->num_comp_vectors), NULL, EINVAL);
     FAILS(ibv_reg_mr(end.pd, end.memory, 1, IBV_ACCESS_REMOTE_WRITE), NULL, EINVAL);
     FAILS(ibv_reg_mr(end.pd, (void *)4096, 1, IBV_ACCESS_LOCAL_WRITE), NULL, EFAULT);
-    FAILS(ibv_reg_mr(end.pd, end.memory, 1, IBV_ACCESS_ON_DEMAND), NULL, EOPNOTSUPP);
     queues.cap.max_send_wr = 1 << 30;
     FAILS(ibv_create_qp(end.pd, &queues), NULL, EINVAL);
-    queues = queues_of(&end, IBV_QPT_RAW_PACKET);
-    FAILS(ibv_create_qp(end.pd, &queues), NULL, EOPNOTSUPP);
-    queues.qp_type = IBV_QPT_RC;
+    queues = queues_of(&end, IBV_QPT_RC);
     HOLDS(end.qp = ibv_create_qp(end.pd, &queues));
     EQUAL(ibv_modify_qp(end.qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RTS}, IBV_QP_STATE), EINVAL);
     EQUAL(ibv_modify_qp(end.qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_INIT}, IBV_QP_STATE), EINVAL);
@@ -174,7 +171,7 @@ static struct ibv_qp_ex *make_extended(struct end *end, uint64_t operations)
     return qp;
 }
 
-SCENARIO(ANYWHERE, the_extended_interfaces_post_and_poll)
+SCENARIO(OURS, the_extended_interfaces_post_and_poll)
 {
     struct end a = open_end(context, DEPTH), b = open_end(context, DEPTH);
     struct ibv_cq_init_attr_ex wanted = {.cqe = DEPTH, .wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_IMM};

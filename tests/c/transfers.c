@@ -193,7 +193,7 @@ static struct ibv_wc send_datagram(struct end *from, struct end *to, struct ibv_
     return wc;
 }
 
-SCENARIO(ANYWHERE, a_datagram_starts_with_a_header_that_leads_back)
+SCENARIO(OURS, a_datagram_starts_with_a_header_that_leads_back)
 {
     struct end a, b;
     open_pair(&a, &b, IBV_QPT_UD);
@@ -209,7 +209,7 @@ SCENARIO(ANYWHERE, a_datagram_starts_with_a_header_that_leads_back)
     close_pair(&a, &b);
 }
 
-SCENARIO(ANYWHERE, only_inline_data_may_be_unregistered)
+SCENARIO(OURS, only_inline_data_may_be_unregistered)
 {
     struct end a, b;
     char text[] = "copied at once";

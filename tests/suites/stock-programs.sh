@@ -1,18 +1,22 @@
 # shellcheck shell=bash
 # Debian's RDMA programs, as pairs of a server and a client. For suites to source after common.sh.
 #
-# A side is "ours" or "linux". The suite defines, for each side that it uses:
-#   on_SIDE COMMAND...      runs a command there
-#   listens_SIDE tcp|cm     whether the server is ready, on $stock_port; it logs to $stock_log
-#   ADDRESS[SIDE], DEVICE[SIDE], GID[SIDE]
+# For each side that it names, the suite sets ADDRESS[SIDE], DEVICE[SIDE] and GID[SIDE], and defines
+# `on_SIDE COMMAND...`. The side "linux" is Soft-RoCE; the others log at the level "info".
 
 declare -A ADDRESS DEVICE GID
 stock_logs=$(mktemp -d)
 readonly stock_logs stock_log=$stock_logs/server
 stock_port=18600 stock_server=''
 
+# The server is the child of the shell that `serve` has started.
+stop_server() {
+	local program
+	program=$(pgrep -P "$stock_server") && kill "$program" && { wait "$stock_server" || true; }
+}
+
 stock_clean_up() {
-	[[ -z $stock_server ]] || kill "$stock_server" 2>/dev/null || true
+	[[ -z $stock_server ]] || stop_server || true
 	rm -rf "$stock_logs"
 }
 
@@ -21,14 +25,29 @@ stock_fail() {
 	fail "$server_side serving $client_side: $*"
 }
 
+# find_gid SIDE: the index of its IPv4 address.
+find_gid() {
+	GID[$1]=$("on_$1" ibv_devinfo -v -d "${DEVICE[$1]}" |
+		sed -nE "s/.*GID\[ *([0-9]+)\]:\s*::ffff:${ADDRESS[$1]}, RoCE v2/\1/p")
+	[[ -n ${GID[$1]} ]] || fail "ibv_devinfo shows no GID for ${ADDRESS[$1]}"
+}
+
+listens() {
+	case $server_side,$1 in
+	*,tcp) [[ -n $("on_$server_side" ss -Hltn "sport = $stock_port") ]] ;;
+	linux,cm) on_linux rdma resource show cm_id | grep -q LISTEN ;;
+	*,cm) grep -q ': listening$' "$stock_log" ;;
+	*) grep -q "$1" "$stock_log" ;;
+	esac
+}
+
 # serve tcp|cm|TEXT COMMAND...: starts a server, and waits until it listens or has printed TEXT.
 serve() {
-	local deadline=$((SECONDS + 120)) ready=(grep -q "$1" "$stock_log")
-	[[ $1 != tcp && $1 != cm ]] || ready=("listens_$server_side" "$1")
+	local deadline=$((SECONDS + 120))
 	rm -f "$stock_logs"/* && : >"$stock_log"
 	"on_$server_side" "${@:2}" >"$stock_log" 2>&1 &
 	stock_server=$!
-	until "${ready[@]}"; do
+	until listens "$1"; do
 		if ! kill -0 $stock_server 2>/dev/null || ((SECONDS > deadline)); then
 			stock_fail "never listened: ${*:2}"
 		fi
@@ -40,12 +59,16 @@ serve() {
 call() {
 	local log=$stock_logs/client-$BASHPID
 	"on_$client_side" "${@:2}" >"$log" 2>&1 || stock_fail "failed: ${*:2}"
-	grep -qE "$1" "$log" || stock_fail "printed nothing like '$1': ${*:2}"
+	[[ -z $1 ]] || grep -qE "$1" "$log" || stock_fail "printed nothing like '$1': ${*:2}"
 }
 
 # passed NAME: the server must end well too.
 passed() {
 	wait $stock_server || stock_fail "the server failed: $*"
+	report "$@"
+}
+
+report() {
 	stock_server='' stock_port=$((stock_port + 1))
 	echo "  $server_side serving $client_side: $*"
 }
@@ -68,21 +91,17 @@ rping_pair() {
 	passed rping -V "${@:2}"
 }
 
-# rping_persistent ROUNDS CLIENTS: they all run at once. The server never ends by itself.
+# rping_persistent ROUNDS CLIENTS OPTIONS...: they all run at once. The server never ends by itself.
 rping_persistent() {
-	local command=(rping -V -a "${ADDRESS[$server_side]}" -p "$stock_port") client clients=()
+	local command=(rping -V -a "${ADDRESS[$server_side]}" -p "$stock_port" "${@:3}") client clients=()
 	serve cm "${command[@]}" -s -P
 	for ((client = 0; client < $2; client++)); do
 		call "rdma-ping-$(($1 - 1)):" "${command[@]}" -c -v -C "$1" &
 		clients+=($!)
 	done
 	for client in "${clients[@]}"; do wait "$client" || stock_fail "a client of rping -P failed"; done
-	# The server is the child of the shell that `serve` has started.
-	pgrep -P $stock_server | xargs kill || stock_fail "rping -P has ended"
-	wait $stock_server || true
-	: &
-	stock_server=$!
-	passed "rping -V -P, with $2 clients"
+	stop_server || stock_fail "rping -P has ended"
+	report "rping -V -P, with $2 clients"
 }
 
 # cm_pair PROGRAM OPTIONS...: ucmatose and udaddy.
@@ -135,6 +154,6 @@ every_pair() {
 	mckey_pair
 	for program in ib_{send,write,read,atomic}_{lat,bw}; do
 		perftest "$rounds" "$program"
-		perftest "$rounds" "$program" -R
+		[[ -n ${NO_R:-} ]] || perftest "$rounds" "$program" -R
 	done
 }

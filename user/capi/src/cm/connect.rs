@@ -3,7 +3,6 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use winverbs::log::{self, Level};
 use winverbs::{ConnectParams, QpName, QpState};
 use winverbs_abi::limits::READ_DEPTH;
 
@@ -57,7 +56,6 @@ extern "C" fn winverbs_rdma_listen(id: Ref<Id>, backlog: c_int) -> c_int {
     or_minus_one(|| {
         let id = id.get()?;
         id.handle.listen(backlog.max(0) as usize)?;
-        log::write(Level::Info, format_args!("listening on {}", id.handle.local_address()?));
         id.publish_route(false)
     })
 }

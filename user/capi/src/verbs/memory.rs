@@ -49,6 +49,9 @@ extern "C" fn winverbs_ibv_dealloc_pd(pd: Ref<Pd>) -> c_int {
     or_errno(|| pd.context()?.state()?.release(pd).map(drop))
 }
 
+/// Linux holds an iova to this, so a program that passes here passes there.
+const PAGE: u64 = 4096;
+
 /// Work names the first byte by `address`.
 fn register(pd: Arc<Pd>, memory: *mut [u8], address: u64, access: u32) -> Result<Registered> {
     Errno::UNSUPPORTED
@@ -56,6 +59,9 @@ fn register(pd: Arc<Pd>, memory: *mut [u8], address: u64, access: u32) -> Result
     let hints = IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB;
     let rights = Access::from_bits(access & !(hints | IBV_ACCESS_ZERO_BASED));
     let rights = rights.ok_or_else(|| Errno::INVALID.because("unknown access flags"))?;
+    let is_in_step = (address ^ memory.addr() as u64).is_multiple_of(PAGE);
+    let cause = "the iova must lie as far into its page as the memory does";
+    Errno::INVALID.unless(is_in_step || access & IBV_ACCESS_ZERO_BASED != 0, cause)?;
     let address = if access & IBV_ACCESS_ZERO_BASED != 0 { 0 } else { address };
     // SAFETY: the manual has C keep it mapped, and no Rust reference covers C's memory.
     let registration = unsafe { raw::register(&pd, memory, rights, Some(address)) }?;
