@@ -1,0 +1,37 @@
+# shellcheck shell=bash
+# Stock programs on our C libraries against themselves on Soft-RoCE, in both roles. For the lab to
+# source once its guest is up, with LAB set, and to end with `stock_clean_up`.
+
+# shellcheck source=tests/suites/stock-programs.sh
+. tests/suites/stock-programs.sh
+
+on_linux() { "$LAB" guest timeout 900 "$@"; }
+on_ours() {
+	"$LAB" host timeout 900 "${AS_NOBODY[@]}" env HOME="$stock_home" WINVERBS_LOG=info \
+		"$stock_home/winverbs" run -- "$@"
+}
+
+stock_against_linux() {
+	stock_home=$stock_logs/.home
+	chmod 755 "$stock_logs"
+	install -d -o nobody "$stock_home"
+	cp "${CARGO_TARGET_DIR:-target}/debug/winverbs" "$stock_home"
+	ADDRESS=([ours]=$RXE_LAB_HOST_IP4 [linux]=$RXE_LAB_GUEST_IP4)
+	DEVICE=([ours]=wv_br0 [linux]=rxe0)
+	find_gid ours
+	find_gid linux
+	# The guest is emulated, and slow.
+	local rounds=20
+	if ! is_full; then
+		server_side=ours client_side=linux pingpong $rounds ibv_ud_pingpong -s 1024
+		server_side=linux client_side=ours rping_pair $rounds
+		return
+	fi
+	every_pair ours linux $rounds
+	every_pair linux ours $rounds
+
+	echo "the C scenarios on Linux itself"
+	install_packages gcc libibverbs-dev librdmacm-dev
+	cc -O1 -pthread tests/c/*.c -o "$RXE_LAB_SHARE/scenarios" -libverbs -lrdmacm
+	on_linux "$RXE_LAB_SHARE/scenarios" "${ADDRESS[linux]}" --anywhere
+}
