@@ -85,6 +85,21 @@ SCENARIO(OURS, an_empty_read_or_write_needs_no_key_and_takes_one_sequence_number
     close_pair(&a, &b);
 }
 
+SCENARIO(OURS, more_reads_in_flight_than_the_device_has_are_cut_to_its_limit)
+{
+    struct end a, b;
+    struct ibv_device_attr device;
+    struct ibv_qp_init_attr creation;
+    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_SQD, .max_rd_atomic = 128, .max_dest_rd_atomic = 128};
+    open_pair(&a, &b, IBV_QPT_RC);
+    OK(ibv_modify_qp(a.qp, &attr, IBV_QP_STATE));
+    EQUAL(ibv_modify_qp(a.qp, &attr, IBV_QP_STATE | IBV_QP_MAX_DEST_RD_ATOMIC), EINVAL);
+    OK(ibv_modify_qp(a.qp, &attr, IBV_QP_STATE | IBV_QP_MAX_QP_RD_ATOMIC));
+    OK(ibv_query_qp(a.qp, &attr, IBV_QP_MAX_QP_RD_ATOMIC, &creation) || ibv_query_device(context, &device));
+    EQUAL(attr.max_rd_atomic, device.max_qp_init_rd_atom);
+    close_pair(&a, &b);
+}
+
 SCENARIO(OURS, the_first_device_works_with_gid_0_and_1_and_refuses_a_peer_out_of_reach)
 {
     struct ibv_device **devices = ibv_get_device_list(NULL);

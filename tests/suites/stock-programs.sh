@@ -154,6 +154,6 @@ every_pair() {
 	mckey_pair
 	for program in ib_{send,write,read,atomic}_{lat,bw}; do
 		perftest "$rounds" "$program"
-		[[ -n ${NO_R:-} ]] || perftest "$rounds" "$program" -R
+		perftest "$rounds" "$program" -R
 	done
 }

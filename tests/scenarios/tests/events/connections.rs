@@ -221,3 +221,27 @@ fn a_listener_on_one_loopback_address_is_no_wildcard() {
     id.connect(QpName::number(17), &PARAMS).unwrap();
     expect(&channel, Kind::Rejected);
 }
+
+#[test]
+fn a_peer_that_is_connected_gets_time_to_listen_again() {
+    let (channel, listener) = new_listener();
+    let address = listener.local_address().unwrap();
+    let ends = [End::connecting_to(&listener), End::accepting(next_request(&channel))];
+    ends.iter().for_each(|end| drop(end.expect(Kind::Established)));
+    drop(listener);
+    let connect = || {
+        let id = resolved(&ends[0].channel, PortSpace::Connected, address);
+        let local = id.local_address().unwrap();
+        id.connect(QpName::number(17), &PARAMS).map(|()| (id, local)).unwrap()
+    };
+
+    let _in_vain = connect();
+    let rejected = ends[0].expect(Kind::Rejected);
+    assert_eq!(rejected.error().unwrap().rejection().unwrap().reason(), Rejection::NO_LISTENER);
+
+    let (_early, local) = connect();
+    assert_quiet(&ends[0].channel);
+    let listener = channel.create_id(PortSpace::Connected, 0).unwrap();
+    listener.bind(address).and_then(|()| listener.listen(1)).unwrap();
+    assert_eq!(next_request(&channel).peer_address().unwrap(), local);
+}

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 
 use winverbs::{Access, QpAttributes, QpChange, QpState};
 use winverbs_abi::QpMask;
+use winverbs_abi::limits::READ_DEPTH;
 
 use super::ah::{ah_attributes, path_of};
 use super::{Qp, mtu_code};
@@ -55,7 +56,8 @@ fn change_of(given: &ibv_qp_attr, mask: u32) -> Result<QpChange> {
         IBV_QP_RETRY_CNT => retry_count(given.retry_cnt),
         IBV_QP_RNR_RETRY => rnr_retry_count(given.rnr_retry),
         IBV_QP_RQ_PSN => receive_psn(given.rq_psn),
-        IBV_QP_MAX_QP_RD_ATOMIC => initiator_depth(given.max_rd_atomic),
+        // perftest asks for all that the peer offers. Using fewer does no harm.
+        IBV_QP_MAX_QP_RD_ATOMIC => initiator_depth(given.max_rd_atomic.min(READ_DEPTH)),
         IBV_QP_MIN_RNR_TIMER => rnr_timer(given.min_rnr_timer),
         IBV_QP_SQ_PSN => send_psn(given.sq_psn),
         IBV_QP_MAX_DEST_RD_ATOMIC => responder_resources(given.max_dest_rd_atomic),

@@ -8,4 +8,5 @@ mod hostile;
 mod ping;
 mod process;
 mod rds;
+mod run;
 mod transfer;

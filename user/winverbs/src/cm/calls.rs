@@ -17,9 +17,10 @@ impl Live {
             Phase::AddressResolved => "the id has resolved an address, but no route",
             Phase::RouteResolved => "the id has resolved a route, and has not connected",
             Phase::Listening(_) => "the id is listening",
-            Phase::LookingUp(_) | Phase::Connecting(..) | Phase::Accepting(..) => {
-                "the id is waiting for its peer"
-            }
+            Phase::LookingUp(_)
+            | Phase::Connecting(..)
+            | Phase::Pausing(..)
+            | Phase::Accepting(..) => "the id is waiting for its peer",
             Phase::Replied(_) => "the id has a reply to establish or reject",
             Phase::Requested => "the id has a request to accept or reject",
             Phase::Established => "the id is connected",
@@ -184,6 +185,7 @@ impl CmRef {
                 live,
                 ACTION,
                 Phase::Connecting(..)
+                    | Phase::Pausing(..)
                     | Phase::Replied(_)
                     | Phase::Accepting(..)
                     | Phase::Established

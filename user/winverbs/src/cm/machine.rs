@@ -13,6 +13,7 @@ use winverbs_abi::{ConnectParameters, Handle};
 
 use super::event::News;
 use super::multicast::Group;
+use super::patience::{Presence, RETRIES};
 use super::{CmEvent, CmEventKind as Kind, CmRef, EventChannel};
 use crate::channel::Source;
 use crate::dispatcher::Reactor;
@@ -36,6 +37,9 @@ pub(super) struct Live {
     pub(super) was_established: bool,
     pub(super) disconnect: Disconnect,
     pub(super) groups: Vec<(IpAddr, Group)>,
+    /// From the reply to its request until its end.
+    presence: Option<Presence>,
+    pub(super) retries: u8,
 }
 
 pub(super) enum Phase {
@@ -46,6 +50,8 @@ pub(super) enum Phase {
     Listening(Backlog),
     LookingUp(Pending<Destination>),
     Connecting(Pending<Peer>, Box<ConnectParameters>),
+    /// It asks again at that time.
+    Pausing(Instant, Box<ConnectParameters>),
     /// The application is to move its queue pair, and then establish.
     Replied(Box<ConnectParameters>),
     Requested,
@@ -89,6 +95,8 @@ impl Live {
             was_established: false,
             disconnect: Disconnect::NotAsked,
             groups: Vec::new(),
+            presence: None,
+            retries: RETRIES,
         }
     }
 }
@@ -123,7 +131,7 @@ impl Id {
             self.fail(live, error);
         }
         if matches!(live.phase, Phase::Ended) {
-            live.end = None;
+            (live.end, live.presence) = (None, None);
         }
     }
 
@@ -140,7 +148,14 @@ impl Id {
                 Phase::Ended
             }
             Phase::Connecting(request, parameters) if request.is_complete() => {
-                let peer = Some(request.wait(Duration::ZERO)?);
+                let peer = match request.wait(Duration::ZERO) {
+                    Ok(peer) => Some(peer),
+                    Err(refusal) => {
+                        live.phase = self.pause_or_fail(live, parameters, refusal)?;
+                        return Ok(());
+                    }
+                };
+                live.presence = Some(Presence::of(&live.endpoint)?);
                 if parameters.qp == Handle::NONE {
                     self.post(0, News { peer, ..Kind::ConnectResponse.into() });
                     Phase::Replied(parameters)
@@ -151,6 +166,10 @@ impl Id {
                         Some(Box::new(News { peer, ..Kind::Established.into() })),
                     )
                 }
+            }
+            Phase::Pausing(end, parameters) if end <= Instant::now() => {
+                let request = live.endpoint.start_request_with(*parameters)?;
+                Phase::Connecting(self.follow(request), parameters)
             }
             Phase::Accepting(accept, news) if accept.is_complete() => {
                 accept.wait(Duration::ZERO)?;

@@ -4,6 +4,7 @@ mod calls;
 mod event;
 mod machine;
 mod multicast;
+mod patience;
 #[cfg(all(test, feature = "embedded"))]
 mod tests;
 
@@ -18,6 +19,7 @@ use crate::dispatcher::Reactor;
 use crate::{Channel, Endpoint, Error, ErrorKind, PortSpace, Provider, Result};
 pub use event::{CmEvent, CmEventKind};
 use machine::{Id, Live, Phase};
+pub(crate) use patience::Peers;
 
 /// The events of any number of [ids](CmId). Each id's events leave in order.
 ///

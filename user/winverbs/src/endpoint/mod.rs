@@ -54,6 +54,15 @@ impl Endpoint {
         Ok(endpoint)
     }
 
+    /// A new one of the same provider and port space.
+    pub(crate) fn another(&self) -> Result<Self> {
+        Self::new(&self.provider, self.space)
+    }
+
+    pub(crate) fn handle(&self) -> Handle {
+        self.object.handle
+    }
+
     /// Takes a local address. Port 0 picks a free one; ports are separate from TCP's and UDP's.
     /// `0.0.0.0` stands for every IPv4 address, and `::` for every address.
     pub fn bind(&self, address: SocketAddr) -> Result<()> {

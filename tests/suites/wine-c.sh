@@ -1,0 +1,35 @@
+# shellcheck shell=bash
+# C programs that MinGW builds with our headers, on our DLLs. For the Wine suites to source after
+# two-machines.sh, whose variables it uses.
+# shellcheck disable=SC2154
+
+echo "C programs on the DLLs"
+exe libs "$work/dlls" >/dev/null
+mingw() {
+	x86_64-w64-mingw32-gcc-win32 -O1 -Wall -Wextra -Werror -I"$work/dlls/include" "$@" \
+		-L"$work/dlls" -libverbs -lrdmacm -lws2_32
+}
+mingw user/capi/examples/hello.c -o "$work/hello.exe"
+mingw tests/c/{main,ends,transfers,queues,memory,connections}.c -o "$work/scenarios.exe"
+exe run -- "$work/scenarios.exe" 127.0.0.1 | tail -n 1
+
+# hello_between SERVER CLIENT ADDRESS: each is a function that runs the example.
+hello_between() {
+	local server said line
+	exec {said}< <("$1" 7471)
+	server=$!
+	read -r -u "$said" line || fail "$1 has not started"
+	"$2" 7471 "$3" 'HELLO OVER RDMA'
+	read -r -u "$said" line
+	wait $server || fail "$1 has failed"
+	exec {said}<&-
+	[[ $line == 'HELLO OVER RDMA'* ]] || fail "$1 has received: $line"
+	echo "  $2 to $1 at $3"
+}
+hello_exe() { exe run -- "$work/hello.exe" "$@"; }
+hello_afar() { linux_afar run -- "$work/hello" "$@"; }
+linux_afar libs "$work/libs" >/dev/null
+cc -I"$work/libs/include" user/capi/examples/hello.c -o "$work/hello" -L"$work/libs" -libverbs -lrdmacm
+hello_between hello_exe hello_exe 127.0.0.1
+hello_between hello_exe hello_afar "198.51.100.$WINDOWS_HOST"
+hello_between hello_afar hello_exe "198.51.100.$LINUX_HOST"
