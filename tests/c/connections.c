@@ -83,7 +83,11 @@ static void connect_both(struct meeting *meeting)
     request(meeting);
     create_qp(meeting->server.id);
     OK(rdma_post_recvv(meeting->client.id, NULL, NULL, 0) || rdma_post_recvv(meeting->server.id, NULL, NULL, 0));
+    OK(rdma_set_option(meeting->server.id, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &(uint8_t){21}, 1));
     OK(rdma_accept(meeting->server.id, NULL));
+    struct ibv_qp_attr attr;
+    OK(ibv_query_qp(meeting->server.id->qp, &attr, IBV_QP_STATE | IBV_QP_TIMEOUT, &(struct ibv_qp_init_attr){0}));
+    HOLDS(attr.qp_state == IBV_QPS_RTS && attr.timeout == 21);
     OK(expect(&meeting->client, RDMA_CM_EVENT_ESTABLISHED) || expect(&meeting->server, RDMA_CM_EVENT_ESTABLISHED));
     HOLDS(meeting->client.id->qp->state == IBV_QPS_RTS && meeting->server.id->qp->state == IBV_QPS_RTS);
 }
@@ -206,6 +210,15 @@ SCENARIO(ANYWHERE, nobody_listens)
     EQUAL(second->event->event, RDMA_CM_EVENT_REJECTED);
     rdma_destroy_ep(second);
     part(&meeting);
+}
+
+SCENARIO(ANYWHERE, any_port_on_loopback_names_no_device)
+{
+    struct sockaddr_in loopback = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    struct rdma_cm_id *id;
+    OK(rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP) || rdma_bind_addr(id, (struct sockaddr *)&loopback));
+    HOLDS(!id->verbs && rdma_get_src_port(id) != 0);
+    OK(rdma_destroy_id(id));
 }
 
 SCENARIO(ANYWHERE, a_lookup_gives_the_way_to_a_datagram_service)

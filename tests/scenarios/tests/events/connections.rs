@@ -245,3 +245,14 @@ fn a_peer_that_is_connected_gets_time_to_listen_again() {
     listener.bind(address).and_then(|()| listener.listen(1)).unwrap();
     assert_eq!(next_request(&channel).peer_address().unwrap(), local);
 }
+
+#[test]
+fn a_patient_id_finds_a_listener_that_starts_late() {
+    let server = new_channel().create_id(PortSpace::Connected, 0).unwrap();
+    server.bind(loopback()).unwrap();
+    let client = resolved(&new_channel(), PortSpace::Connected, server.local_address().unwrap());
+    client.set_patience(WAIT).and_then(|()| client.connect(QpName::number(17), &PARAMS)).unwrap();
+    assert_quiet(&client.channel());
+    server.listen(1).unwrap();
+    expect(&server.channel(), Kind::ConnectRequest);
+}

@@ -2,8 +2,9 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use winverbs::{ConnectParams, QpName, QpState};
+use winverbs::{ConnectParams, QpChange, QpName, QpState};
 use winverbs_abi::limits::READ_DEPTH;
 
 use super::Id;
@@ -14,6 +15,9 @@ use crate::verbs::{Qp, qp_attributes};
 
 type Address = Ref<sockaddr_storage>;
 
+/// Programs count on a connect being slower than their server's listen, as on a card it is.
+const PATIENCE: Duration = Duration::from_millis(300);
+
 #[unsafe(no_mangle)]
 extern "C" fn winverbs_rdma_bind_addr(id: Ref<Id>, address: Address) -> c_int {
     or_minus_one(|| id.get()?.bind(address))
@@ -21,7 +25,14 @@ extern "C" fn winverbs_rdma_bind_addr(id: Ref<Id>, address: Address) -> c_int {
 
 impl Id {
     pub(super) fn bind(&self, address: Address) -> Result<()> {
-        self.handle.bind(address.address()?)?;
+        let address = address.address()?;
+        self.handle.bind(address)?;
+        // On Linux loopback has no device. libfabric binds this to mean any, and takes a device
+        // for the only one that it may use.
+        if address.ip().is_loopback() && address.port() == 0 {
+            set!(self.route.addr.src_storage = self.handle.local_address()?.into());
+            return Ok(());
+        }
         self.publish_route(false)
     }
 }
@@ -87,18 +98,37 @@ fn name_of<'a>(qp: &'a Option<Arc<Qp>>, given: Option<&rdma_conn_param>) -> QpNa
 #[unsafe(no_mangle)]
 extern "C" fn winverbs_rdma_connect(id: Ref<Id>, given: Ref<rdma_conn_param>) -> c_int {
     let given = given.optional();
-    minus_one_if(
-        id.start(|id, handle| Ok(handle.connect(name_of(&id.qp(), given), &terms(id, given)?)?)),
-    )
+    minus_one_if(id.start(|id, handle| {
+        handle.set_patience(PATIENCE)?;
+        Ok(handle.connect(name_of(&id.qp(), given), &terms(id, given)?)?)
+    }))
+}
+
+/// librdmacm returns from an accept with the queue pair ready to send, and with this side's own
+/// timeout. Here a worker of the driver moves it, unless the accept fails.
+fn await_readiness(qp: &Qp, ack_timeout: Option<u8>) {
+    let start = Instant::now();
+    while qp.pair.state() == QpState::Init && start.elapsed() < Duration::from_secs(2) {
+        std::thread::sleep(Duration::from_micros(10));
+    }
+    if let Some(timeout) = ack_timeout {
+        let paused = QpChange::to(QpState::SendDrained);
+        for step in [paused, paused.ack_timeout(timeout), QpChange::to(QpState::ReadyToSend)] {
+            // An event tells of a connection that has failed meanwhile.
+            let _ = qp.pair.modify(&step);
+        }
+    }
+    qp.publish_state();
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn winverbs_rdma_accept(id: Ref<Id>, given: Ref<rdma_conn_param>) -> c_int {
     let given = given.optional();
     let accept = |id: &Id, handle: winverbs::CmRef| {
-        let qp = id.qp();
+        let is_connected = get!(id.qp_type) == IBV_QPT_RC;
+        let (qp, ack_timeout) = (id.qp(), id.settings.lock().ack_timeout);
         handle.accept(name_of(&qp, given), &terms(id, given)?)?;
-        qp.inspect(|qp| qp.publish_state());
+        qp.filter(|_| is_connected).inspect(|qp| await_readiness(qp, ack_timeout));
         Ok(())
     };
     minus_one_if(match id.optional() {

@@ -17,7 +17,7 @@ pub(crate) fn mtu_code(bytes: u16) -> u32 {
     (bytes / 128).checked_ilog2().unwrap_or(0)
 }
 
-/// No vendor and no part: programs choose vendors' features by those.
+/// No vendor's number, as Soft-RoCE has it, and no part: programs choose features by those.
 fn device_attributes(context: &Context) -> ibv_device_attr {
     let (most, guid) = (&context.limits, context.device.guid().to_be());
     let (objects, reads) = (most.objects as c_int, most.read_depth as c_int);
@@ -27,6 +27,7 @@ fn device_attributes(context: &Context) -> ibv_device_attr {
         sys_image_guid: guid,
         max_mr_size: u64::MAX,
         page_size_cap: 0xFFFF_F000,
+        vendor_id: 0xFF_FFFF,
         max_qp: most.queue_pairs as c_int,
         max_qp_wr: most.queue_depth as c_int,
         device_cap_flags: IBV_DEVICE_BAD_PKEY_CNTR

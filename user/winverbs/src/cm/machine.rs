@@ -13,7 +13,7 @@ use winverbs_abi::{ConnectParameters, Handle};
 
 use super::event::News;
 use super::multicast::Group;
-use super::patience::{Presence, RETRIES};
+use super::patience::Presence;
 use super::{CmEvent, CmEventKind as Kind, CmRef, EventChannel};
 use crate::channel::Source;
 use crate::dispatcher::Reactor;
@@ -39,7 +39,8 @@ pub(super) struct Live {
     pub(super) groups: Vec<(IpAddr, Group)>,
     /// From the reply to its request until its end.
     presence: Option<Presence>,
-    pub(super) retries: u8,
+    pub(super) patience: Duration,
+    pub(super) waited: Duration,
 }
 
 pub(super) enum Phase {
@@ -96,7 +97,8 @@ impl Live {
             disconnect: Disconnect::NotAsked,
             groups: Vec::new(),
             presence: None,
-            retries: RETRIES,
+            patience: Duration::ZERO,
+            waited: Duration::ZERO,
         }
     }
 }

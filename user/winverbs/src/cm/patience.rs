@@ -1,19 +1,22 @@
-//! Asking again when a peer that we are connected to has no listener on that port.
+//! Asking again when the peer has no listener yet.
 //!
-//! Programs such as perftest meet over one connection, and then listen on its port again while the
-//! client already connects. On a card the client is slow enough to lose that race.
+//! Servers such as perftest's and qperf's tell their client to connect, and only then listen. On a
+//! card the client is slow enough to lose that race.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use winverbs_abi::ConnectParameters;
 
+use super::CmRef;
 use super::machine::{Id, Live, Phase};
+use crate::dispatcher::RETRY_PAUSE;
 use crate::{Endpoint, Error, Rejection, Result};
 
-/// With a pause of 100 ms before each.
-pub(super) const RETRIES: u8 = 20;
+/// For a peer that is connected on the same port, and so has listened there before.
+const WITH_A_KNOWN_PEER: Duration = Duration::from_secs(2);
 
 /// How many of a provider's ids are connected to each address and port.
 #[derive(Default)]
@@ -39,6 +42,17 @@ impl Drop for Presence {
     }
 }
 
+impl CmRef {
+    /// Has its connect ask again for this long, every 100 ms, while nothing listens. The default
+    /// is zero, or 2 s while another id of the provider is connected to that address and port.
+    pub fn set_patience(&self, patience: Duration) -> Result<()> {
+        self.with("set the id's patience", |live| {
+            live.patience = patience;
+            Ok(())
+        })
+    }
+}
+
 impl Id {
     /// Gives the id a new endpoint in place of the refused one, or else returns the refusal.
     pub(super) fn pause_or_fail(
@@ -48,11 +62,12 @@ impl Id {
         refusal: Error,
     ) -> Result<Phase> {
         let reason = refusal.rejection().map(Rejection::reason);
-        if reason != Some(Rejection::NO_LISTENER) || live.retries == 0 {
+        if reason != Some(Rejection::NO_LISTENER) {
             return Err(refusal);
         }
         let (local, peer) = (live.endpoint.local_address()?, live.endpoint.peer_address()?);
-        if !live.endpoint.session().peers.0.lock().contains_key(&peer) {
+        let is_known = live.endpoint.session().peers.0.lock().contains_key(&peer);
+        if live.waited >= live.patience && (live.waited >= WITH_A_KNOWN_PEER || !is_known) {
             return Err(refusal);
         }
         // The old one goes first, and frees the port.
@@ -61,7 +76,7 @@ impl Id {
             .bind(local)
             .and_then(|()| live.endpoint.resolve(peer))
             .map_err(|_| refusal)?;
-        (live.retries, parameters.endpoint) = (live.retries - 1, live.endpoint.handle());
+        (live.waited, parameters.endpoint) = (live.waited + RETRY_PAUSE, live.endpoint.handle());
         let end = live.endpoint.session().dispatcher.bell(Arc::downgrade(self)).ring_later();
         Ok(Phase::Pausing(end, parameters))
     }
