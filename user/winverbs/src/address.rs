@@ -98,7 +98,7 @@ impl RoutingHeader {
     pub fn parse(datagram: &[u8]) -> Result<Self> {
         let invalid = |cause| Error::new(ErrorKind::InvalidInput, "read a routing header", cause);
         let header: &[u8; Self::BYTES] =
-            datagram.first_chunk().ok_or(invalid("there are fewer than 40 bytes"))?;
+            datagram.first_chunk().ok_or_else(|| invalid("there are fewer than 40 bytes"))?;
         let ipv4 = |at: usize| Ipv4Addr::from(std::array::from_fn(|i| header[at + i])).into();
         let ipv6 = |at: usize| Ipv6Addr::from(std::array::from_fn::<u8, 16, _>(|i| header[at + i]));
         match (header[0] >> 4, header[20]) {
@@ -128,11 +128,13 @@ impl Device {
             ours.is_ipv4() == source.is_ipv4() && is_link_local(ours) == is_link_local(source)
         };
         // A group, and an address in 127.0.0.0/8, has no entry of its own.
-        let index = self.find_gid(port, destination).or_else(|absent| {
-            let has_no_entry = destination.is_multicast() || destination.is_loopback();
-            let other = self.gids(port)?.iter().position(|gid| gid.is_some_and(suits));
-            other.filter(|_| has_no_entry).map(|index| index as u16).ok_or(absent)
-        })?;
+        let may_lack_entry = destination.is_multicast() || destination.is_loopback();
+        let gids = if may_lack_entry { self.gids(port)? } else { Vec::new() };
+        let own = gids.iter().position(|gid| *gid == Some(destination));
+        let index = match own.or_else(|| gids.iter().position(|gid| gid.is_some_and(suits))) {
+            Some(index) => index as u16,
+            None => self.find_gid(port, destination)?,
+        };
         Ok(AddressPath::new(index, source).port(port))
     }
 }

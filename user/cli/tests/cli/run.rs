@@ -16,7 +16,7 @@ fn with_cache(cache: &Path, words: &str) -> Command {
 
 /// Whatever the umask is, nobody else can write there.
 fn new_cache() -> tempfile::TempDir {
-    let mut builder = tempfile::Builder::new();
+    let builder = &mut tempfile::Builder::new();
     #[cfg(unix)]
     builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
     builder.tempdir().unwrap()
