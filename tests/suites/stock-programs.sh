@@ -35,7 +35,7 @@ find_gid() {
 listens() {
 	case $server_side,$1 in
 	*,tcp) [[ -n $("on_$server_side" ss -Hltn "sport = $stock_port") ]] ;;
-	linux,cm) on_linux rdma resource show cm_id | grep -q LISTEN ;;
+	linux,cm) on_linux rdma resource show cm_id | grep -q 'LISTEN.* pid ' ;;
 	*,cm) grep -q ': listening$' "$stock_log" ;;
 	*) grep -q "$1" "$stock_log" ;;
 	esac
