@@ -27,12 +27,12 @@ impl<M: Memory> Node<M> {
         deadline
     }
 
-    /// A link to ask a peer for.
+    /// A link to ask a peer for. Like Linux's, the request asks for no flow control.
     pub fn poll_request(&mut self, now: Instant, random: impl FnOnce() -> u64) -> Option<Attempt> {
         let connection = self.connections.iter_mut().find(|it| it.is_due_to_connect(now))?;
         self.last_link += 1;
         connection.request(now, random(), self.last_link);
-        Some(connection.attempt(&self.local, self.asks_for_credits))
+        Some(connection.attempt(&self.local, false))
     }
 
     /// Returns the link to accept, or `None` to reject the request.
@@ -59,11 +59,10 @@ impl<M: Memory> Node<M> {
 
     /// Tells whether to confirm the reply. If not, the link has ended.
     pub fn handle_reply(&mut self, link: LinkId, data: &[u8]) -> bool {
-        let (hello, has_credits) =
-            (self.parse_hello(link.peer.address, data), self.asks_for_credits);
+        let hello = self.parse_hello(link.peer.address, data);
         let Some((connection, local)) = self.current(link) else { return false };
         match &hello {
-            Some(hello) => connection.take_hello(local, hello, has_credits),
+            Some(hello) => connection.take_hello(local, hello, false),
             None => connection.drop_link(local),
         }
         hello.is_some()

@@ -23,14 +23,12 @@ pub struct Node<M> {
     connections: List<Connection<M>>,
     last_link: u64,
     connects: u64,
-    /// Whether our requests ask for flow control. Linux runs without it.
-    pub asks_for_credits: bool,
 }
 
 impl<M: Memory> Node<M> {
     pub fn new(address: IpAddr, quotas: Quotas) -> Result<Self, Status> {
         let (local, connections) = (Local::new(address, quotas)?, List::new());
-        Ok(Self { local, connections, last_link: 0, connects: 0, asks_for_credits: false })
+        Ok(Self { local, connections, last_link: 0, connects: 0 })
     }
 
     /// Port 0 picks one.
