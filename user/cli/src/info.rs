@@ -68,10 +68,18 @@ fn describe_limits(provider: &Provider, output: &Output) -> Value {
         ("read_depth", limits.read_depth, "reads in flight on a queue pair"),
         ("message_bytes", limits.message_bytes, "bytes in a message"),
         ("backlog", limits.backlog, "requests waiting at a listener"),
+        ("requests", limits.requests, "pending operations of a provider"),
+        ("multicast_groups", limits.multicast_groups, "multicast groups"),
+        ("group_members", limits.group_members, "queue pairs in a group"),
     ];
-    let describe = |(field, value, meaning)| {
-        output.line(&format!("  {value:>10} {meaning}"));
+    let quotas = [
+        ("locked_bytes", limits.locked_bytes, "bytes that a provider locks"),
+        ("driver_bytes", limits.driver_bytes, "bytes of the driver's memory for a provider"),
+    ];
+    let describe = |(field, value, meaning): (_, Option<u64>, _)| {
+        value.inspect(|value| output.line(&format!("  {value:>10} {meaning}")));
         (field, value)
     };
-    rows.into_iter().map(describe).collect()
+    let rows = rows.map(|(field, value, meaning)| (field, Some(value as u64), meaning));
+    rows.into_iter().chain(quotas).map(describe).collect()
 }

@@ -41,6 +41,10 @@ pub struct Dice {
 }
 
 impl Plan {
+    pub fn does_anything(&self) -> bool {
+        *self != Self { seed: self.seed, ..Self::default() }
+    }
+
     /// The error names the setting at fault.
     pub fn check(&self) -> Result<(), String> {
         let mut plan = *self;
