@@ -27,6 +27,8 @@ struct Letter {
     bytes: Vec<u8>,
     /// What it writes to the peer.
     transfer: Option<Vec<u8>>,
+    /// Its cookie is wrong, so it breaks the connection and writes nothing.
+    is_illegal: bool,
     /// It was cancelled, or a node that it concerns was restarted.
     may_be_lost: bool,
     has_arrived: bool,
@@ -162,14 +164,18 @@ fn send(own: &mut Socket, peer: &mut Socket, random: &mut fastrand::Rng) -> bool
             (peer.cookie, offset as u64, number as u64);
         send.flags = (RdsTransferFlags::WRITE | RdsTransferFlags::NOTIFY).bits();
     }
+    let is_illegal = transfer.is_some() && random.u8(..6) == 0;
+    send.remote_cookie ^= u64::from(is_illegal);
     if own.client.call(send).is_err() {
         return false;
     }
     if let Some(transfer) = &transfer {
-        peer.shadow.open(TARGETS + offset, Change::To(transfer.clone()));
+        if !is_illegal {
+            peer.shadow.open(TARGETS + offset, Change::To(transfer.clone()));
+        }
         own.unnotified.insert(number as u64);
     }
-    own.sent.push(Letter { bytes, transfer, may_be_lost: false, has_arrived: false });
+    own.sent.push(Letter { bytes, transfer, is_illegal, may_be_lost: false, has_arrived: false });
     true
 }
 
@@ -202,6 +208,7 @@ fn receive(own: &mut Socket, peer: &mut Socket, seen: &Seen) -> bool {
             assert!(own.unnotified.remove(&event.value), "a transfer is notified twice");
             let transfer = own.sent[event.value as usize].transfer.as_ref().unwrap();
             let has_succeeded = event.status == RdsTransferStatus::Success as u8;
+            assert!(!has_succeeded || !own.sent[event.value as usize].is_illegal);
             assert!(!has_succeeded || written(peer, event.value as usize, transfer));
             seen.note(if has_succeeded { "an RDS transfer" } else { "a failed RDS transfer" });
         }
