@@ -39,6 +39,23 @@ make_network() {
 	mount --bind "$work/nsswitch.conf" /etc/nsswitch.conf
 }
 
+# drop PERCENT: each machine loses that share of the RoCE packets that reach it.
+drop() {
+	local machine
+	for machine in near far; do
+		ip netns exec $machine nft flush ruleset
+		(($1 == 0)) || ip netns exec $machine nft -f - <<-RULES
+			table inet loss {
+				counter dropped {}
+				chain input {
+					type filter hook input priority 0
+					udp dport 4791 numgen random mod 100 <= $(($1 - 1)) counter name dropped drop
+				}
+			}
+		RULES
+	done
+}
+
 # start NAME MACHINE ARGUMENTS...: the command, as an ordinary user, in the background.
 start() {
 	: >"$work/$1.log"

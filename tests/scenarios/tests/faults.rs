@@ -15,7 +15,8 @@ fn write(Pair { client, server }: &Pair) {
     let target = server.pd.create_region(BYTES, Access::REMOTE_WRITE).unwrap();
     source.write(0, &pattern(BYTES)).unwrap();
     for batch in (0..BYTES).step_by(8 << 10) {
-        let work = |at| SendWork::write(source.slice(at, 1024).unwrap(), target.remote().offset(at));
+        let work =
+            |at| SendWork::write(source.slice(at, 1024).unwrap(), target.remote().offset(at));
         client.qp.post_sends((batch..).step_by(1024).take(8).map(work)).unwrap();
         (0..8).for_each(|_| assert_eq!(client.next().status(), WorkStatus::Success));
     }

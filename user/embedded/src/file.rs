@@ -7,6 +7,7 @@ use winverbs_abi::{Ioctl, OverviewList, QpDoorbell, Status};
 use winverbs_driver::Provider;
 use winverbs_framework::Request;
 
+use crate::faults::Plan;
 use crate::host::{Embedded, Session, passive};
 use crate::instance::Instance;
 use crate::request::Operation;
@@ -121,6 +122,13 @@ impl File {
     pub fn stop_polling(&self) {
         if !self.instance.is_inherited() {
             self.instance.driver.host().handover.call_back();
+        }
+    }
+
+    /// Replaces the faults of the whole instance.
+    pub fn set_faults(&self, plan: Plan) {
+        if !self.instance.is_inherited() {
+            self.instance.driver.host().network.set_faults(plan);
         }
     }
 

@@ -6,17 +6,20 @@ use std::path::PathBuf;
 use winverbs_abi::{Status, limits};
 
 use crate::OpenError;
+use crate::faults::Plan;
 
+const FAULTS: &str = "WINVERBS_FAULTS";
 const LINK: &str = "WINVERBS_LINK";
 const PKEYS: &str = "WINVERBS_PKEYS";
 pub(crate) const PCAP: &str = "WINVERBS_PCAP";
 
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Default, PartialEq)]
 pub(crate) struct Settings {
     pub(crate) shares_memory: bool,
     pub(crate) capture: Option<PathBuf>,
     /// The start of every port's partition table. Empty for the default.
     pub(crate) pkeys: Vec<u16>,
+    pub(crate) faults: Plan,
 }
 
 impl Settings {
@@ -30,10 +33,13 @@ impl Settings {
             move |rule| OpenError::new(Status::BAD_SETTING, format!("{name} is {value:?}; {rule}"))
         };
         let capture = Some(variable(PCAP)).filter(|path| !path.is_empty()).map(PathBuf::from);
+        let faults: Plan = variable(FAULTS).to_string_lossy().parse().map_err(refusal(FAULTS))?;
         Ok(Self {
             shares_memory: allows_memory(&variable(LINK)).map_err(refusal(LINK))?
-                && capture.is_none(),
+                && capture.is_none()
+                && !faults.does_anything(),
             capture,
+            faults,
             pkeys: pkeys(&variable(PKEYS)).map_err(refusal(PKEYS))?,
         })
     }
@@ -76,10 +82,10 @@ mod tests {
     }
 
     #[test]
-    fn memory_is_shared_unless_udp_or_a_capture_is_asked_for() {
+    fn memory_is_shared_unless_udp_a_capture_or_faults_are_asked_for() {
         let shares = |name, value| with(name, value).unwrap().shares_memory;
         assert!(shares(LINK, "") && shares(LINK, "auto"));
-        assert!(!shares(LINK, "udp") && !shares(PCAP, "out.pcap"));
+        assert!(!shares(LINK, "udp") && !shares(PCAP, "out.pcap") && !shares(FAULTS, "loss=1%"));
         let refusal = r#"WINVERBS_LINK is "tcp\u{1b}"; it must be "udp" or "auto""#;
         assert_eq!(with(LINK, "tcp\x1b").unwrap_err(), refusal);
     }

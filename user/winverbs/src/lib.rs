@@ -68,6 +68,8 @@ mod dispatcher;
 mod endpoint;
 mod entries;
 mod error;
+#[cfg(feature = "embedded")]
+mod faults;
 mod host;
 pub mod log;
 mod memory;
@@ -102,6 +104,8 @@ pub use endpoint::{
     QpName,
 };
 pub use error::{Error, ErrorKind, PostError, Rejection, Result};
+#[cfg(feature = "embedded")]
+pub use faults::Faults;
 pub use host::HostKind;
 pub use memory::{Buffer, Memory, Region, RemoteMemory, Slice};
 pub use overview::{ListenerStatus, PathStatus, ProcessStatus, QpStatus};

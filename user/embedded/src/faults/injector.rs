@@ -116,7 +116,8 @@ impl State {
     }
 
     fn throw(&mut self, flow: Flow, packet: &[u8], is_shared: bool) {
-        let (mut bytes, mut due, mut copies) = (packet.to_vec(), Instant::now() + self.dice.delay(), 1);
+        let (mut bytes, mut due, mut copies) =
+            (packet.to_vec(), Instant::now() + self.dice.delay(), 1);
         match self.dice.throw(packet) {
             Some(Mishap::Lost) => copies = 0,
             // No ICRC would drop it.
@@ -126,7 +127,9 @@ impl State {
             Some(Mishap::Late(lag)) => due += lag,
             None => {}
         }
-        for bytes in std::iter::repeat_n(bytes, if self.held_bytes < MAX_HELD_BYTES { copies } else { 0 }) {
+        for bytes in
+            std::iter::repeat_n(bytes, if self.held_bytes < MAX_HELD_BYTES { copies } else { 0 })
+        {
             self.hold(due, Held::Packet { flow, bytes, is_shared });
         }
     }
@@ -137,7 +140,8 @@ impl State {
     }
 
     fn release(&mut self) -> Option<Held> {
-        let held = self.held.first_entry().filter(|entry| entry.key().0 <= Instant::now())?.remove();
+        let held =
+            self.held.first_entry().filter(|entry| entry.key().0 <= Instant::now())?.remove();
         self.held_bytes -= held.bytes();
         Some(held)
     }
@@ -156,7 +160,8 @@ impl Held {
             }
             Self::Packet { flow, bytes, is_shared: true } => {
                 // SAFETY: the bytes outlive the call, and the span cannot write to them.
-                let batch = unsafe { Span::new(NonNull::from(&bytes[..]).cast(), bytes.len(), false) };
+                let batch =
+                    unsafe { Span::new(NonNull::from(&bytes[..]).cast(), bytes.len(), false) };
                 deliver(Arrival::Shared { flow, batch, segment_bytes: bytes.len() });
             }
         }

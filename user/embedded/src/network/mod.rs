@@ -37,6 +37,7 @@ use winverbs_framework::network::{
 use winverbs_roce::UDP_PORT;
 
 use crate::OpenError;
+use crate::faults::{Injector, Plan};
 use crate::host::{Embedded, passive};
 use crate::settings::{self, Settings};
 use crate::sys::{self, Poller, Sharing, Udp, Welcome, Woken};
@@ -69,6 +70,7 @@ pub(crate) struct Network {
     receiver: Mutex<Receiver>,
     is_streaming: AtomicBool,
     capture: Option<Capture>,
+    faults: Injector,
 }
 
 pub(crate) struct Socket {
@@ -106,6 +108,7 @@ impl Network {
             receiver: Mutex::default(),
             is_streaming: AtomicBool::new(false),
             capture,
+            faults: Injector::new(settings.faults),
         })
     }
 
@@ -129,13 +132,18 @@ impl Network {
         census::ask_all(self.instance)
     }
 
+    pub(crate) fn set_faults(&self, plan: Plan) {
+        self.faults.set(plan);
+    }
+
     pub(crate) fn is_streaming(&self) -> bool {
         self.is_streaming.load(Relaxed)
     }
 
     pub(crate) fn wait(&self, watch_sockets: bool, timeout: Option<Duration>) -> Woken {
         let has_records = watch_sockets && !self.news.may_sleep();
-        let timeout = if has_records { Some(Duration::ZERO) } else { timeout };
+        let patience = if has_records { Some(Duration::ZERO) } else { self.faults.patience() };
+        let timeout = timeout.into_iter().chain(patience.filter(|_| watch_sockets)).min();
         let woken = self.poller.wait(watch_sockets.then_some(&self.slot), timeout);
         self.is_streaming.store(false, Relaxed);
         // If another thread is receiving, it finds them, or else the next wait returns at once.
@@ -353,6 +361,10 @@ impl network::Network for Network {
 
     #[inline]
     fn receive(&self, _: &Passive, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
-        self.receiver.lock().receive(self, deliver)
+        let receive = |to: &mut dyn FnMut(Arrival<'_>)| self.receiver.lock().receive(self, to);
+        if self.faults.is_active() {
+            return self.faults.filter(receive, || self.poller.interrupt(), deliver);
+        }
+        receive(deliver)
     }
 }

@@ -59,6 +59,11 @@ impl Host for Arc<File> {
         File::stop_polling(self);
     }
 
+    fn set_faults(&self, plan: winverbs_embedded::faults::Plan) -> bool {
+        File::set_faults(self, plan);
+        true
+    }
+
     fn allocate(&self, bytes: usize) -> Option<NonNull<u8>> {
         // SAFETY: the layout is not empty.
         NonNull::new(unsafe { std::alloc::alloc_zeroed(layout(bytes)?) })

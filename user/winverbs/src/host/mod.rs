@@ -57,6 +57,12 @@ pub(crate) trait Host: Send + Sync {
     /// This thread is about to sleep.
     fn stop_polling(&self);
 
+    /// Tells whether this host injects faults.
+    #[cfg(feature = "embedded")]
+    fn set_faults(&self, _: winverbs_embedded::faults::Plan) -> bool {
+        false
+    }
+
     /// Zeroed memory that the driver can share, aligned for a ring. `bytes` is not 0.
     fn allocate(&self, bytes: usize) -> Option<NonNull<u8>>;
 
