@@ -64,6 +64,7 @@ impl<P: Platform> Inner<P> {
             connection,
             route,
             peer_key: None,
+            listener_claim: None,
             has_tried_wildcard: false,
         });
         Ok(())

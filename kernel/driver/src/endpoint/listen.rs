@@ -15,6 +15,7 @@ use winverbs_roce::cm::{
     self, Answer, Answering, Body, Connection, LookupBody, LookupMessage, Mad, Message, reason,
 };
 
+use super::ports::{Claim, claim_service};
 use super::registry::{Known, PeerKey, Registry};
 use super::{Endpoint, Link, Stage};
 use crate::adapter::Adapter;
@@ -33,6 +34,7 @@ pub(super) struct Listener<P: Platform> {
     is_ipv6_only: bool,
     /// What lets other machines reach it.
     sockets: Vec<Socket<P>>,
+    claim: Option<Claim<P>>,
     /// For a full backlog, which peers can fill. The driver's own listeners have none.
     _charge: Option<Charge>,
 }
@@ -108,6 +110,7 @@ impl<P: Platform> Registry<P> {
         sockets: Vec<Socket<P>>,
     ) -> Result<(), Status> {
         let listener = Listener {
+            claim: None,
             _charge: None,
             endpoint: endpoint.clone(),
             backlog: VecDeque::new(),
@@ -188,6 +191,7 @@ impl<P: Platform> Registry<P> {
             route,
             timer,
             peer_key: Some(peer_key),
+            listener_claim: self.listeners.get(&key).and_then(|listener| listener.claim.clone()),
             has_tried_wildcard: false,
         });
         Ok(())
@@ -316,12 +320,15 @@ impl<P: Platform> Serve<P> for EndpointListen {
         let (local, adapter) = (inner.local, inner.adapter.clone());
         let binding = inner.binding.as_ref().filter(|_| matches!(inner.stage, Stage::Bound));
         let binding = binding.ok_or(inner.refusal())?;
-        let (service, unclaimed) = (binding.service, binding.unclaimed());
+        let (service, unclaimed, held) =
+            (binding.service, binding.unclaimed(), binding.claim.clone());
         let is_ipv6_only = inner.is_ipv6_only && local.is_ipv6();
         drop(inner);
 
-        let claim =
-            unclaimed.map(|service| driver.host.network().claim(irql, service)).transpose()?;
+        let claim = match unclaimed {
+            Some(service) => Some(claim_service(irql, driver, service)?),
+            None => held,
+        };
         // With its route and its place among the known requests.
         let bytes = u64::from(self.backlog) * 2 * size_of::<Waiting<P>>() as u64;
         let _charge = provider.session.charge(Resource::Memory, bytes)?;
@@ -337,6 +344,7 @@ impl<P: Platform> Serve<P> for EndpointListen {
         let (backlog, max_backlog) = (VecDeque::new(), self.backlog as usize);
         let listener = Listener {
             endpoint: endpoint.clone(),
+            claim: claim.clone(),
             _charge: Some(_charge),
             backlog,
             max_backlog,
@@ -352,7 +360,7 @@ impl<P: Platform> Serve<P> for EndpointListen {
         registry.listeners.reserve()?;
         registry.ports.stop_sharing(service)?;
         registry.listeners.insert(service, listener)?;
-        if let Some(binding) = inner.binding.as_mut().filter(|_| claim.is_some()) {
+        if let Some(binding) = &mut inner.binding {
             binding.claim = claim;
         }
         inner.stage = Stage::Listening;

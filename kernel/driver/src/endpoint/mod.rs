@@ -33,7 +33,7 @@ pub(crate) use death::handle_departure;
 pub(crate) use incoming::{handle_first_packet, handle_packet, handle_timer, handle_undelivered};
 use internal::Owner;
 pub(crate) use internal::{Doorway, Progress};
-use ports::Binding;
+use ports::{Binding, Claim};
 use registry::PeerKey;
 pub(crate) use registry::Registry;
 
@@ -89,6 +89,8 @@ struct Link<P: Platform> {
     timer: Timer,
     /// On the passive side, what duplicates of the request are known by.
     peer_key: Option<PeerKey>,
+    /// While the peer may repeat its request, which must not bounce if the listener has gone.
+    listener_claim: Option<Claim<P>>,
     /// The request has gone to the instance, if any, that listens on every address.
     has_tried_wildcard: bool,
 }
@@ -138,6 +140,9 @@ impl<P: Platform> Endpoint<P> {
             outgoing = link.connection.poll_transmit().map(|mad| (link.route.clone(), mad));
             link.update_will(driver, pkey, outgoing.is_some());
             driver.timers.set(&driver.host, &mut link.timer, link.connection.deadline());
+            if !matches!(link.connection.phase(), Phase::RequestReceived | Phase::ReplySent) {
+                link.listener_claim = None;
+            }
             if link.connection.phase() == Phase::Closed {
                 driver.timers.destroy(&mut link.timer);
                 retired = Some((link.connection.local_id(), link.peer_key));

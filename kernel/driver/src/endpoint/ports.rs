@@ -7,7 +7,7 @@ use core::ops::RangeInclusive;
 use winverbs_abi::Status;
 use winverbs_framework::heap::{self, Map};
 use winverbs_framework::network::{Network, Service};
-use winverbs_framework::{Passive, Platform};
+use winverbs_framework::{Passive, Platform, Shared};
 
 use crate::Driver;
 
@@ -31,13 +31,15 @@ struct Holder {
     shares: bool,
 }
 
+pub(super) type Claim<P> = Shared<<<P as Platform>::Network as Network>::Claim>;
+
 /// A port that an endpoint holds, until [`release`](Self::release).
 pub(super) struct Binding<P: Platform> {
     pub(super) service: Service,
     shares: bool,
     /// Absent for the port of an outgoing connection, to which nothing is ever sent, and for one
     /// that is shared with an earlier holder.
-    pub(super) claim: Option<<P::Network as Network>::Claim>,
+    pub(super) claim: Option<Claim<P>>,
 }
 
 impl Holder {
@@ -105,6 +107,14 @@ impl Ports {
     }
 }
 
+pub(super) fn claim_service<P: Platform>(
+    irql: &Passive,
+    driver: &Driver<P>,
+    service: Service,
+) -> Result<Claim<P>, Status> {
+    heap::share(driver.host.network().claim(irql, service)?)
+}
+
 impl<P: Platform> Binding<P> {
     pub(super) fn for_outgoing(
         driver: &Driver<P>,
@@ -122,8 +132,9 @@ impl<P: Platform> Binding<P> {
         service: Service,
         claim: <P::Network as Network>::Claim,
     ) -> Result<Self, Status> {
+        let claim = Some(heap::share(claim)?);
         driver.connections.lock().ports.reserve(service, false)?;
-        Ok(Self { service, shares: false, claim: Some(claim) })
+        Ok(Self { service, shares: false, claim })
     }
 
     /// Takes a port against this instance and all others on the machine.
@@ -135,8 +146,7 @@ impl<P: Platform> Binding<P> {
     ) -> Result<Self, Status> {
         for _ in 0..PICKS {
             let (service, is_shared) = driver.connections.lock().ports.reserve(wanted, shares)?;
-            let claim =
-                (!is_shared).then(|| driver.host.network().claim(irql, service)).transpose();
+            let claim = (!is_shared).then(|| claim_service(irql, driver, service)).transpose();
             if claim.is_err() {
                 driver.connections.lock().ports.release(service);
             }

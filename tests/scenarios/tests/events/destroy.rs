@@ -76,9 +76,12 @@ fn race_09_a_listener_waits_for_its_delivered_request_and_the_child_lives_on() {
     let (channel, listener) = new_listener();
     let client = End::connecting_to(&listener);
     let mut event = expect(&channel, Kind::ConnectRequest);
-    let server = End::accepting(event.take_request().unwrap());
-    [&client, &server].iter().for_each(|end| drop(end.expect(Kind::Established)));
+    let child = event.take_request().unwrap();
     assert_waits_for(|| listener.destroy_and_wait("the listener"), || drop(event));
+    // Long enough for the client to repeat its request.
+    std::thread::sleep(Duration::from_millis(300));
+    let server = End::accepting(child);
+    [&client, &server].iter().for_each(|end| drop(end.expect(Kind::Established)));
     client.queues.assert_reaches(&server.queues);
 }
 
