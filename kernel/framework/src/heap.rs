@@ -1,5 +1,6 @@
 //! Allocation that fails with a status.
 
+use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 use core::hash::Hash;
 
@@ -28,6 +29,12 @@ pub fn exhausted<Cause>(_: Cause) -> Status {
 pub fn push<T>(list: &mut Vec<T>, value: T) -> Result<(), Status> {
     list.try_reserve(1).map_err(exhausted)?;
     list.push(value);
+    Ok(())
+}
+
+pub fn push_back<T>(queue: &mut VecDeque<T>, value: T) -> Result<(), Status> {
+    queue.try_reserve(1).map_err(exhausted)?;
+    queue.push_back(value);
     Ok(())
 }
 

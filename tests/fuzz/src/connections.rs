@@ -56,7 +56,9 @@ pub fn run(data: &[u8]) {
             }
             stage.look();
         }
+        let node = stage.program.client.node.clone();
         stage.finish();
+        node
     });
 }
 
@@ -254,23 +256,22 @@ impl Stage {
     fn call(&mut self, index: usize, input: &mut Input<'_>) {
         let parameters @ abi::ConnectParameters { endpoint, qp, .. } = self.terms(index, input);
         let (program, data) = (&mut self.program, PrivateData::new(b"data").unwrap());
-        let client = &program.client;
         match input.below(20) {
             0..8 => program.start(abi::EndpointAccept { parameters }),
             8 => program.start(abi::EndpointConnect { parameters }),
             9..12 => program.start(abi::EndpointDisconnect { endpoint, qp }),
             12 => program.start(abi::EndpointDisconnectNotify { endpoint }),
             13 => program.start(abi::EndpointEndNotify { endpoint }),
-            14 => drop(client.call(abi::EndpointReject { endpoint, data })),
-            15 => drop(client.call(abi::EndpointEstablish { endpoint })),
-            16 => drop(client.call(abi::Cancel { object: endpoint })),
+            14 => program.attempt(abi::EndpointReject { endpoint, data }),
+            15 => program.attempt(abi::EndpointEstablish { endpoint }),
+            16 => program.attempt(abi::Cancel { object: endpoint }),
             17 => program.cancel_a_call(input),
-            _ => drop(client.call(abi::EndpointAnswer {
+            _ => program.attempt(abi::EndpointAnswer {
                 endpoint,
                 qp_number: 77,
                 data,
                 ..<_>::default()
-            })),
+            }),
         }
     }
 
@@ -286,9 +287,7 @@ impl Stage {
             12 => node.set_interface(input.pick(&[1500, 9000]), &[node.ipv4, node.ipv6]),
             13 => node.set_interface(9000, &[node.ipv6]),
             14 => node.remove_interface(),
-            _ => {
-                drop(self.program.client.call(abi::Destroy { object: input.pick(&self.listeners) }))
-            }
+            _ => self.program.attempt(abi::Destroy { object: input.pick(&self.listeners) }),
         }
     }
 
@@ -306,6 +305,6 @@ impl Stage {
             assert_ne!(call.status(), Status::PENDING, "ioctl {code:#x} waits for ever");
         }
         self.program.close();
-        self.observer.assert_nothing_remains(&self.program.client.node);
+        self.observer.assert_comes_to_rest();
     }
 }

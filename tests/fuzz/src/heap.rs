@@ -1,15 +1,16 @@
 //! The allocator of every program that links this crate, which counts and can fail.
 
-use winverbs_sim::heap;
+use winverbs_sim::{Node, heap};
 
 use crate::input::Input;
 
 #[global_allocator]
 static ALLOCATOR: heap::Allocator = heap::Allocator;
 
-pub(crate) fn assert_leaves_nothing(run: impl FnOnce()) {
+/// `run` returns its node, with every provider gone.
+pub(crate) fn assert_leaves_nothing(run: impl FnOnce() -> Node) {
     let before = heap::live_bytes();
-    run();
+    assert_eq!(run().holdings(), (0, 0, 0), "the driver holds sockets, queues or quota");
     assert_eq!(heap::live_bytes() - before, 0, "bytes remain after the driver has gone");
 }
 

@@ -9,7 +9,7 @@ use winverbs_framework::Instant;
 use winverbs_framework::network::Flow;
 use winverbs_roce::UDP_PORT;
 use winverbs_roce::wire::{Batch, Envelope, Headers, Packet, Tally, icrc};
-use winverbs_sim::{Datagram, Node, World};
+use winverbs_sim::{Datagram, World};
 
 use crate::memory::SECRET;
 
@@ -77,12 +77,7 @@ impl Observer {
         sent
     }
 
-    /// After every provider has closed, the driver finishes its farewells and holds nothing.
-    pub(crate) fn assert_nothing_remains(&self, node: &Node) {
-        self.assert_comes_to_rest();
-        assert_eq!(node.holdings(), (0, 0, 0));
-    }
-
+    /// Left alone, the drivers finish what they have begun and fall silent.
     pub(crate) fn assert_comes_to_rest(&self) {
         crate::heap::end_shortage();
         self.world.hold_workers(false);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use winverbs_abi::ring::{Segment, Shape};
 use winverbs_abi::{
-    Access, Handle, Ioctl, MrRegister, PdCreate, Pended, PinPages, RingPlace, Status,
+    Access, Handle, Immediate, Ioctl, MrRegister, PdCreate, Pended, PinPages, RingPlace, Status,
 };
 use winverbs_sim::{Call, Client, Node};
 
@@ -59,6 +59,11 @@ impl Program {
         }
         // SAFETY: a pin that can succeed is over `self.memory`, which outlives the provider.
         self.calls.push((code, unsafe { self.client.start_bytes(code, input, output_bytes) }));
+    }
+
+    /// A call whose result does not matter.
+    pub(crate) fn attempt(&self, input: impl Immediate) {
+        let _ = self.client.call(input);
     }
 
     pub(crate) fn cancel_a_call(&self, input: &mut Input<'_>) {

@@ -68,7 +68,7 @@ impl Gate {
     #[inline(never)]
     pub(super) fn hold(&mut self, now: Instant, flow: &Flow, pkey: u16, mad: &Mad) -> bool {
         let is_full = self.held.len() == MAX_HELD;
-        self.held.drain(..is_full.into());
+        self.held.drain(..usize::from(is_full));
         let held = Held { flow: *flow, pkey, mad: *mad, until: now + HOLD };
         heap::push_back(&mut self.held, held).is_err() || is_full
     }

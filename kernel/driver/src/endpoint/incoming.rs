@@ -11,6 +11,7 @@ use winverbs_roce::cm::{
 use winverbs_roce::pkeys_match;
 use winverbs_roce::wire::{Headers, Packet, WireError};
 
+use super::gate::Held;
 use super::listen::{Opening, Waiting};
 use super::registry::Known;
 use super::{Endpoint, Inner, lookup};
@@ -25,6 +26,7 @@ pub(super) struct Sender<'a, P: Platform> {
     pub(super) flow: &'a Flow,
     pub(super) pkey: u16,
     pub(super) id: u32,
+    pub(super) bytes: &'a [u8],
 }
 
 /// The listener for a request, and the path to it.
@@ -50,17 +52,48 @@ pub(crate) fn handle_packet<P: Platform>(
     flow: &Flow,
     packet: &Packet<'_>,
 ) -> Result<(), Counter> {
-    let (pkey, bytes) = (packet.headers.pkey, packet.payload);
+    if handle_message(irql, driver, (flow, packet.headers.pkey), packet.payload)? {
+        release_held(irql, driver, flow.source);
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn release_held<P: Platform>(irql: &Passive, driver: &Driver<P>, source: IpAddr) {
+    let next = || driver.connections.lock().gate.release(driver.host.now(), source);
+    while let Some(Held { flow, pkey, mad, .. }) = &next() {
+        if let Err(reason) = handle_message(irql, driver, (flow, *pkey), mad) {
+            driver.counters.add(reason, 1);
+        }
+    }
+}
+
+/// Tells whether the message answers a challenge.
+#[inline(never)]
+fn handle_message<P: Platform>(
+    irql: &Passive,
+    driver: &Driver<P>,
+    (flow, pkey): (&Flow, u16),
+    bytes: &[u8],
+) -> Result<bool, Counter> {
     let message = match Message::parse(bytes) {
-        Err(WireError::Opcode) => return lookup::handle_message(irql, driver, (flow, pkey), bytes),
+        Err(WireError::Opcode) => {
+            return lookup::handle_message(irql, driver, (flow, pkey), bytes).map(|()| false);
+        }
         message => message.map_err(|_| Counter::Malformed)?,
     };
-    let sender = Sender { irql, driver, flow, pkey, id: message.sender };
+    let sender = Sender { irql, driver, flow, pkey, id: message.sender, bytes };
     let shares_receives = Message::declares_shared_receives(bytes);
     let incoming = Incoming { sender, message, shares_receives };
     let (key, now) = ((flow.source, message.sender), driver.host.now());
     let mut registry = driver.connections.lock();
     registry.expire(now);
+    let is_proof = matches!(message.body, Body::DisconnectReply)
+        && message.transaction == registry.gate.cookie(now, flow.source);
+    if is_proof {
+        registry.gate.prove(now, flow.source);
+        return Ok(true);
+    }
     // Until its sender has heard from us, a message names only the sender.
     let known = match message.recipient {
         id if id != 0 && !matches!(message.body, Body::Request(_)) => Some(Known::Taken { id }),
@@ -70,22 +103,23 @@ pub(crate) fn handle_packet<P: Platform>(
         (Some(Known::Taken { id }), _) => registry.connection(id),
         (Some(Known::InBacklog(listener)), Body::Reject(_)) => {
             registry.withdraw(now, listener, key);
-            return Ok(());
+            return Ok(false);
         }
         _ => None,
     };
     drop(registry);
     if let Some(endpoint) = endpoint {
-        return incoming.deliver(&endpoint);
+        return incoming.deliver(&endpoint).map(|()| false);
     }
-    incoming.answer(match (&message.body, known) {
-        (Body::Request(request), None) => return incoming.admit(request),
+    let answer = match (&message.body, known) {
+        (Body::Request(request), None) => return incoming.admit(request).map(|()| false),
         (Body::Request(_), Some(Known::InBacklog(_))) => Body::receipt(Answering::Request),
         (Body::Request(_), _) => Body::reject(Answering::Request, reason::STALE_CONNECTION),
         (Body::Reply(_), _) => Body::reject(Answering::Reply, reason::INVALID_COMMUNICATION_ID),
         (Body::DisconnectRequest { .. }, _) => Body::DisconnectReply,
-        _ => return Ok(()),
-    })
+        _ => return Ok(false),
+    };
+    incoming.answer(answer).map(|()| false)
 }
 
 impl<P: Platform> Sender<'_, P> {
@@ -131,6 +165,22 @@ impl<P: Platform> Sender<'_, P> {
         Ok(wanted.and_then(find).map(|listener| Found { listener, adapter, pkey, local, peer }))
     }
 
+    /// Holds the request, and asks its sender to show that it is at its address.
+    #[inline(never)]
+    fn challenge(&self) -> Result<(), Counter> {
+        let (driver, now) = (self.driver, self.driver.host.now());
+        let mad = self.bytes.try_into().map_err(|_| Counter::Malformed)?;
+        let mut registry = driver.connections.lock();
+        let has_dropped = registry.gate.hold(now, self.flow, self.pkey, mad);
+        let transaction = registry.gate.cookie(now, self.flow.source);
+        drop(registry);
+        driver.counters.add(Counter::RequestsDropped, has_dropped.into());
+        // No connection has this identifier, but it brings the answer back to this instance.
+        let sender = u32::from(driver.host.network().instance()) << 24;
+        let body = Body::DisconnectRequest { recipient_qp: 0 };
+        self.send(&Message { transaction, sender, recipient: 0, body }.encode())
+    }
+
     /// Puts a request that is not a duplicate in its listener's backlog, unless that has just gone.
     pub(super) fn queue(
         &self,
@@ -138,6 +188,9 @@ impl<P: Platform> Sender<'_, P> {
         transaction: u64,
         opening: Opening,
     ) -> Result<bool, Counter> {
+        if !self.driver.connections.lock().gate.admits(self.driver.host.now(), self.flow.source) {
+            return self.challenge().map(|()| true);
+        }
         let route = self.route_back(adapter.interface, local, peer).ok_or(Counter::Misdirected)?;
         let waiting = Waiting {
             key: (self.flow.source, self.id),
@@ -217,7 +270,12 @@ impl<P: Platform> Incoming<'_, P> {
                 self.sender.route_back(interface, local, peer).ok_or(Counter::Misdirected)?;
             direct = Some(heap::share(route).map_err(|_| Counter::RequestsDropped)?);
         }
-        endpoint.update(self.sender.irql, self.sender.driver, |inner, now| {
+        let Sender { irql, driver, flow, .. } = self.sender;
+        // It names our identifier, so its sender has had our reply.
+        if matches!(self.message.body, Body::ReadyToUse) && self.message.recipient != 0 {
+            driver.connections.lock().gate.prove(driver.host.now(), flow.source);
+        }
+        endpoint.update(irql, driver, |inner, now| {
             let Ok(link) = inner.link() else { return };
             let Some(event) = link.connection.handle_message(now, &self.message) else { return };
             if let Some(direct) = direct {

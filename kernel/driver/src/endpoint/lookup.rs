@@ -82,7 +82,7 @@ pub(super) fn handle_message<P: Platform>(
     bytes: &[u8],
 ) -> Result<(), Counter> {
     let message = LookupMessage::parse(bytes).map_err(|_| Counter::Malformed)?;
-    let sender = Sender { irql, driver, flow, pkey, id: message.asker };
+    let sender = Sender { irql, driver, flow, pkey, id: message.asker, bytes };
     match &message.body {
         LookupBody::Question(question) => {
             let mut registry = driver.connections.lock();

@@ -5,6 +5,7 @@ mod attempt;
 mod connect;
 mod death;
 mod disconnect;
+mod gate;
 mod incoming;
 mod internal;
 mod listen;

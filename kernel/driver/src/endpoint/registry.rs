@@ -11,6 +11,7 @@ use winverbs_framework::network::{Network, Service};
 use winverbs_framework::{Instant, Platform, Shared, Timer};
 
 use super::Endpoint;
+use super::gate::Gate;
 use super::listen::Listener;
 use super::ports::Ports;
 use crate::Driver;
@@ -35,6 +36,7 @@ pub(super) enum Known {
 
 pub(crate) struct Registry<P: Platform> {
     pub(super) ports: Ports,
+    pub(super) gate: Gate,
     pub(super) listeners: Map<Service, Listener<P>>,
     pub(super) requests: Map<PeerKey, Known>,
     connections: Map<u32, Shared<Endpoint<P>>>,
@@ -53,6 +55,7 @@ impl<P: Platform> Registry<P> {
             connections: Map::new(host.random()),
             last_id: host.random() as u32,
             time_wait: VecDeque::new(),
+            gate: Gate::new(host),
         }
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use winverbs_abi::ring::{HEADER_BYTES, Segment, SendEntry};
 use winverbs_abi::{self as abi, Handle, Ioctl, Status};
-use winverbs_sim::{Client, World};
+use winverbs_sim::{Client, Node, World};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::heap;
@@ -56,19 +56,19 @@ struct Caller {
 }
 
 pub fn run(data: &[u8]) {
-    heap::assert_leaves_nothing(|| drop(play(data)));
+    heap::assert_leaves_nothing(|| play(data).0);
 }
 
 /// The codes in the table that no input has made succeed.
 pub fn never_served(inputs: impl Iterator<Item = Vec<u8>>) -> Vec<u32> {
     let mut codes: Vec<_> = TABLE.iter().map(|entry| entry.code).collect();
-    for served in inputs.map(|input| play(&input)) {
+    for (_, served) in inputs.map(|input| play(&input)) {
         codes.retain(|code| !served.contains(code));
     }
     codes
 }
 
-fn play(data: &[u8]) -> Vec<u32> {
+fn play(data: &[u8]) -> (Node, Vec<u32>) {
     let (mut setting, mut input) = Input::split(data);
     let world = World::new(1);
     let node = world.add_node();
@@ -112,7 +112,7 @@ fn play(data: &[u8]) -> Vec<u32> {
         program.close();
     }
     observer.assert_comes_to_rest();
-    served
+    (node, served)
 }
 
 impl Caller {

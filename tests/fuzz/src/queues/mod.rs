@@ -57,7 +57,9 @@ pub fn run(data: &[u8]) {
         let mut stage = Stage::new(&mut setting, data);
         heap::maybe_run_short(&mut setting);
         stage.play(&mut input, setting.any());
+        let node = stage.program.client.node.clone();
         stage.finish();
+        node
     });
 }
 
@@ -258,6 +260,6 @@ impl Stage {
         }
         self.interruptions.lock().clear();
         self.program.close();
-        self.observer.assert_nothing_remains(&self.program.client.node);
+        self.observer.assert_comes_to_rest();
     }
 }

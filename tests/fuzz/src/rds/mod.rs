@@ -75,7 +75,9 @@ pub fn run(data: &[u8]) {
             stage.rogue.listen();
             stage.observer.take();
         }
+        let node = stage.program.client.node.clone();
         stage.finish();
+        node
     });
 }
 
@@ -221,8 +223,8 @@ impl Stage {
                 self.program.start(abi::RdsWait { socket, peer, until, ..<_>::default() });
             }
             8 => self.program.cancel_a_call(input),
-            9..12 => drop(client.call(abi::RdsCancelSent { socket, peer: self.peer(input) })),
-            12 | 13 => drop(client.call(abi::RdsConfigure { socket, options: options(input) })),
+            9..12 => self.program.attempt(abi::RdsCancelSent { socket, peer: self.peer(input) }),
+            12 | 13 => self.program.attempt(abi::RdsConfigure { socket, options: options(input) }),
             14 => {
                 client.call(abi::Destroy { object: socket }).unwrap();
                 self.sockets[index] = bind(&self.program, address(self.ours, PORTS[index]), input);

@@ -78,8 +78,12 @@ impl<'a> Server<'a> {
                 ..self.current.parameters()
             };
             self.current.side.client.start(winverbs_abi::EndpointAccept { parameters });
-            (self.gives_up_at, self.requests) = (Some(now + Duration::from_secs(5)), self.requests + 1);
-        } else if self.gives_up_at.is_some_and(|end| end <= now || state != EndpointState::PassiveConnect) {
+            (self.gives_up_at, self.requests) =
+                (Some(now + Duration::from_secs(5)), self.requests + 1);
+        } else if self
+            .gives_up_at
+            .is_some_and(|end| end <= now || state != EndpointState::PassiveConnect)
+        {
             self.current.destroy();
             *self = Self { requests: self.requests, ..Self::new(self.listener) };
         }
@@ -164,5 +168,8 @@ fn a_challenges_answer_counts_only_for_the_address_that_was_asked() {
     send(10, &|_| answer);
     assert_eq!(get.status(), Status::PENDING);
     send(9, &|_| answer);
-    assert_eq!((get.status(), spare.info().peer.ip.address()), (Status::SUCCESS, [10, 9, 0, 9].into()));
+    assert_eq!(
+        (get.status(), spare.info().peer.ip.address()),
+        (Status::SUCCESS, [10, 9, 0, 9].into())
+    );
 }

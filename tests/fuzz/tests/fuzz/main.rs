@@ -1,5 +1,9 @@
 //! The fuzz targets on seeded inputs and on the captures, and what fuzzing has found.
 
+mod flood;
+#[cfg(target_os = "linux")]
+mod real_flood;
+
 use std::path::Path;
 
 use winverbs_fuzz::{connections, ioctls, parsers, queues, random_input, rds, replay};

@@ -156,7 +156,7 @@ fn retry<T>(mut attempt: impl FnMut() -> winverbs::Result<T>) -> T {
 
 fn be_the_client() {
     let mut orders = std::io::stdin().lines();
-    let report = || writeln!(std::io::stdout(), "client: done").unwrap();
+    let report = || println!("client: done");
     report();
     orders.next();
     for command in ["link set lo up", "address add 10.1.0.2/24 dev far", "link set far up"] {
