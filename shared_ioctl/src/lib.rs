@@ -5,6 +5,9 @@
 
 #![no_std]
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::indexing_slicing, clippy::panic)]
+#![deny(clippy::unreachable, clippy::todo, clippy::unimplemented, clippy::string_slice)]
+#![cfg_attr(not(test), deny(clippy::disallowed_methods, clippy::disallowed_macros))]
+#![cfg_attr(not(test), deny(clippy::disallowed_types))]
 
 /// Declares structures of the ABI. Any bytes are a valid value of an `output`; an `input` may
 /// hold [`Reserved`] fields, which the driver requires to be zero.
@@ -55,7 +58,9 @@ macro_rules! codes {
 
 mod ioctl;
 pub mod limits;
+#[allow(clippy::disallowed_methods, reason = "`bitflags` extends sets of flags")]
 mod messages;
+#[allow(clippy::disallowed_methods, reason = "`bitflags` extends sets of flags")]
 pub mod ring;
 mod span;
 mod status;

@@ -87,8 +87,7 @@ impl<P: Platform> Destination<P> {
 
     pub(crate) fn wait(&self, qp: u32) -> Result<(), Status> {
         let mut waiters = self.waiters.lock();
-        waiters.try_reserve(1).map_err(heap::exhausted)?;
-        waiters.push_back(qp);
+        heap::push_back(&mut waiters, qp)?;
         self.waiter_count.store(waiters.len(), SeqCst);
         Ok(())
     }

@@ -10,6 +10,9 @@
 #![no_std]
 #![deny(unsafe_code)]
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::indexing_slicing, clippy::panic)]
+#![deny(clippy::unreachable, clippy::todo, clippy::unimplemented, clippy::string_slice)]
+#![cfg_attr(not(test), deny(clippy::disallowed_methods, clippy::disallowed_macros))]
+#![cfg_attr(not(test), deny(clippy::disallowed_types))]
 
 extern crate alloc;
 

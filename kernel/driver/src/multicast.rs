@@ -52,6 +52,7 @@ impl<P: Platform> Groups<P> {
         self.0.retain(|(address, _), group| {
             let place = group.members.iter().position(|member| core::ptr::eq(&**member, qp));
             if let Some(place) = place.filter(|_| wanted(*address)) {
+                #[expect(clippy::disallowed_methods, reason = "it was just found there")]
                 group.members.remove(place);
                 was_member = true;
             }

@@ -109,6 +109,7 @@ impl<P: Platform> WorkRing<P> {
             segments.clear();
             for position in 0..entry.count.min(most) as usize {
                 let offset = size_of::<ReceiveEntry>() + position * size_of::<Segment>();
+                #[expect(clippy::disallowed_methods, reason = "the caller has reserved the room")]
                 segments.push(slot.read(offset)?);
             }
             Ok(Receive { id: entry.id, index, is_valid: entry.count <= most })

@@ -1,5 +1,7 @@
 //! Allocation that fails with a status.
 
+#![allow(clippy::disallowed_methods, reason = "each call follows its reservation")]
+
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 use core::hash::Hash;

@@ -113,17 +113,26 @@ impl<Key> Heap<Key> {
 
     fn remove_slot(&mut self, slot: usize) {
         self.unschedule(slot);
+        #[expect(
+            clippy::disallowed_methods,
+            reason = "`add_slot` has reserved room for every slot"
+        )]
         self.free.push(slot);
     }
 
     fn schedule(&mut self, slot: usize, due: Instant) {
         self.unschedule(slot);
+        #[expect(
+            clippy::disallowed_methods,
+            reason = "`add_slot` has reserved room for every slot"
+        )]
         self.order.push((due, slot));
         self.settle(self.order.len() - 1);
     }
 
     fn unschedule(&mut self, slot: usize) {
         if let Some(place) = self.slots.get_mut(slot).and_then(|slot| slot.place.take()) {
+            #[expect(clippy::disallowed_methods, reason = "a slot's place is in `order`")]
             self.order.swap_remove(place);
             self.settle(place);
         }
@@ -154,6 +163,7 @@ impl<Key> Heap<Key> {
             } else {
                 return self.record(place);
             };
+            #[expect(clippy::disallowed_methods, reason = "both entries have just been read")]
             self.order.swap(place, next);
             self.record(place);
             place = next;

@@ -58,6 +58,7 @@ impl Started {
         }
         files.try_reserve(1).map_err(heap::exhausted)?;
         let place = files.partition_point(|other| other.as_ptr() < file.as_ptr());
+        #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
         files.insert(place, file.clone());
         Ok(())
     }

@@ -6,6 +6,9 @@
 #![no_std]
 #![deny(unsafe_op_in_unsafe_fn, clippy::undocumented_unsafe_blocks)]
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::indexing_slicing, clippy::panic)]
+#![deny(clippy::unreachable, clippy::todo, clippy::unimplemented, clippy::string_slice)]
+#![cfg_attr(not(test), deny(clippy::disallowed_methods, clippy::disallowed_macros))]
+#![cfg_attr(not(test), deny(clippy::disallowed_types))]
 #![allow(clippy::unsafe_removed_from_name, reason = "`wdf!` still needs an unsafe block")]
 
 extern crate alloc;

@@ -114,6 +114,7 @@ impl Request {
     fn call(&mut self, irql: &Passive, file: &OpenFile) -> Result<usize, Status> {
         let (mut copy, input) = ([0; MAX_INPUT_BYTES], self.input());
         let copy = copy.get_mut(..input.len()).ok_or(Status::INFO_LENGTH_MISMATCH)?;
+        #[expect(clippy::disallowed_methods, reason = "the lengths are equal")]
         copy.copy_from_slice(input);
         let output = self.output();
         let (start, length) = (output.cast::<u8>(), output.len().min(MAX_OUTPUT_BYTES));

@@ -58,6 +58,7 @@ impl<T> List<T> {
         let wanted = (2 * self.0.len()).max(KEPT_CAPACITY);
         let mut smaller = VecDeque::new();
         if self.0.capacity() > 2 * wanted && smaller.try_reserve_exact(wanted).is_ok() {
+            #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
             smaller.append(&mut self.0);
             self.0 = smaller;
         }

@@ -155,6 +155,7 @@ impl<M: Memory> Local<M> {
 fn wake(socket: &mut Socket, ready: u8, woken: &mut Vec<u16>) {
     let due = ready & socket.awaited;
     if due != 0 && socket.woken == 0 {
+        #[expect(clippy::disallowed_methods, reason = "binding reserves room for every socket")]
         woken.push(socket.id.port);
     }
     socket.woken |= due;

@@ -120,6 +120,7 @@ impl<M: Memory> Rdma<M> {
                     piece.copy_out(start, into.get_mut(range)?)
                 });
             }
+            #[expect(clippy::disallowed_methods, reason = "the lengths are equal")]
             Source::Copy(bytes, _) => into.copy_from_slice(bytes.get(offset..)?.get(..into.len())?),
             Source::Released => into.fill(0),
         }

@@ -134,6 +134,7 @@ impl Socket {
     pub(crate) fn notify(&mut self, notification: Option<(u64, RdsTransferStatus)>) {
         self.notifications_owed -= 1;
         if let Some(notification) = notification {
+            #[expect(clippy::disallowed_methods, reason = "room is reserved for all that is owed")]
             self.notifications.push_back(notification);
         }
     }

@@ -16,6 +16,11 @@ pub fn run(data: &[u8]) {
         assert_eq!(enclosed(envelope, packet), data);
         routing_header(envelope, packet.len() as u16, packet.len());
     }
+    if let Ok(packet) = Packet::parse_shared(data.into()) {
+        assert!(packet.data().length() < data.len());
+    }
+    #[cfg(fuzzing)]
+    winverbs_embedded::parse_hostile(data);
     check_icrc(data);
     check_message(data);
     check_rds(data);

@@ -166,6 +166,10 @@ impl Network for Sim {
             let (flow, bytes) = (datagram.flow, datagram.bytes.as_slice());
             let _driver = enter_driver();
             deliver(match *undelivered {
+                // No route here has such a flow, so a test has forged the datagram.
+                None if flow.is_in_memory() => {
+                    Arrival::Shared { flow, batch: bytes.into(), segment_bytes: bytes.len() }
+                }
                 None => Arrival::Datagrams { flow, bytes, segment_bytes: bytes.len() },
                 Some(cause) => Arrival::Undelivered { flow, bytes, cause },
             });

@@ -174,5 +174,6 @@ impl Wire {
     /// What no node has taken was for an address that nobody has.
     pub(crate) fn discard_arrived(&mut self) {
         self.in_flight = self.in_flight.split_off(&(self.now, u64::MAX));
+        self.busy_until.retain(|_, until| *until > self.now);
     }
 }

@@ -20,3 +20,5 @@ mod workers;
 
 pub use file::{File, OpenError};
 pub use host::{SleepingLock, crc32};
+#[cfg(fuzzing)]
+pub use network::hostile::parse as parse_hostile;

@@ -98,6 +98,7 @@ impl<P: Platform> Registry<P> {
         }
         listener.backlog.try_reserve(1).map_err(heap::exhausted)?;
         self.requests.insert(waiting.key, Known::InBacklog(key))?;
+        #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
         listener.backlog.push_back(waiting);
         Ok(listener.endpoint.clone())
     }

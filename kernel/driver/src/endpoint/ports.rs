@@ -86,6 +86,7 @@ impl Ports {
     fn release(&mut self, Service { space, address, port }: Service) {
         let Some(bound) = self.bound.get_mut(&(space, port)) else { return };
         if let Some(index) = bound.iter().position(|holder| holder.address == address) {
+            #[expect(clippy::disallowed_methods, reason = "it was just found there")]
             bound.swap_remove(index);
         }
         if bound.is_empty() {

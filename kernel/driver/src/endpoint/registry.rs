@@ -87,6 +87,7 @@ impl<P: Platform> Registry<P> {
     pub(super) fn endpoints(&self) -> Result<Vec<Shared<Endpoint<P>>>, Status> {
         let mut all = Vec::new();
         all.try_reserve_exact(self.connections.len()).map_err(heap::exhausted)?;
+        #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
         all.extend(self.connections.iter().map(|(_, endpoint)| endpoint.clone()));
         Ok(all)
     }
@@ -103,6 +104,7 @@ impl<P: Platform> Registry<P> {
         match self.requests.get_mut(&request) {
             Some(known) if self.time_wait.try_reserve(1).is_ok() => {
                 *known = Known::TimeWait;
+                #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
                 self.time_wait.push_back((now + TIME_WAIT, request));
             }
             _ => drop(self.requests.remove(&request)),

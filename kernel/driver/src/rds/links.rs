@@ -47,6 +47,7 @@ impl<P: Platform> State<P> {
         if self.has_ended {
             return Err(Status::CANCELLED);
         }
+        #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
         self.links.insert(self.links.partition_point(|other| other.id < link.id), link);
         Ok(())
     }
@@ -116,6 +117,7 @@ impl<P: Platform> Node<P> {
             let found = links.iter().skip(index).position(|link| !protocol.is_current(link.id));
             let Some(found) = found else { return };
             index += found;
+            #[expect(clippy::disallowed_methods, reason = "it was just found there")]
             let link = links.remove(index);
             drop(guard);
             link.end(irql, driver);

@@ -77,7 +77,7 @@ impl<P: Platform> Piece<P> {
         for offset in (0..self.length).step_by(ENTRY) {
             let mut range = RdsRange::new_zeroed();
             self.copy_out(offset, range.as_mut_bytes()).ok_or(Status::ACCESS_VIOLATION)?;
-            pieces.push(Self::new(provider, range, are_written)?);
+            heap::push(&mut pieces, Self::new(provider, range, are_written)?)?;
         }
         Ok(pieces)
     }

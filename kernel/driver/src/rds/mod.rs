@@ -147,6 +147,7 @@ impl<P: Platform> Rds<P> {
         let listening = Endpoint::listen_at(&node.listener, driver, doorway);
         listening.map_err(taken_by_another_process).inspect_err(|_| node.alarm.stop(driver))?;
         nodes.last_id = id;
+        #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
         nodes.all.push(node.clone());
         Ok(node)
     }

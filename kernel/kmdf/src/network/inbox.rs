@@ -63,12 +63,14 @@ impl Inbox {
         let end = start + length;
         for piece in pieces {
             let missing = end - tray.bytes.len();
+            #[expect(clippy::disallowed_methods, reason = "a tray is made with all its room")]
             tray.bytes.extend_from_slice(piece.get(..missing).unwrap_or(piece));
         }
         if tray.bytes.len() != end {
             tray.bytes.truncate(start);
             return Err(Status::INSUFFICIENT_RESOURCES);
         }
+        #[expect(clippy::disallowed_methods, reason = "a tray is made with all its room")]
         tray.arrivals.push(Entry { flow, start, end, segment_bytes });
         drop(tray);
         if was_empty {

@@ -1,5 +1,7 @@
 //! The machine's interfaces, addresses and routes, from the IP helper.
 
+#![allow(clippy::disallowed_types, reason = "a name is given room for the longest alias")]
+
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::net::{IpAddr, SocketAddr};

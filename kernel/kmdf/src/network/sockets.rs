@@ -147,6 +147,7 @@ impl Lease {
             let entry = heap::share(Entry(Udp::new(Handle(device.0), inbox, address)?))?;
             // SAFETY: the socket is new, and the table keeps it until it has been closed.
             unsafe { entry.0.open(irql, client, table.owner) }?;
+            #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
             table.open.push(entry.clone());
             Ok(entry)
         })?;
@@ -163,6 +164,7 @@ impl Lease {
             let membership = heap::share(Membership { entry: Shared::clone(&self.entry), group })?;
             // SAFETY: the lease keeps the socket open.
             unsafe { self.udp().change_membership(irql, wsk::IP_ADD_MEMBERSHIP, group) }?;
+            #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
             table.memberships.push(membership.clone());
             Ok(membership)
         })?;

@@ -230,6 +230,7 @@ impl Send {
         let count = bytes.len().div_ceil(segment_bytes);
         send.datagrams.try_reserve_exact(count).map_err(heap::exhausted)?;
         send.bytes.try_reserve_exact(bytes.len()).map_err(heap::exhausted)?;
+        #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
         send.bytes.extend_from_slice(bytes);
         for datagram in send.bytes.chunks_mut(segment_bytes) {
             let (start, length) = (datagram.as_mut_ptr().cast(), datagram.len());
@@ -241,6 +242,7 @@ impl Send {
             // SAFETY: the heap is non-paged pool.
             unsafe { ntddk::MmBuildMdlForNonPagedPool(mdl) };
             let buffer = WSK_BUF { Mdl: mdl, Offset: 0, Length: length };
+            #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
             send.datagrams.push(WSK_BUF_LIST { Next: null_mut(), Buffer: buffer });
         }
         let first = send.datagrams.as_mut_ptr();

@@ -75,6 +75,7 @@ impl<M: Memory> Connection<M> {
     }
 
     pub(crate) fn place_receive(&mut self, offset: usize, from: &[u8]) -> Option<()> {
+        #[expect(clippy::disallowed_methods, reason = "the lengths are equal")]
         self.receiver.frame.get_mut(offset..)?.get_mut(..from.len())?.copy_from_slice(from);
         Some(())
     }
@@ -117,6 +118,10 @@ impl<M: Memory> Connection<M> {
             if let Some(socket) = local.bound_to(header.destination_port) {
                 socket.prepare_delivery().map_err(|_| Refusal::NoRoom)?;
             }
+            #[expect(
+                clippy::disallowed_methods,
+                reason = "`make_room` has reserved the whole message"
+            )]
             message.payload.extend_from_slice(payload);
         } else if header.is_map {
             let cleared = self.congested.update(partial.received, payload);

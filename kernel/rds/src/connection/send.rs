@@ -322,9 +322,11 @@ impl<M: Memory> Connection<M> {
         if header_part > 0 {
             let (ack, credits) = (self.receiver.last_sequence, ticket.credits);
             let bytes = Header { ack, credits, ..header }.encode();
+            #[expect(clippy::disallowed_methods, reason = "the lengths are equal")]
             for_header.copy_from_slice(bytes.get(offset..offset + header_part)?);
         }
         let rest = payload.get(offset.saturating_sub(HEADER_BYTES)..)?;
+        #[expect(clippy::disallowed_methods, reason = "the lengths are equal")]
         for_payload.copy_from_slice(rest.get(..for_payload.len())?);
         Some(())
     }

@@ -220,6 +220,7 @@ impl<Ticket> Requester<Ticket> {
             work.fault = work.fault.or(Some(WorkStatus::LocalLength));
         }
         let end = self.next + u64::from(mtu.packets_for(work.length));
+        #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
         self.active.push_back(Active { work, start: self.next, end });
     }
 

@@ -105,6 +105,7 @@ impl<Ticket> Sender<Ticket> {
             Err(status) => return Err(self.fail(status, queues)),
         }
         let done = self.current.take_if(|(work, offset)| *offset == work.length);
+        #[expect(clippy::disallowed_methods, reason = "room is reserved before work is taken")]
         self.leaving.extend(done.map(|(work, _)| work));
         Ok(length)
     }

@@ -104,6 +104,7 @@ impl<'a> Batch<'a> {
             return Ok(false);
         }
         match &mut self.store {
+            #[expect(clippy::disallowed_methods, reason = "`length` is the sum of these parts")]
             Room::Own(buffer) => {
                 let Some(packet) = buffer.get_mut(self.used..self.used + length) else {
                     return Ok(false);

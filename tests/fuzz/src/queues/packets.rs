@@ -15,13 +15,13 @@ use crate::memory::Part;
 use crate::peer::{enclosed, encode, flow, inject, sealed};
 use crate::program::Region;
 
-const PAYLOAD: [u8; 4200] = [0x11; _];
+const PAYLOAD: [u8; 16 << 10] = [0x11; _];
 
 impl Stage {
     /// Points a captured packet at the first queue pair, its next sequence number and its memory.
     pub(super) fn forge_verbatim(&self, bytes: &[u8]) {
         let mut bytes = bytes.to_vec();
-        if let Ok(Packet { mut headers, payload }) = Packet::parse(&bytes) {
+        if let Ok(Packet { mut headers, payload, .. }) = Packet::parse(&bytes) {
             let Region { key, part, .. } = self.regions[0];
             headers.destination_qp = self.queues[0].number;
             headers.psn = Psn::new(self.queues[0].attributes(&self.program).receive_psn);
@@ -111,30 +111,37 @@ impl Stage {
     }
 
     fn send_message(&self, mut headers: Headers, first: u32, length: usize, input: &mut Input<'_>) {
-        let mtu = usize::from(self.terms.mtu);
+        // In shared memory a packet may take several sequence numbers.
+        let numbers = input.pick(&[1, 1, 1, 1, 1, 1, 2, 4]);
+        let mtu = usize::from(self.terms.mtu) * numbers;
         let packets = length.div_ceil(mtu).clamp(1, 64);
         let spoiled = input.one_in(4).then(|| input.below(packets));
         for number in 0..packets {
             headers.opcode.position = Position::new(number == 0, number + 1 == packets);
-            headers.psn = Psn::new(first.wrapping_add(number as u32));
+            headers.psn = Psn::new(first.wrapping_add((number * numbers) as u32));
             let mut packet = encode(&headers, &PAYLOAD[..mtu.min(length - number * mtu)]);
             if spoiled == Some(number) {
                 match input.below(5) {
                     0 => return,
                     1 => continue,
                     2 => packet[0] = packet[0] & 0xE0 | input.below(24) as u8,
-                    3 => packet.resize(4 * input.below(PAYLOAD.len() / 4), PAYLOAD[0]),
+                    3 => packet.resize(4 * input.below(mtu / 2 + 16), PAYLOAD[0]),
                     _ => {
                         let index = input.below(packet.len().min(44));
                         packet[index] = input.any();
                     }
                 }
             }
-            self.deliver(packet, packets == 1 && input.one_in(3), input);
+            if numbers > 1 {
+                let flow = flow(self.theirs, self.ours);
+                inject(&self.world, Flow { destination_port: Flow::MEMORY_PORT, ..flow }, packet);
+            } else {
+                self.deliver(packet, packets == 1 && input.one_in(3), input);
+            }
         }
     }
 
-    /// A `detour` is by way of a group, in an envelope, from a stranger, or through memory.
+    /// A `detour` is by way of a group, in an envelope, or from a stranger.
     fn deliver(&self, mut packet: Vec<u8>, detour: bool, input: &mut Input<'_>) {
         let (mut flow, mut envelope) = (flow(self.theirs, self.ours), None);
         if detour {
@@ -148,9 +155,6 @@ impl Stage {
                 2 => envelope = Some(Envelope { source: input.pick(&addresses), destination }),
                 _ => flow.source = input.pick(&addresses),
             }
-        }
-        if detour && input.one_in(4) {
-            flow.destination_port = Flow::MEMORY_PORT;
         }
         let packet = sealed(&flow, packet);
         let packet = envelope.map(|envelope| enclosed(envelope, &packet)).unwrap_or(packet);

@@ -3,6 +3,8 @@
 mod capture;
 mod census;
 pub(crate) mod envelope;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod hostile;
 mod local;
 mod news;
 mod outside;

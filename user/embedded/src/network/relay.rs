@@ -35,7 +35,7 @@ struct Request {
 
 /// Whom a packet names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Addressee {
+pub(super) enum Addressee {
     QueuePair {
         slot: u8,
     },
@@ -55,7 +55,7 @@ enum Addressee {
 
 /// `None` if it names nobody, and is for this instance's driver to count or refuse.
 #[inline]
-fn addressee(packet: &[u8]) -> Option<Addressee> {
+pub(super) fn addressee(packet: &[u8]) -> Option<Addressee> {
     const REQUEST: u32 = 0x10;
     const SIDR_REQUEST: u32 = 0x17;
     const SIDR_REPLY: u32 = 0x18;

@@ -27,9 +27,9 @@ const IN_PLACE: u64 = 1 << 63;
 const FIRST_STAMP_AT: usize = 0;
 const CONSUMED_AT: usize = 2 * LINE;
 const WANTS_WAKING_AT: usize = 4 * LINE;
-const RECORDS_AT: usize = 4096;
+pub(super) const RECORDS_AT: usize = 4096;
 /// A record that starts near the end runs on past it, and is never split.
-const MEMORY_BYTES: usize = RECORDS_AT + CAPACITY + (1 << 16);
+pub(super) const MEMORY_BYTES: usize = RECORDS_AT + CAPACITY + (1 << 16);
 const _: () = assert!(HEADER_BYTES + MAX_BATCH_BYTES <= 1 << 16);
 
 struct Ring {

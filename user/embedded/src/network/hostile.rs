@@ -1,0 +1,54 @@
+//! Any bytes, as if another process had sent them, for the fuzz target `parsers` and a seeded test.
+
+use winverbs_framework::network::MAX_BATCH_BYTES;
+
+use super::envelope::Envelope;
+use super::peers::Greeting;
+use super::relay::addressee;
+use super::ring::{MEMORY_BYTES, RECORDS_AT, Reader};
+use crate::sys::SharedMemory;
+
+/// Returns how many records a ring with these bytes yields.
+#[cfg_attr(not(fuzzing), expect(unreachable_pub, reason = "only a fuzzing build exports it"))]
+pub fn parse(bytes: &[u8]) -> usize {
+    addressee(bytes);
+    if let Some(envelope) = Envelope::parse(bytes) {
+        addressee(envelope.bytes);
+        let mut again = Vec::new();
+        envelope.emit(&mut again);
+        assert_eq!(Envelope::parse(&again), Some(envelope));
+    }
+    if let Some(greeting) = bytes.first_chunk().and_then(|note| Greeting::parse(*note)) {
+        assert_eq!(Greeting::parse(greeting.note()), Some(greeting));
+    }
+    // Making the memory is slow, so only bytes that begin with a new ring's stamp are a ring.
+    if bytes.starts_with(&[0; 8]) { read_ring(bytes) } else { 0 }
+}
+
+fn read_ring(bytes: &[u8]) -> usize {
+    let (memory, ticket) = SharedMemory::create(MEMORY_BYTES).unwrap();
+    memory.span().copy_in(RECORDS_AT, bytes).unwrap();
+    let reader = Reader::open(&ticket).unwrap();
+    let next = || {
+        let read = reader.read(|batch, record| {
+            assert!(batch.length() <= MAX_BATCH_BYTES && record.segment_bytes != 0);
+            batch.copy_out(0, &mut vec![0; record.length]).unwrap();
+        });
+        read.ok().flatten()
+    };
+    std::iter::from_fn(next).count()
+}
+
+#[test]
+fn no_datagram_greeting_or_record_breaks_a_parser() {
+    let (mut random, mut records) = (fastrand::Rng::with_seed(1), 0);
+    for _ in 0..5000 {
+        let mut bytes = vec![0; random.usize(1..200)];
+        for _ in 0..random.usize(..40) {
+            let index = random.usize(..bytes.len());
+            bytes[index] = [1, 2, 3, 0x10, 0xE1, random.u8(..)][random.usize(..6)];
+        }
+        records += parse(&bytes);
+    }
+    assert!(records > 10, "{records}");
+}
