@@ -23,7 +23,8 @@ build_driver() {
 		flags+=(-C "link-arg=$flag")
 	done
 	"$windows" cargo rustc --locked --release --manifest-path tests/kmdf/sys/Cargo.toml \
-		--target-dir "$TARGET/sys" -- "${flags[@]}"
+		--target-dir "$TARGET/sys" -- --emit asm "${flags[@]}"
+	tests/tools/stack-depth "$TARGET/sys/x86_64-pc-windows-msvc/release/deps/winverbs_sys_image.s"
 }
 
 # Waits for the double to log a line that starts so.
