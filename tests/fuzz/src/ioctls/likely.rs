@@ -122,6 +122,7 @@ impl Caller {
         inputs! {
             Hello { version: VERSION }
             CounterList {}
+            OverviewList {}
             DeviceList {}
             DeviceOpen { guid: devices.first().map_or(0, |device| device.guid) }
             DeviceNotify { device: device, port: 1, seen: input.below(4) as u64 }
