@@ -105,6 +105,8 @@ fn gather(provider: &Provider, address: SocketAddr, count: usize) {
     for (side, region) in &senders {
         region.read(0, &mut bytes).unwrap();
         assert!(bytes == expected, "a sender's bytes are wrong");
+        // Only now may it exit: a goodbye is sent once, and the crowd would have crushed it.
+        side.post_inline(b"!");
         side.endpoint.wait_for_disconnect(WAIT).unwrap();
     }
     let (bytes, gaps) = (count * SENDER_BYTES, provider.counters().unwrap().get(Counter::NaksSent));
@@ -119,9 +121,11 @@ fn send(provider: &Provider, from: SocketAddr, to: SocketAddr) {
     let mut buffer = side.pd.create_buffer(SENDER_BYTES).unwrap();
     buffer.fill_from(&pattern(SENDER_BYTES)).unwrap();
     side.post_receive(1);
+    side.post_receive(1);
     let data = side.endpoint.connect(&side.qp, &PARAMS, WAIT).unwrap().private_data;
     side.next().result().unwrap();
     let place = RemoteMemory::from_bytes(*data.first_chunk().unwrap());
     side.qp.post_send(SendWork::write(buffer, place).immediate(0)).unwrap();
     println!(r#"{{"bytes": {}}}"#, side.next().result().unwrap());
+    side.next().result().unwrap();
 }
