@@ -88,6 +88,17 @@ impl<K: Eq + Hash, V> Map<K, V> {
         self.0.retain(keep);
     }
 
+    /// Moves to a table that just fits, if there is memory for one.
+    pub fn shrink(&mut self) {
+        let mut small = Self(hashbrown::HashMap::with_hasher(self.0.hasher().clone()));
+        if small.0.try_reserve(self.0.len()).is_ok() {
+            for (key, value) in self.0.drain() {
+                let _has_room = small.insert(key, value);
+            }
+            *self = small;
+        }
+    }
+
     pub fn len(&self) -> usize {
         self.0.len()
     }

@@ -20,6 +20,8 @@ use crate::engine::Wake;
 /// How long a late copy of a request is known for what it is.
 const TIME_WAIT: Duration = Duration::from_secs(4);
 const MAX_IN_TIME_WAIT: usize = 16_384;
+/// More than this in time-wait are worth giving their memory back.
+const BURST: usize = 256;
 /// Counts those whose endpoints are gone and that are still disconnecting.
 const MAX_CONNECTIONS: usize = 1 << 17;
 
@@ -111,8 +113,13 @@ impl<P: Platform> Registry<P> {
         }
     }
 
-    /// A few at a time, to keep the hold on the lock short.
+    /// A few at a time, to keep the hold on the lock short, unless a whole burst is over.
     pub(super) fn expire(&mut self, now: Instant) {
+        if self.time_wait.len() > BURST && self.time_wait.back().is_some_and(|last| last.0 <= now) {
+            self.time_wait = VecDeque::new();
+            self.requests.retain(|_, known| !matches!(known, Known::TimeWait));
+            self.requests.shrink();
+        }
         for _ in 0..8 {
             let is_full = self.time_wait.len() >= MAX_IN_TIME_WAIT;
             let Some((_, key)) = self.time_wait.pop_front_if(|(end, _)| is_full || *end <= now)

@@ -69,18 +69,24 @@ fn open(provider: &Provider, count: usize) {
 }
 
 fn cycle(provider: &Provider, count: usize) {
-    // By then the tables that remember recent connections are as large as they get.
-    const WARM_UP: usize = 20_000;
+    /// The driver remembers a connection for 4 s, and then forgets it at the next.
+    const TIME_WAIT: Duration = Duration::from_millis(4500);
     let listener = provider.listen(loopback()).unwrap();
-    let holdings_after = |cycles| {
-        (0..cycles).for_each(|_| connect(provider, &listener).assert_works());
+    let run = |cycles| (0..cycles).for_each(|_| connect(provider, &listener).assert_works());
+    let holdings = || {
         std::thread::sleep(Duration::from_millis(200));
         let entries = |folder| std::fs::read_dir(folder).unwrap().count();
         let (fds, threads) = (entries("/proc/self/fd"), entries("/proc/self/task"));
         format!(r#"{{"bytes": {}, "fds": {fds}, "threads": {threads}}}"#, HEAP_BYTES.load(Relaxed))
     };
-    let [first, warm, last] = [1000, WARM_UP, count].map(holdings_after);
-    println!(r#"{{"cycles": {count}, "first": {first}, "warm": {warm}, "last": {last}}}"#);
+    // The threads start on first use.
+    run(100);
+    let first = holdings();
+    run(count);
+    std::thread::sleep(TIME_WAIT);
+    run(1);
+    let last = holdings();
+    println!(r#"{{"cycles": {count}, "first": {first}, "last": {last}}}"#);
 }
 
 fn gather(provider: &Provider, address: SocketAddr, count: usize) {
