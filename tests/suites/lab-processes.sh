@@ -7,7 +7,6 @@ four_servers() {
 	local n first=$port holder servers=() clients=() rounds_done=()
 	port=$((port + 4))
 	echo "four servers in four processes on $address"
-	cargo build --locked --workspace --bin winverbs
 
 	pid_of_server() {
 		host "$winverbs" --json status |

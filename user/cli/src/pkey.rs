@@ -140,3 +140,27 @@ fn show(tables: &[Table], output: &Output) {
     }
     output.event(&json!({"event": "pkeys", "tables": described}));
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The embedded host's table stands in for the installed driver's.
+    #[test]
+    fn a_key_is_added_once_and_removed_and_another_providers_cache_follows() {
+        let [changer, watcher] = [(); 2].map(|()| Provider::open_on(HostKind::Embedded).unwrap());
+        let tables = || read(&changer, &Devices { device: None }).unwrap();
+        let seen = |count| watcher.devices().unwrap()[0].pkeys(1).unwrap()[..count].to_vec();
+        assert_eq!(seen(2), [0xFFFF, 0]);
+        for pkey in [0x8001, 0x0002, 0x8001] {
+            add(&tables(), pkey).unwrap();
+        }
+        assert_eq!(seen(4), [0xFFFF, 0x8001, 0x0002, 0]);
+        remove(&tables(), 0x8001).unwrap();
+        assert_eq!(seen(3), [0xFFFF, 0, 0x0002]);
+        assert!(remove(&tables(), 0x8002).unwrap_err().message.contains("no table has"));
+
+        (3..=128).try_for_each(|pkey| add(&tables(), pkey)).unwrap();
+        assert!(add(&tables(), 129).unwrap_err().message.contains("is full"));
+    }
+}

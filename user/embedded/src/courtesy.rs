@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 /// In polls that look only at rings. One that makes a system call counts as several.
 const IDLE_POLLS_PER_YIELD: u32 = 64 * SYSTEM_CALL;
-const SYSTEM_CALL: u32 = 12;
+const SYSTEM_CALL: u32 = 4;
 /// A shorter yield ran nothing else, and a longer one something other than a peer's quick answer.
 const QUICK_YIELD: Range<Duration> = Duration::from_nanos(1500)..Duration::from_micros(250);
 

@@ -143,10 +143,11 @@ impl Network {
     }
 
     pub(crate) fn wait(&self, watch_sockets: bool, timeout: Option<Duration>) -> Woken {
-        let has_records = watch_sockets && !self.news.may_sleep();
+        let has_records = watch_sockets && !self.news.begin_sleep();
         let patience = if has_records { Some(Duration::ZERO) } else { self.faults.patience() };
         let timeout = timeout.into_iter().chain(patience.filter(|_| watch_sockets)).min();
         let woken = self.poller.wait(watch_sockets.then_some(&self.slot), timeout);
+        self.news.end_sleep();
         self.is_streaming.store(false, Relaxed);
         // If another thread is receiving, it finds them, or else the next wait returns at once.
         if woken.has_packets

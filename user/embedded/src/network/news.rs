@@ -12,6 +12,8 @@ use crate::sys::Poller;
 
 pub(super) struct News {
     is_unread: AtomicBool,
+    /// The engine's thread counts on the rings' writers to wake it.
+    has_sleeper: AtomicBool,
     inlets: Mutex<Vec<Arc<Inlet>>>,
     departures: Mutex<Vec<Flow>>,
     poller: Arc<Poller>,
@@ -19,8 +21,8 @@ pub(super) struct News {
 
 impl News {
     pub(super) fn new(poller: Arc<Poller>) -> Arc<Self> {
-        let (is_unread, inlets, departures) = Default::default();
-        Arc::new(Self { is_unread, inlets, departures, poller })
+        let (is_unread, has_sleeper, inlets, departures) = Default::default();
+        Arc::new(Self { is_unread, has_sleeper, inlets, departures, poller })
     }
 
     pub(super) fn add_inlet(&self, inlet: Arc<Inlet>) {
@@ -67,7 +69,20 @@ impl News {
     }
 
     /// Has every ring's writer wake this process. False if there is something to receive already.
-    pub(super) fn may_sleep(&self) -> bool {
+    pub(super) fn begin_sleep(&self) -> bool {
+        self.has_sleeper.store(true, SeqCst);
         !self.is_unread.load(SeqCst) && self.inlets.lock().iter().all(|one| one.reader.may_sleep())
+    }
+
+    pub(super) fn end_sleep(&self) {
+        self.has_sleeper.store(false, SeqCst);
+    }
+
+    /// A writer wakes a sleeper only once. Whoever else may have taken that datagram, or emptied a
+    /// socket that had no room for it, must pass the call on.
+    pub(super) fn pass_on_waking(&self) {
+        if self.has_sleeper.load(SeqCst) && !self.inlets.lock().is_empty() {
+            self.poller.interrupt();
+        }
     }
 }

@@ -157,6 +157,9 @@ impl Receiver {
             return false;
         };
         self.expects_many = bytes / self.inbox.len().max(1) < STREAM_BYTES;
+        if from.key == SLOT {
+            network.news.pass_on_waking();
+        }
         // An empty datagram only wakes the reader of a ring.
         if bytes != 0 {
             (self.recent, self.vain_looks, self.skips_left) = (from.key, 0, 0);

@@ -84,3 +84,34 @@ fn an_envelope_counts_only_from_this_machine() {
         assert_eq!(seen, [expected]);
     }
 }
+
+#[test]
+fn a_poller_that_takes_the_datagram_meant_to_wake_a_sleeper_wakes_it_instead() {
+    const HANG: Duration = Duration::from_secs(60);
+    let settings = Settings { shares_memory: true, ..Settings::default() };
+    let network = &Network::new(getrandom::u64().unwrap(), &settings).unwrap();
+    let route = network.local_route(0, Recipient::Instance(network.instance));
+    assert!(route.flow.is_in_memory());
+    let is_stopping = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| network.attend(&is_stopping, &Vec::new));
+        network.send(&passive(), &route, b"first", 5).unwrap();
+        let first = next(network).1;
+        is_stopping.store(true, Relaxed);
+        network.interrupt();
+        assert_eq!(first, Ok(b"first".to_vec()));
+    });
+    // The sleeper is about to enter its wait, with no interruption left over.
+    network.wait(true, Some(Duration::ZERO));
+    while network.receive(&passive(), &mut |_| {}) {}
+    assert!(network.news.begin_sleep());
+
+    network.send(&passive(), &route, b"again", 5).unwrap();
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_millis(50) {
+        network.news.mark_unread();
+        network.receive(&passive(), &mut |_| {});
+    }
+    network.poller.wait(Some(&network.slot), Some(HANG));
+    assert!(start.elapsed() < HANG, "nothing wakes it, and so it never asks to be woken again");
+}
