@@ -53,8 +53,11 @@ pub(crate) struct AddressHandle<P: Platform> {
     first: Shared<Way<P>>,
     own_instance: u8,
     /// Found as they are needed, since only a queue pair's number tells its instance.
-    to_other_instances: Lock<P, Vec<(u8, Shared<Way<P>>)>>,
+    to_other_instances: Lock<P, Vec<WayTo<P>>>,
 }
+
+/// An instance, and the way to it.
+type WayTo<P> = (u8, Shared<Way<P>>);
 
 /// One provider's address handles, for queue pairs to read under their locks.
 pub(crate) type AddressHandles<P> = Lock<P, Map<Handle, Shared<AddressHandle<P>>>>;
