@@ -100,7 +100,7 @@ pub(crate) fn run(seed: u64, seen: &Seen, is_traced: bool) -> u64 {
             chance if chance < disruptions_in_1000 => run.disrupt(),
             ..30 if run.talks.len() + run.mails.len() < 6 => run.begin(),
             ..700 => _ = run.act(),
-            ..800 => _ = run.run_a_worker(),
+            700..800 => _ = run.run_a_worker(),
             _ => run.pass_time(),
         }
     }
@@ -136,7 +136,10 @@ impl<'a> Run<'a> {
                 None => Fate::Delay(dice.delay()),
             };
             if is_traced {
-                // Past the test's capture, whose buffer would count as a leak.
+                #[expect(
+                    clippy::explicit_write,
+                    reason = "a capture's buffer would count as a leak"
+                )]
                 writeln!(std::io::stderr(), "{datagram}: {fate:?}").unwrap();
             }
             fate
