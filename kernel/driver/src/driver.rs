@@ -51,11 +51,13 @@ pub struct Driver<P: Platform> {
 }
 
 impl<P: Platform> Driver<P> {
+    #[inline(never)]
     pub fn new(host: P) -> Result<Shared<Self>, Status> {
         Self::with_pkeys(host, Vec::new())
     }
 
     /// Every port's partition table starts with `pkeys`, unless that is empty.
+    #[inline(never)]
     pub fn with_pkeys(host: P, pkeys: Vec<u16>) -> Result<Shared<Self>, Status> {
         let mut batch_buffers = Vec::new();
         for _ in 0..(host.processors() + 1).min(MAX_BATCH_BUFFERS) {
@@ -140,6 +142,7 @@ impl<P: Platform> Driver<P> {
         self.rds.say_goodbye(irql, self);
     }
 
+    #[inline(never)]
     fn update_adapter(&self, interface: &Interface<'_>) -> Result<(), Status> {
         if let Some(known) = self.find_adapter(|adapter| adapter.interface == interface.index) {
             return known.update(interface);

@@ -63,7 +63,7 @@ impl<P: Platform> Driver<P> {
     /// The first half of a [`step`](Self::step), which reads no clock while nothing arrives.
     pub fn receive(&self, irql: &Passive) -> bool {
         let Some(turn) = self.receiving.try_take() else { return false };
-        let mut run = Run { irql, driver: self, qp: None };
+        let mut run = Run { irql, driver: self, qp: None, has_proof: false };
         let worked = self.host.network().receive(irql, &mut |arrival| match arrival {
             Arrival::Datagrams { flow, bytes, segment_bytes } => {
                 run.take_datagrams(&flow, bytes, segment_bytes);
@@ -83,6 +83,9 @@ impl<P: Platform> Driver<P> {
                 endpoint::handle_departure(irql, self, &flow);
             }
         });
+        if run.has_proof {
+            endpoint::release_held(irql, self);
+        }
         drop(turn);
         run.finish();
         worked
@@ -94,6 +97,8 @@ struct Run<'a, P: Platform> {
     irql: &'a Passive,
     driver: &'a Driver<P>,
     qp: Option<Shared<Qp<P>>>,
+    /// An address has answered a challenge.
+    has_proof: bool,
 }
 
 impl<P: Platform> Run<'_, P> {
@@ -151,7 +156,10 @@ impl<P: Platform> Run<'_, P> {
         if self.qp.as_ref().is_none_or(|qp| qp.number != number) {
             self.finish();
             if cm::is_management(&packet.headers) {
-                return endpoint::handle_packet(self.irql, driver, flow, packet);
+                let from = (*flow, packet.headers.pkey);
+                self.has_proof |=
+                    endpoint::handle_message(self.irql, driver, from, packet.payload)?;
+                return Ok(());
             }
             if number == MULTICAST_QP {
                 return self.take_multicast(arrived);

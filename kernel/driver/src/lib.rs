@@ -46,6 +46,12 @@ mod window;
 pub use driver::Driver;
 pub use provider::Provider;
 
+/// Gives `body` a stack frame of its own, which is gone before the caller's deeper calls.
+#[inline(never)]
+fn apart<T>(body: impl FnOnce() -> T) -> T {
+    body()
+}
+
 /// A yes or no in an ioctl.
 fn flag(byte: u8) -> Result<bool, winverbs_abi::Status> {
     if byte <= 1 { Ok(byte == 1) } else { Err(winverbs_abi::Status::INVALID_PARAMETER) }

@@ -39,6 +39,7 @@ pub struct Provider<P: Platform> {
 
 impl<P: Platform> Provider<P> {
     /// A privileged provider may change what all of them share, such as partition tables.
+    #[inline(never)]
     pub fn open(
         driver: &Shared<Driver<P>>,
         session: P::Session,

@@ -54,7 +54,7 @@ impl Gate {
 
     /// Whether a new request may go to its listener.
     pub(super) fn admits(&mut self, now: Instant, source: IpAddr) -> bool {
-        if source.is_loopback() || self.proven.get(&source).is_some_and(|end| now < *end) {
+        if source.is_loopback() || self.is_proven(now, source) {
             return true;
         }
         if core::mem::replace(&mut self.calm_at, now + MEMORY) <= now {
@@ -91,9 +91,13 @@ impl Gate {
         let _ = self.proven.insert(source, now + MEMORY);
     }
 
-    /// The oldest request from the address that is still worth serving.
-    pub(super) fn release(&mut self, now: Instant, source: IpAddr) -> Option<Held> {
-        let is_wanted = |held: &Held| held.flow.source == source && now < held.until;
+    /// The oldest request that is still worth serving, and whose address has answered.
+    pub(super) fn release(&mut self, now: Instant) -> Option<Held> {
+        let is_wanted = |held: &Held| now < held.until && self.is_proven(now, held.flow.source);
         self.held.remove(self.held.iter().position(is_wanted)?)
+    }
+
+    fn is_proven(&self, now: Instant, source: IpAddr) -> bool {
+        self.proven.get(&source).is_some_and(|end| now < *end)
     }
 }

@@ -9,15 +9,15 @@ use winverbs_roce::cm::{
     self, Answer, Answering, Body, CONNECTION_SPACE, Mad, Message, Phase, Reject, reason,
 };
 use winverbs_roce::pkeys_match;
-use winverbs_roce::wire::{Headers, Packet, WireError};
+use winverbs_roce::wire::{Headers, WireError};
 
 use super::gate::Held;
 use super::listen::{Opening, Waiting};
 use super::registry::Known;
 use super::{Endpoint, Inner, lookup};
-use crate::Driver;
 use crate::adapter::Adapter;
 use crate::driver::Socket;
+use crate::{Driver, apart};
 
 /// Where a message came from.
 pub(super) struct Sender<'a, P: Platform> {
@@ -45,43 +45,42 @@ struct Incoming<'a, P: Platform> {
     shares_receives: bool,
 }
 
-/// The error is the counter of the reason for dropping the packet.
-pub(crate) fn handle_packet<P: Platform>(
+/// Tells whether the message answers a challenge, so that [`release_held`] has work. The error is
+/// the counter of the reason for dropping it.
+#[inline]
+pub(crate) fn handle_message<P: Platform>(
     irql: &Passive,
     driver: &Driver<P>,
-    flow: &Flow,
-    packet: &Packet<'_>,
-) -> Result<(), Counter> {
-    if handle_message(irql, driver, (flow, packet.headers.pkey), packet.payload)? {
-        release_held(irql, driver, flow.source);
+    from: (&Flow, u16),
+    bytes: &[u8],
+) -> Result<bool, Counter> {
+    match apart(|| Message::parse(bytes).err()) {
+        Some(WireError::Opcode) => {
+            lookup::handle_message(irql, driver, from, bytes).map(|()| false)
+        }
+        _ => handle_connection_message(irql, driver, from, bytes),
     }
-    Ok(())
 }
 
+/// Serves the requests whose addresses have answered.
 #[inline(never)]
-fn release_held<P: Platform>(irql: &Passive, driver: &Driver<P>, source: IpAddr) {
-    let next = || driver.connections.lock().gate.release(driver.host.now(), source);
-    while let Some(Held { flow, pkey, mad, .. }) = &next() {
+pub(crate) fn release_held<P: Platform>(irql: &Passive, driver: &Driver<P>) {
+    let next = || driver.connections.lock().gate.release(driver.host.now());
+    while let Some(Held { flow, pkey, mad, .. }) = &apart(next) {
         if let Err(reason) = handle_message(irql, driver, (flow, *pkey), mad) {
             driver.counters.add(reason, 1);
         }
     }
 }
 
-/// Tells whether the message answers a challenge.
 #[inline(never)]
-fn handle_message<P: Platform>(
+fn handle_connection_message<P: Platform>(
     irql: &Passive,
     driver: &Driver<P>,
     (flow, pkey): (&Flow, u16),
     bytes: &[u8],
 ) -> Result<bool, Counter> {
-    let message = match Message::parse(bytes) {
-        Err(WireError::Opcode) => {
-            return lookup::handle_message(irql, driver, (flow, pkey), bytes).map(|()| false);
-        }
-        message => message.map_err(|_| Counter::Malformed)?,
-    };
+    let message = Message::parse(bytes).map_err(|_| Counter::Malformed)?;
     let sender = Sender { irql, driver, flow, pkey, id: message.sender, bytes };
     let shares_receives = Message::declares_shared_receives(bytes);
     let incoming = Incoming { sender, message, shares_receives };
@@ -234,10 +233,12 @@ impl<P: Platform> Sender<'_, P> {
 }
 
 impl<P: Platform> Incoming<'_, P> {
+    #[inline(never)]
     fn answer(&self, body: Body<'_>) -> Result<(), Counter> {
         self.sender.send(&self.message.answer(body).encode())
     }
 
+    #[inline(never)]
     fn refuse(&self, reason: u16, detail: &[u8]) -> Result<(), Counter> {
         self.answer(Body::Reject(Reject { detail, ..Reject::new(Answering::Request, reason) }))
     }
@@ -260,6 +261,7 @@ impl<P: Platform> Incoming<'_, P> {
         if is_queued { Ok(()) } else { self.refuse(reason::INVALID_SERVICE_ID, &[]) }
     }
 
+    #[inline(never)]
     fn deliver(&self, endpoint: &Endpoint<P>) -> Result<(), Counter> {
         let is_reply = matches!(self.message.body, Body::Reply(_));
         let mut direct = None;

@@ -31,7 +31,9 @@ use crate::objects::Object;
 use crate::{Driver, Provider};
 pub(crate) use connect::work_on;
 pub(crate) use death::handle_departure;
-pub(crate) use incoming::{handle_first_packet, handle_packet, handle_timer, handle_undelivered};
+pub(crate) use incoming::{
+    handle_first_packet, handle_message, handle_timer, handle_undelivered, release_held,
+};
 use internal::Owner;
 pub(crate) use internal::{Doorway, Progress};
 use ports::{Binding, Claim};
@@ -190,6 +192,7 @@ impl<P: Platform> Endpoint<P> {
     }
 
     /// A connection that is still disconnecting keeps the endpoint until it has done so.
+    #[inline(never)]
     pub(crate) fn destroy(&self, irql: &Passive, provider: &Provider<P>) {
         self.inner.lock().is_destroyed = true;
         self.cancel(provider);
@@ -205,6 +208,7 @@ impl<P: Platform> Endpoint<P> {
         });
     }
 
+    #[inline(never)]
     pub(crate) fn handle_adapter_change(&self, irql: &Passive, driver: &Driver<P>) {
         let inner = self.inner.lock();
         let has_lost_address =

@@ -93,6 +93,15 @@ impl<P: Platform> Qp<P> {
             self.transmit_unreliable(irql, driver);
             return None;
         }
+        self.transmit_reliable(irql, driver)
+    }
+
+    #[inline(never)]
+    fn transmit_reliable(
+        &self,
+        irql: &Passive,
+        driver: &Driver<P>,
+    ) -> Option<Shared<Destination<P>>> {
         let mut buffer = driver.take_batch_buffer(self.number);
         let mut inner = self.inner.lock();
         let (mut resting_until, mut is_bulk) = (None, false);

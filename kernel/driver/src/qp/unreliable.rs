@@ -120,6 +120,7 @@ impl<P: Platform> Qp<P> {
         if let Err(Dropped::Because(reason)) = taken { Err(reason) } else { Ok(()) }
     }
 
+    #[inline(never)]
     pub(super) fn transmit_unreliable(&self, irql: &Passive, driver: &Driver<P>) {
         let mut buffer = driver.take_batch_buffer(self.number);
         let mut inner = self.inner.lock();

@@ -10,9 +10,9 @@ use winverbs_roce::Mtu;
 use winverbs_roce::cm::reason;
 
 use super::{Node, State};
-use crate::Driver;
 use crate::endpoint::{Endpoint, Progress};
 use crate::qp::Qp;
+use crate::{Driver, apart};
 
 /// Links begun in one turn, from each side.
 const ATTEMPTS_PER_TURN: usize = 32;
@@ -64,7 +64,8 @@ impl<P: Platform> Node<P> {
         self.answer_requests(irql, driver, own);
         self.end_stale_links(irql, driver);
         self.make_requests(irql, driver, own);
-        let deadline = self.change(driver, |state| state.protocol.serve(driver.host.now()));
+        let deadline =
+            apart(|| self.change(driver, |state| state.protocol.serve(driver.host.now())));
         self.alarm.set(driver, deadline);
         self.end_stale_links(irql, driver);
         self.for_each_link(|link| {
@@ -77,9 +78,11 @@ impl<P: Platform> Node<P> {
     /// For a node that has ended.
     pub(super) fn end_links(&self, irql: &Passive, driver: &Driver<P>) {
         self.send_last_acks(irql, driver);
-        let links = self.change(driver, |state| {
-            state.protocol.abort();
-            core::mem::take(&mut state.links)
+        let links = apart(|| {
+            self.change(driver, |state| {
+                state.protocol.abort();
+                core::mem::take(&mut state.links)
+            })
         });
         links.iter().for_each(|link| link.end(irql, driver));
     }
@@ -184,6 +187,7 @@ impl<P: Platform> Node<P> {
     ) {
         let (id, peer) = (attempt.link, attempt.hello.receiver);
         let mtu = Mtu::from_code(self.adapter.mtu().code().saturating_sub(attempt.mtu_steps));
+        let mut unwanted = None;
         let begin = || {
             let data = PrivateData::new(&attempt.hello.encode())?;
             let terms =
@@ -195,14 +199,15 @@ impl<P: Platform> Node<P> {
             let qp = Qp::for_rds(driver, &self.adapter, own, id)?;
             let link = Link { id, qp: qp.clone(), endpoint: endpoint.clone() };
             let adopted = self.state.lock().adopt(link);
-            adopted.inspect_err(|_| qp.destroy(irql, driver))?;
+            adopted.inspect_err(|_| unwanted = Some(qp.clone()))?;
             if incoming.is_none() {
                 let end = |ip| SocketAddr::new(ip, wire::service_port(ip));
                 endpoint.set_ends(&self.adapter, [self.address, peer].map(end))?;
             }
             Endpoint::advance(&endpoint, irql, driver, &qp, &terms)
         };
-        if begin().is_err() {
+        if apart(begin).is_err() {
+            unwanted.inspect(|qp| qp.destroy(irql, driver));
             self.state.lock().protocol.handle_link_down(id);
             incoming.iter().for_each(|endpoint| endpoint.hang_up(irql, driver, &wire::REJECTION));
         }

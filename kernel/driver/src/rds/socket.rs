@@ -40,9 +40,11 @@ impl<P: Platform> RdsSocket<P> {
 
     pub(crate) fn destroy(&self, irql: &Passive, driver: &Driver<P>) {
         self.waiters.end(Status::CANCELLED);
-        self.node.change(driver, |state| {
-            state.protocol.close(self.id);
-            state.waiters.remove(&self.id.port);
+        crate::apart(|| {
+            self.node.change(driver, |state| {
+                state.protocol.close(self.id);
+                state.waiters.remove(&self.id.port);
+            })
         });
         driver.rds.end_if(irql, driver, &self.node, State::is_deserted);
     }
