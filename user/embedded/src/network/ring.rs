@@ -125,7 +125,10 @@ impl Writer {
         let (stamp, sizes, _) = self.ring.record(self.position);
         let flag = if is_in_place { IN_PLACE } else { 0 };
         sizes.store(flag | (segment_bytes as u64) << 32 | length as u64, Relaxed);
-        stamp.store(self.ring.stamp(self.position), SeqCst);
+        // A plain store leaves with the others. A locked one would let the reader take the line
+        // away in between.
+        stamp.store(self.ring.stamp(self.position), Release);
+        fence(SeqCst);
         self.position = after(self.position, length);
         let wants_waking = self.ring.wants_waking();
         wants_waking.load(SeqCst) != 0 && wants_waking.swap(0, SeqCst) != 0
