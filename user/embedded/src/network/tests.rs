@@ -23,6 +23,8 @@ fn next(network: &Network) -> (Flow, Result<Vec<u8>, Status>) {
         assert!(start.elapsed() < Duration::from_secs(60), "nothing arrives");
         network.wait(true, Some(Duration::from_millis(100)));
         network.receive(&passive(), &mut |arrival| match arrival {
+            // Under Wine these probe for a closed port.
+            Arrival::Datagrams { bytes: [], .. } => {}
             Arrival::Datagrams { flow, bytes, .. } => all.push((flow, Ok(bytes.to_vec()))),
             Arrival::Undelivered { flow, cause, .. } => all.push((flow, Err(cause))),
             Arrival::Departed { .. } | Arrival::Shared { .. } => panic!("there is no such peer"),
