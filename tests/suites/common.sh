@@ -28,3 +28,11 @@ install_packages() {
 	DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 \
 		install --no-install-recommends "${missing[@]}" >&2
 }
+
+# Cargo's options that select every test program of tests/scenarios, one to a line.
+scenario_options() {
+	local file
+	for file in tests/scenarios/tests/*.rs tests/scenarios/tests/*/main.rs; do
+		echo "--test=$(basename "${file%/main.rs}" .rs)"
+	done
+}
