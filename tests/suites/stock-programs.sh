@@ -91,13 +91,15 @@ rping_pair() {
 	passed rping -V "${@:2}"
 }
 
-# rping_persistent ROUNDS CLIENTS OPTIONS...: they all run at once. The server never ends by itself.
+# rping_persistent ROUNDS CLIENTS OPTIONS...: they overlap. The server never ends by itself.
 rping_persistent() {
 	local command=(rping -V -a "${ADDRESS[$server_side]}" -p "$stock_port" "${@:3}") client clients=()
 	serve cm "${command[@]}" -s -P
 	for ((client = 0; client < $2; client++)); do
 		call "rdma-ping-$(($1 - 1)):" "${command[@]}" -c -v -C "$1" &
 		clients+=($!)
+		# The server keeps a request in one variable, which the next overwrites if it comes at once.
+		sleep 0.3
 	done
 	for client in "${clients[@]}"; do wait "$client" || stock_fail "a client of rping -P failed"; done
 	stop_server || stock_fail "rping -P has ended"
@@ -146,7 +148,8 @@ every_pair() {
 	pingpong "$rounds" ibv_srq_pingpong
 	rping_pair "$rounds"
 	rping_pair "$rounds" -q -S 5000
-	rping_persistent "$rounds" 4
+	# Enough rounds for the clients to overlap. The lab's guest is slow enough as it is.
+	if [[ $* == *linux* ]]; then rping_persistent "$rounds" 4; else rping_persistent 5000 4; fi
 	cm_pair ucmatose -c 1000
 	cm_pair ucmatose -m -S 5000
 	cm_pair udaddy
