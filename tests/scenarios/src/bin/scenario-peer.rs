@@ -115,13 +115,17 @@ mod linux {
         Command::new("cat").stdout(Stdio::null()).spawn().unwrap();
     }
 
-    /// Keeps writing junk to all the memory that this process shares.
+    /// Keeps writing junk to all the rings that this process shares.
     pub(crate) fn scribble() {
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         let shared = maps.lines().filter(|line| line.contains("memfd:winverbs"));
-        let start =
-            |line: &str| usize::from_str_radix(line.split('-').next().unwrap(), 16).unwrap();
-        let starts: Vec<_> = shared.map(start).collect();
+        let range = |line: &str| {
+            let mut ends = line.split(['-', ' ']).map(|end| usize::from_str_radix(end, 16));
+            ends.next().unwrap().unwrap()..ends.next().unwrap().unwrap()
+        };
+        // A smaller one is an answer to a question about its status, and about to go.
+        let rings = shared.map(range).filter(|range| range.len() > 1 << 20);
+        let starts: Vec<_> = rings.map(|range| range.start).collect();
         // Through the file, since the library may unmap a ring at any moment.
         let memory = File::options().read(true).write(true).open("/proc/self/mem").unwrap();
         let mut random = fastrand::Rng::with_seed(1);
