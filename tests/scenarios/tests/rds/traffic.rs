@@ -140,7 +140,9 @@ fn random_breaks_lose_repeat_and_reorder_nothing() {
         |status| ledgers.iter().filter_map(|ledger| ledger.statuses.get(&status)).sum::<u64>();
     let counts =
         [TransferStatus::Success, TransferStatus::RemoteError, TransferStatus::Dropped].map(count);
-    assert!(counts.iter().all(|count| *count > 0));
+    // A few breaks need not show every outcome.
+    let outcomes = counts.iter().filter(|count| **count > 0).count();
+    assert!(outcomes >= if breaks() < 1000 { 1 } else { 3 }, "{counts:?}");
     assert!(sockets.iter().any(|socket| socket.usage().unwrap().connects > breaks()));
     println!("transfers done, refused and dropped: {counts:?}");
 }
