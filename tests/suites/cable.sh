@@ -18,6 +18,8 @@ clean_up() {
 	rm -rf "$work"
 }
 
+is_up() { ip -n "$1" link show cable | grep -q "state UP"; }
+
 make_network() {
 	local machine host=1
 	ip netns add near
@@ -33,6 +35,8 @@ make_network() {
 		ip -n $machine link set cable up
 		host=$((host + 1))
 	done
+	# The system takes up to a second to call a new link up, and only then is it a device.
+	for machine in near far; do await $FAILURE_TIME link is_up $machine; done
 	printf '%s\n' '2001:db8::2 far' "$FAR far" >"$work/hosts"
 	echo 'hosts: files' >"$work/nsswitch.conf"
 	mount --bind "$work/hosts" /etc/hosts
