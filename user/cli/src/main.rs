@@ -69,7 +69,7 @@ enum Command {
     Send(transfer::SendArguments),
     /// Receive one file from `winverbs send`
     Recv(transfer::ReceiveArguments),
-    /// Measure latency, bandwidth, the connection rate or RDS
+    /// Measure latency, bandwidth, the message or connection rate, or RDS
     #[command(subcommand)]
     Bench(bench::Command),
     /// Run a program that uses libibverbs or librdmacm, with WinVerbs in their place

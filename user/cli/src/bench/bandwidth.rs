@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use winverbs::SendWork;
 
 use super::session::{Mailboxes, Role};
 use super::{Operation, Report, Run};
@@ -12,7 +11,6 @@ use crate::link::Link;
 use crate::{pattern, server, units};
 
 pub(crate) const IN_FLIGHT: usize = 4;
-const TIMED_SEED: u64 = 3;
 
 pub(crate) struct Bandwidth {
     operation: Operation,
@@ -32,10 +30,7 @@ pub(crate) fn measure(
     let (mut link, boxes, _) = run.begin(role, size, in_flight)?;
     stream(&mut link, &boxes, operation, in_flight, run.warm_up())?;
 
-    // New bytes, so that what the warm-up left cannot pass the check.
-    let message = pattern::bytes(TIMED_SEED, size);
-    boxes.region.write(0, &vec![0; size])?;
-    boxes.region.write(size, &message)?;
+    let message = boxes.renew()?;
     let start = Instant::now();
     let messages = stream(&mut link, &boxes, operation, in_flight, run.duration)?;
     let time = start.elapsed();
@@ -43,9 +38,7 @@ pub(crate) fn measure(
     if operation == Operation::Read {
         pattern::check(&boxes.region, &boxes.servers_message())?;
     } else {
-        link.post(SendWork::read(boxes.inbox()?, boxes.remote))?;
-        link.wait()?;
-        pattern::check(&boxes.region, &message)?;
+        boxes.check_delivery(&mut link, &message)?;
     }
     link.close();
     Ok(Bandwidth { operation, size, in_flight, messages, time })

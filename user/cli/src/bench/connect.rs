@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use winverbs::{Access, ConnectParams, Listener, Peer, Pending, Provider, QpName, QpState, Region};
 
+use super::pace::Pace;
 use super::session::Role;
 use super::{Report, Run};
 use crate::failure::Result;
-use crate::interrupt::TICK;
-use crate::link::{Link, Queues, Spinner};
+use crate::link::{Link, Queues};
 use crate::{server, units};
 
 pub(crate) const IN_FLIGHT: usize = 64;
@@ -75,32 +75,6 @@ impl<T, C> Line<T, C> {
     /// Lends the thread to the driver, unless nothing waits here.
     fn poll(&self) -> Option<bool> {
         self.0.front().map(|first| first.0.completes_within(Duration::ZERO))
-    }
-}
-
-/// Paces a loop that spins, and keeps an eye on the connection over which the ends agreed.
-struct Pace {
-    spinner: Spinner,
-    next_check: Instant,
-}
-
-impl Pace {
-    fn new() -> Self {
-        Self { spinner: Spinner::default(), next_check: Instant::now() }
-    }
-
-    fn turn(&mut self, control: &mut Link, has_work: bool) -> Result<()> {
-        if has_work {
-            self.spinner = Spinner::default();
-        } else {
-            self.spinner.miss();
-        }
-        let now = Instant::now();
-        if now < self.next_check && !control.has_peer_left() {
-            return Ok(());
-        }
-        self.next_check = now + TICK;
-        control.check()
     }
 }
 
@@ -242,7 +216,7 @@ pub(super) fn serve(control: Link, listener: &Listener, in_flight: usize) -> Res
         while connected.take_ready().is_some() {
             has_work = true;
         }
-        pace.turn(control, has_work)
+        pace.turn(control, has_work).map(drop)
     })
 }
 

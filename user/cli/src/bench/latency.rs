@@ -8,7 +8,7 @@ use winverbs::{Memory, SendWork};
 use super::session::{Mailboxes, Role};
 use super::{Operation, Report, Run};
 use crate::failure::Result;
-use crate::link::{INLINE_BYTES, Link};
+use crate::link::Link;
 use crate::timings::Timings;
 use crate::{interrupt, pattern, server, units};
 
@@ -70,11 +70,7 @@ struct Player {
 
 impl Player {
     fn new(boxes: Mailboxes, role: Role) -> Result<Self> {
-        let mut inline = (boxes.size <= INLINE_BYTES).then(|| vec![0; boxes.size]);
-        if let Some(copy) = &mut inline {
-            boxes.region.read(boxes.size, copy)?;
-        }
-        Ok(Self { boxes, role, inline, round: 0 })
+        Ok(Self { inline: boxes.inline_copy()?, boxes, role, round: 0 })
     }
 
     fn time(&mut self, link: &mut Link, duration: Duration) -> Result<Timings> {

@@ -3,6 +3,8 @@
 pub(crate) mod bandwidth;
 pub(crate) mod connect;
 pub(crate) mod latency;
+mod pace;
+mod rate;
 pub(crate) mod rds;
 mod session;
 
@@ -18,7 +20,8 @@ use crate::output::Output;
 use crate::partner::Partner;
 use crate::server::{Server, Side};
 use crate::units;
-use Verbs::{Bandwidth, Connect, Latency};
+use Verbs::{Bandwidth, Connect, Latency, Rate};
+use rate::{MOST_LIST, MOST_QUEUE_PAIRS, Spread};
 use session::{MOST_BYTES, MOST_IN_FLIGHT};
 pub(crate) use session::{Operation, Run, serve};
 
@@ -55,15 +58,29 @@ pub(crate) enum Verbs {
         #[arg(long, default_value = "1M", value_parser = units::parse_size::<MOST_BYTES>, conflicts_with = "listen")]
         size: usize,
         /// Messages in flight
-        #[arg(long, value_name = "COUNT", default_value_t = bandwidth::IN_FLIGHT, value_parser = in_flight(), conflicts_with = "listen")]
+        #[arg(long, value_name = "COUNT", default_value_t = bandwidth::IN_FLIGHT, value_parser = up_to(MOST_IN_FLIGHT), conflicts_with = "listen")]
         in_flight: usize,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Send small messages in lists, over one queue pair or many
+    Rate {
+        /// Bytes in each message, up to 64M
+        #[arg(long, default_value = "64", value_parser = units::parse_size::<MOST_BYTES>, conflicts_with = "listen")]
+        size: usize,
+        /// Messages in each post
+        #[arg(long, value_name = "COUNT", default_value_t = 32, value_parser = up_to(MOST_LIST), conflicts_with = "listen")]
+        list: usize,
+        /// Connections, which take the lists in turn
+        #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = up_to(MOST_QUEUE_PAIRS), conflicts_with = "listen")]
+        queue_pairs: usize,
         #[command(flatten)]
         common: Common,
     },
     /// Make and end whole connections, each with its own PD, CQ, QP and MR
     Connect {
         /// Connections in flight
-        #[arg(long, value_name = "COUNT", default_value_t = connect::IN_FLIGHT, value_parser = in_flight(), conflicts_with = "listen")]
+        #[arg(long, value_name = "COUNT", default_value_t = connect::IN_FLIGHT, value_parser = up_to(MOST_IN_FLIGHT), conflicts_with = "listen")]
         in_flight: usize,
         #[command(flatten)]
         common: Common,
@@ -72,7 +89,7 @@ pub(crate) enum Verbs {
 
 #[derive(clap::Args)]
 #[command(after_help = "With no address and no --listen, a second process here is the other end.
-A listener serves latency, bandwidth and connect alike.")]
+A listener serves latency, bandwidth, rate and connect alike.")]
 pub(crate) struct Common {
     #[command(flatten)]
     side: Side,
@@ -84,8 +101,8 @@ pub(crate) struct Common {
     cpus: Option<(usize, usize)>,
 }
 
-fn in_flight() -> clap::builder::RangedU64ValueParser<usize> {
-    (1..=MOST_IN_FLIGHT as u64).into()
+fn up_to(most: usize) -> clap::builder::RangedU64ValueParser<usize> {
+    (1..=most as u64).into()
 }
 
 fn parse_processors(text: &str) -> std::result::Result<(usize, usize), &'static str> {
@@ -111,7 +128,10 @@ fn run_verbs(provider: &Provider, command: &Verbs, output: &Output) -> Result<()
     if matches!(command, Latency { unsignalled: true, op, .. } if *op != Operation::Write) {
         return Err(Failure::new(Kind::Usage, "--unsignalled needs --op write"));
     }
-    let (Latency { common, .. } | Bandwidth { common, .. } | Connect { common, .. }) = command;
+    let (Latency { common, .. }
+    | Bandwidth { common, .. }
+    | Rate { common, .. }
+    | Connect { common, .. }) = command;
     let Side { peer, listen, local_only } = &common.side;
     let (processor, server_processor) = common.cpus.unzip();
     if peer.is_none() {
@@ -138,6 +158,9 @@ fn measure(run: &Run<'_>, command: &Verbs, output: &Output) -> Result<()> {
     let report: &dyn Report = match *command {
         Latency { op, size, unsignalled, .. } => &latency::measure(run, op, size, unsignalled)?,
         Bandwidth { op, size, in_flight, .. } => &bandwidth::measure(run, op, size, in_flight)?,
+        Rate { size, list, queue_pairs, .. } => {
+            &rate::measure(run, size, Spread { list, queue_pairs })?
+        }
         Connect { in_flight, .. } => &connect::measure(run, in_flight)?,
     };
     output.event(&report.to_json());

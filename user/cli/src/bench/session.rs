@@ -6,11 +6,12 @@ use std::time::Duration;
 use core_affinity::CoreId;
 use winverbs::{Access, Provider, ReceiveWork, Region, RemoteMemory, SendWork};
 
+use super::rate::{self, Spread};
 use super::{bandwidth, connect, latency};
 use crate::address::Address;
 use crate::failure::{Failure, Kind, Result};
 use crate::greeting::{Fields, Service};
-use crate::link::{self, Link, Queues};
+use crate::link::{self, INLINE_BYTES, Link, Queues};
 use crate::pattern;
 use crate::server::{self, Request};
 
@@ -20,6 +21,7 @@ pub(super) const MOST_IN_FLIGHT: usize = 1024;
 const SPARE_DEPTH: usize = 127;
 const SERVER_SEED: u64 = 1;
 const CLIENT_SEED: u64 = 2;
+const TIMED_SEED: u64 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum Operation {
@@ -48,13 +50,21 @@ pub(super) enum Role {
     AnswerWrites = 4,
     AnswerWritesUnsignalled = 5,
     TakeConnections = 6,
+    TakeLists = 7,
 }
 
 impl Role {
     fn from_code(code: u8) -> Result<Self> {
         use Role::*;
-        let all =
-            [Idle, TakeSends, AnswerSends, AnswerWrites, AnswerWritesUnsignalled, TakeConnections];
+        let all = [
+            Idle,
+            TakeSends,
+            AnswerSends,
+            AnswerWrites,
+            AnswerWritesUnsignalled,
+            TakeConnections,
+            TakeLists,
+        ];
         let role = all.into_iter().find(|role| *role as u8 == code);
         role.ok_or_else(|| Failure::protocol("asked for an unknown benchmark"))
     }
@@ -110,6 +120,28 @@ impl Mailboxes {
     pub(super) fn servers_message(&self) -> Vec<u8> {
         pattern::bytes(SERVER_SEED, self.size)
     }
+
+    /// What is in the outbox, if it is short enough to go inline.
+    pub(super) fn inline_copy(&self) -> Result<Option<Vec<u8>>> {
+        let mut copy = (self.size <= INLINE_BYTES).then(|| vec![0; self.size]);
+        copy.iter_mut().try_for_each(|copy| self.region.read(self.size, copy))?;
+        Ok(copy)
+    }
+
+    /// Sets and returns new bytes to send, so that what the warm-up left cannot pass a check.
+    pub(super) fn renew(&self) -> Result<Vec<u8>> {
+        let message = pattern::bytes(TIMED_SEED, self.size);
+        self.region.write(0, &vec![0; self.size])?;
+        self.region.write(self.size, &message)?;
+        Ok(message)
+    }
+
+    /// Reads the other end's inbox, and compares it with what was sent.
+    pub(super) fn check_delivery(&self, link: &mut Link, message: &[u8]) -> Result<()> {
+        link.post(SendWork::read(self.inbox()?, self.remote))?;
+        link.wait()?;
+        pattern::check(&self.region, message)
+    }
 }
 
 impl Run<'_> {
@@ -117,20 +149,36 @@ impl Run<'_> {
         self.duration / 10
     }
 
-    /// Also returns the port on which the server takes connections, in that role.
+    /// Also returns the port on which the server takes further connections, if its role has any.
     pub(super) fn begin(
         &self,
         role: Role,
         size: usize,
         in_flight: usize,
     ) -> Result<(Link, Mailboxes, u16)> {
+        self.begin_with(role, size, in_flight, &[])
+    }
+
+    /// For a role that has terms of its own.
+    pub(super) fn begin_with(
+        &self,
+        role: Role,
+        size: usize,
+        in_flight: usize,
+        more_terms: &[u8],
+    ) -> Result<(Link, Mailboxes, u16)> {
         let (link, mut boxes, reply) =
             link::dial(self.provider, self.peer, in_flight + SPARE_DEPTH, |queues| {
                 let receives = if role == Role::AnswerSends { SPARE_DEPTH } else { 0 };
                 let boxes = Mailboxes::new(&queues, size, CLIENT_SEED, receives)?;
                 let [size, in_flight] = [size, in_flight].map(|count| (count as u32).to_be_bytes());
-                let terms =
-                    [&[role as u8][..], &size, &in_flight, &boxes.region.remote().to_bytes()];
+                let terms = [
+                    &[role as u8][..],
+                    &size,
+                    &in_flight,
+                    &boxes.region.remote().to_bytes(),
+                    more_terms,
+                ];
                 let (link, reply) = queues.connect(Service::Bench, &terms.concat())?;
                 Ok((link, boxes, reply))
             })?;
@@ -148,16 +196,18 @@ pub(crate) fn serve(
     local_only: bool,
     processor: Option<usize>,
 ) -> Result<()> {
-    let (role, size, in_flight, remote) = request.agree(|mut terms| {
+    let (role, size, in_flight, remote, spread) = request.agree(|mut terms| {
         let role = Role::from_code(u8::from_be_bytes(terms.take()?))?;
         let (size, in_flight) =
             (terms.count("size", MOST_BYTES)?, terms.count("depth", MOST_IN_FLIGHT)?);
-        Ok((role, size, in_flight, RemoteMemory::from_bytes(terms.take()?)))
+        let remote = RemoteMemory::from_bytes(terms.take()?);
+        let spread = (role == Role::TakeLists).then(|| Spread::from_terms(&mut terms));
+        Ok((role, size, in_flight, remote, spread.transpose()?))
     })?;
     let mut address = request.endpoint.local_address()?;
     address.set_port(0);
-    let listener =
-        (role == Role::TakeConnections).then(|| server::listen_on(provider, address, local_only));
+    let listener = matches!(role, Role::TakeConnections | Role::TakeLists)
+        .then(|| server::listen_on(provider, address, local_only));
     let listener = listener.transpose()?;
     let port = listener.as_ref().map_or(0, |listener| listener.local_address().port());
 
@@ -168,10 +218,11 @@ pub(crate) fn serve(
     let terms = [&boxes.region.remote().to_bytes()[..], &port.to_be_bytes()].concat();
     let link = queues.accept(Service::Bench, &terms)?;
     pin(processor)?;
-    match (role, listener) {
-        (_, Some(listener)) => connect::serve(link, &listener, in_flight),
-        (Role::Idle, _) => server::until_client_leaves(link, |link| link.wait().map(drop)),
-        (Role::TakeSends, _) => bandwidth::take_sends(link, &boxes),
+    match (role, listener, spread) {
+        (_, Some(listener), Some(spread)) => rate::serve(link, &boxes, &listener, spread),
+        (_, Some(listener), None) => connect::serve(link, &listener, in_flight),
+        (Role::Idle, ..) => server::until_client_leaves(link, |link| link.wait().map(drop)),
+        (Role::TakeSends, ..) => bandwidth::take_sends(link, &boxes),
         _ => latency::answer(link, boxes, role),
     }
 }

@@ -14,7 +14,7 @@ use winverbs::{
 
 use crate::failure::{Failure, Kind, Result};
 use crate::interrupt::{self, TICK};
-pub(crate) use setup::{Queues, dial};
+pub(crate) use setup::{ANSWER_TIME, Queues, dial};
 pub(crate) use spin::{Spinner, note_processors};
 
 /// The most that a queue pair made here takes inline.
@@ -140,12 +140,16 @@ impl Link {
         }
     }
 
+    /// For work on any connection to this peer.
+    #[inline]
+    pub(crate) fn check_status(&self, status: WorkStatus) -> Result<()> {
+        if status == WorkStatus::Success { Ok(()) } else { Err(self.failure_of(status)) }
+    }
+
     /// Turns failed work into an error, and hides keep-alives.
     #[inline]
     fn sift(&mut self, [completion]: [Completion; 1]) -> Result<Option<Completion>> {
-        if completion.status() != WorkStatus::Success {
-            return Err(self.failure_of(completion.status()));
-        }
+        self.check_status(completion.status())?;
         if completion.id() == KEEP_ALIVE_ID {
             self.next_keep_alive = Some(Instant::now() + KEEP_ALIVE_INTERVAL);
             return Ok(None);

@@ -15,7 +15,7 @@ use crate::greeting::{self, Service};
 use crate::interrupt;
 
 /// A machine that is there answers a request in far less, even if it must be sent again.
-const ANSWER_TIME: Duration = Duration::from_secs(8);
+pub(crate) const ANSWER_TIME: Duration = Duration::from_secs(8);
 
 /// One connection's objects.
 pub(crate) struct Queues {

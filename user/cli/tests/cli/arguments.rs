@@ -16,6 +16,7 @@ fn every_command_has_help_that_names_json() {
         "bench",
         "bench latency",
         "bench bandwidth",
+        "bench rate",
         "bench connect",
     ] {
         assert!(run(&format!("{command} --help")).text().contains("--json"), "{command}");
@@ -48,6 +49,8 @@ fn bad_arguments_are_named_in_text_and_in_json() {
         ("bench latency --cpus 1", "0,1"),
         ("bench latency --cpus 99999,99999", "processor 99999"),
         ("bench bandwidth --size 0", "1 byte to 64 MiB"),
+        ("bench rate --list 129", "1..=128"),
+        ("bench rate --queue-pairs 0", "1..=1024"),
         ("bench connect --in-flight 0", "1..=1024"),
     ] {
         let ended = run(arguments);

@@ -48,6 +48,17 @@ fn bandwidth_is_measured_for_each_operation() {
 }
 
 #[test]
+fn the_rate_counts_whole_lists_on_one_queue_pair_or_many() {
+    for (size, list, queue_pairs) in [(64, 32, 1), (1, 1, 3), (5000, 7, 100)] {
+        let options = format!("--size {size} --list {list} --queue-pairs {queue_pairs}");
+        let result = bench("rate", &options);
+        assert!(result["size"] == size && result["queue_pairs"] == queue_pairs, "{result}");
+        assert_eq!(result["messages"].as_u64().unwrap() % list, 0);
+        assert_rate(&result, "messages_per_second", "messages");
+    }
+}
+
+#[test]
 fn connect_times_every_step() {
     for options in ["", "--in-flight 1"] {
         let result = bench("connect", options);
@@ -63,7 +74,12 @@ fn connect_times_every_step() {
 #[test]
 fn one_listener_serves_every_benchmark() {
     let (_server, address) = listen(&mut winverbs("bench latency --listen [::1]:0"));
-    for (name, words) in [("latency", "median"), ("bandwidth", "B/s"), ("connect", "cm_exchange")] {
+    for (name, words) in [
+        ("latency", "median"),
+        ("bandwidth", "B/s"),
+        ("rate", "messages/s"),
+        ("connect", "cm_exchange"),
+    ] {
         assert!(run(&format!("bench {name} {address} --duration 0")).text().contains(words));
     }
 }
@@ -71,8 +87,8 @@ fn one_listener_serves_every_benchmark() {
 #[test]
 fn every_benchmark_notices_a_dead_server() {
     let (server, address) = listen(&mut winverbs("bench latency --listen 127.0.0.1:0"));
-    let clients =
-        ["latency", "latency --op write --unsignalled", "bandwidth", "connect"].map(|name| {
+    let clients = ["latency", "latency --op write --unsignalled", "bandwidth", "rate", "connect"]
+        .map(|name| {
             let client = Running::start(&mut winverbs(&format!(
                 "bench {name} {address} --duration 999 --json"
             )));

@@ -251,6 +251,11 @@ fn listeners_reject_bad_terms_with_a_reason() {
         (&bench, [BENCH, &[99]].concat(), "unknown benchmark"),
         (&bench, [BENCH, &[1, 0, 0, 0, 0]].concat(), "size of 0"),
         (&bench, [BENCH, &[1, 0, 0, 0, 8, 0, 1, 0, 0]].concat(), "depth of 65536"),
+        (
+            &bench,
+            [BENCH, &[7, 0, 0, 0, 8, 0, 0, 0, 1], &[0; 12], &[0, 0, 0, 1, 0, 1]].concat(),
+            "count of 65536",
+        ),
     ] {
         let error = Fake::connect(address, &greeting).err().unwrap();
         let reason = String::from_utf8_lossy(error.rejection().unwrap().private_data());
