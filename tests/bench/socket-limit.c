@@ -1,6 +1,6 @@
 /* What plain sockets reach on this machine's loopback: the ceiling for RDMA carried over UDP.
  *
- *   cc -O2 -o socket-limit socket-limit.c && ./socket-limit
+ *   cc -O2 -o socket-limit socket-limit.c && ./socket-limit [NAME...]
  *
  * Prints one "name value unit" line per figure. Each figure uses two processes, most of which
  * spin, so run it on an otherwise idle machine. */
@@ -12,6 +12,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -196,13 +197,29 @@ static void tcp_connections(void)
 	stop(child);
 }
 
-int main(void)
+static int is_asked_for(const char *name, char **names)
 {
+	if (!*names)
+		return 1;
+	while (*names && strcmp(*names, name))
+		names++;
+	return *names != NULL;
+}
+
+int main(int count, char **arguments)
+{
+	char **names = arguments + (count > 0);
 	setvbuf(stdout, NULL, _IONBF, 0);
-	udp_latency("udp_one_way", spin_receive);
-	udp_latency("udp_blocking_one_way", blocking_receive);
-	udp_bandwidth("udp_single", 1);
-	udp_bandwidth("udp_segmented", SEGMENTS);
-	tcp_bandwidth();
-	tcp_connections();
+	if (is_asked_for("udp_one_way", names))
+		udp_latency("udp_one_way", spin_receive);
+	if (is_asked_for("udp_blocking_one_way", names))
+		udp_latency("udp_blocking_one_way", blocking_receive);
+	if (is_asked_for("udp_single", names))
+		udp_bandwidth("udp_single", 1);
+	if (is_asked_for("udp_segmented", names))
+		udp_bandwidth("udp_segmented", SEGMENTS);
+	if (is_asked_for("tcp_stream", names))
+		tcp_bandwidth();
+	if (is_asked_for("tcp_connect", names))
+		tcp_connections();
 }

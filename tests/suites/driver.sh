@@ -9,13 +9,14 @@ export WINDOWS_TARGET_PREFIX=${WINVERBS_DRIVER_PREFIX:-$cache/driver-prefix}
 readonly windows=$PWD/tests/tools/windows-target
 readonly TARGET=${CARGO_TARGET_DIR:-$PWD/target}
 readonly built=$TARGET/x86_64-pc-windows-msvc/debug
+readonly IMAGE=$TARGET/sys/x86_64-pc-windows-msvc/release/winverbs_sys_image.dll
 readonly drive=$WINDOWS_TARGET_PREFIX/drive_c
 readonly double_log=$drive/wdfdouble.log
 
 # two-machines.sh replaces this with one that runs in a namespace.
 tool() { "$windows" "$@"; }
 
-build_driver() {
+build_image() {
 	"$windows" cargo build --locked -p winverbs-wine-kernel
 	# Only the C library's memory functions come from Wine's kernel; all else is the double's.
 	local flag flags=()
@@ -24,6 +25,10 @@ build_driver() {
 	done
 	"$windows" cargo rustc --locked --release --manifest-path tests/kmdf/sys/Cargo.toml \
 		--target-dir "$TARGET/sys" -- --emit asm "${flags[@]}"
+}
+
+build_driver() {
+	build_image
 	tests/tools/stack-depth "$TARGET/sys/x86_64-pc-windows-msvc/release/deps/winverbs_sys_image.s"
 }
 
@@ -43,6 +48,10 @@ claim_prefix() {
 	"$windows" setup
 	exec {claim}>"$WINDOWS_TARGET_PREFIX/claim"
 	flock "$claim"
+	reset_prefix
+}
+
+reset_prefix() {
 	tool stop
 	# The registry as it was before any device, whatever became of the last run.
 	[[ -f $WINDOWS_TARGET_PREFIX/clean.reg ]] || cp "$WINDOWS_TARGET_PREFIX"/{system,clean}.reg
@@ -52,10 +61,12 @@ claim_prefix() {
 	tool run cmd /c exit {claim}>&-
 }
 
+# install_driver [IMAGE]
+# shellcheck disable=SC2120
 install_driver() {
 	mkdir -p "$drive/winverbs"
 	cp "$built/wdfdouble.dll" "$drive/windows/system32/"
-	cp "$TARGET/sys/x86_64-pc-windows-msvc/release/winverbs_sys_image.dll" "$drive/winverbs/winverbs.sys"
+	cp "${1:-$IMAGE}" "$drive/winverbs/winverbs.sys"
 	# What stampinf does. Wine also cannot read the oldest build that the INF names.
 	# shellcheck disable=SC2016
 	sed 's/\$ARCH\$[.0-9]*/amd64/; s/\$KMDFVERSION\$/1.33/' inf/winverbs.inx >"$drive/winverbs/winverbs.inf"
