@@ -11,7 +11,6 @@ use winverbs_framework::{Instant, Passive, Platform, Shared};
 
 use crate::engine::Alarm;
 use crate::headers::bcrypt::{BCRYPT_USE_SYSTEM_PREFERRED_RNG, BCryptGenRandom};
-use crate::headers::memory::MmGetPhysicalMemoryRanges;
 use crate::janitor::Janitor;
 use crate::network::Network;
 use crate::object::check;
@@ -53,16 +52,16 @@ impl Kernel {
 
 fn physical_bytes(_: &Passive) -> Result<u64, Status> {
     // SAFETY: at passive level.
-    let ranges = unsafe { MmGetPhysicalMemoryRanges() };
+    let ranges = unsafe { ntddk::MmGetPhysicalMemoryRanges() };
     if ranges.is_null() {
         return Err(Status::INSUFFICIENT_RESOURCES);
     }
     // SAFETY: no range after the empty one is read.
-    let sizes = (0..).map(|index| unsafe { (*ranges.add(index)).NumberOfBytes });
-    let total = sizes.take_while(|bytes| *bytes != 0).fold(0, u64::saturating_add);
+    let sizes = (0..).map(|index| unsafe { (*ranges.add(index)).NumberOfBytes.QuadPart });
+    let total = sizes.take_while(|bytes| *bytes != 0).fold(0, i64::saturating_add);
     // SAFETY: the list is ours to free.
     unsafe { ntddk::ExFreePool(ranges.cast()) };
-    Ok(total)
+    Ok(total.cast_unsigned())
 }
 
 impl Platform for Kernel {

@@ -7,20 +7,6 @@
 pub(crate) mod netio;
 pub(crate) mod wsk;
 
-pub(crate) mod memory {
-    /// The two `LARGE_INTEGER`s, as numbers.
-    #[repr(C)]
-    pub(crate) struct PHYSICAL_MEMORY_RANGE {
-        pub(crate) BaseAddress: u64,
-        pub(crate) NumberOfBytes: u64,
-    }
-
-    unsafe extern "C" {
-        /// A list in pool, which an empty range ends.
-        pub(crate) fn MmGetPhysicalMemoryRanges() -> *mut PHYSICAL_MEMORY_RANGE;
-    }
-}
-
 pub(crate) mod bcrypt {
     use wdk_sys::{NTSTATUS, PVOID};
 

@@ -7,11 +7,10 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::SeqCst};
 
-use wdk_sys::{POOL_FLAG_NON_PAGED, PVOID};
+use wdk_sys::{LARGE_INTEGER, PHYSICAL_MEMORY_RANGE, POOL_FLAG_NON_PAGED, PVOID};
 use winverbs_abi::Status;
 
 use crate::cpu::{enter, is_driver_running};
-use crate::headers::memory::PHYSICAL_MEMORY_RANGE;
 use crate::rules::{Rule, require, violate};
 use crate::{DISPATCH, PASSIVE};
 
@@ -102,7 +101,9 @@ unsafe extern "C" fn ExFreePool(block: PVOID) {
 #[unsafe(no_mangle)]
 extern "C" fn MmGetPhysicalMemoryRanges() -> *mut PHYSICAL_MEMORY_RANGE {
     enter("MmGetPhysicalMemoryRanges", PASSIVE, || ());
+    let large = |value: u64| LARGE_INTEGER { QuadPart: value.cast_signed() };
     let ranges = [(1 << 20, 3 << 30), (4 << 30, MACHINE_BYTES - (3 << 30)), (0, 0)]
+        .map(|(base, bytes)| (large(base), large(bytes)))
         .map(|(base, bytes)| PHYSICAL_MEMORY_RANGE { BaseAddress: base, NumberOfBytes: bytes });
     let list = ExAllocatePool2(POOL_FLAG_NON_PAGED, size_of_val(&ranges) as u64, 1);
     if !list.is_null() {

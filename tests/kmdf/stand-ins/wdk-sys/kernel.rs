@@ -50,6 +50,11 @@ structures! {
     union LARGE_INTEGER { pub QuadPart: i64 }
     struct UNICODE_STRING { pub Length: u16, pub MaximumLength: u16, pub Buffer: *mut u16 }
 
+    struct PHYSICAL_MEMORY_RANGE {
+        pub BaseAddress: LARGE_INTEGER,
+        pub NumberOfBytes: LARGE_INTEGER,
+    }
+
     struct SID_AND_ATTRIBUTES { pub Sid: PVOID, pub Attributes: u32 }
     struct TOKEN_USER { pub User: SID_AND_ATTRIBUTES }
 

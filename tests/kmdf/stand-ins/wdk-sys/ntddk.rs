@@ -47,6 +47,7 @@ unsafe extern "C" {
         timeout: *mut LARGE_INTEGER,
     ) -> NTSTATUS;
     pub fn MmBuildMdlForNonPagedPool(mdl: PMDL);
+    pub fn MmGetPhysicalMemoryRanges() -> *mut PHYSICAL_MEMORY_RANGE;
     pub fn MmMapLockedPagesSpecifyCache(
         mdl: PMDL,
         mode: i8,
