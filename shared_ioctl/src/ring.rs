@@ -70,11 +70,12 @@ impl<'a> Ring<'a> {
     #[inline]
     pub fn new(memory: Span<'a>, shape: Shape) -> Result<Self, OutOfBounds> {
         let entry_bytes = (shape.entries as usize).checked_mul(shape.entry_bytes as usize);
+        let header = memory.words::<{ HEADER_BYTES / 4 }>(0)?;
         Ok(Self {
-            producer: memory.word(0)?,
-            consumer: memory.word(64)?,
-            signal: memory.word(128)?,
-            state: memory.word(132)?,
+            producer: &header[0],
+            consumer: &header[64 / 4],
+            signal: &header[128 / 4],
+            state: &header[132 / 4],
             entries: memory.part(HEADER_BYTES, entry_bytes.ok_or(OutOfBounds)?)?,
             shape,
         })

@@ -119,6 +119,13 @@ impl<'a> Span<'a> {
         self.aligned(offset).map(|word| unsafe { word.as_ref() })
     }
 
+    /// Words in a row, for one check.
+    #[inline]
+    pub fn words<const N: usize>(self, offset: usize) -> Result<&'a [AtomicU32; N], OutOfBounds> {
+        // SAFETY: as for `word`.
+        self.aligned(offset).map(|words| unsafe { words.as_ref() })
+    }
+
     #[inline]
     pub fn double_word(self, offset: usize) -> Result<&'a AtomicU64, OutOfBounds> {
         // SAFETY: as for `word`.

@@ -40,7 +40,7 @@ impl<P: Platform> MappedRing<P> {
     }
 
     /// Fails if the memory is revoked or `access` finds the ring impossible.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with<T>(
         &self,
         access: impl FnOnce(Ring<'_>) -> Result<T, OutOfBounds>,
@@ -81,7 +81,7 @@ impl<P: Platform> WorkRing<P> {
     }
 
     /// Takes the next entry, if there is one, and has `copy` copy it out.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pop<T>(
         &mut self,
         copy: impl FnOnce(u32, Span<'_>) -> Result<T, OutOfBounds>,
@@ -121,6 +121,13 @@ impl<P: Platform> WorkRing<P> {
         self.memory
             .with(|ring| Ok(ring.producer.load(Acquire).wrapping_sub(self.consumed)))
             .unwrap_or(0)
+    }
+
+    /// Nothing is posted, and the next post will ring the doorbell.
+    #[inline]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.wants_doorbell
+            && self.memory.with(|ring| Ok(ring.producer.load(Acquire))) == Ok(self.consumed)
     }
 
     /// Lends an entry that was taken and has not completed. Its producer may have changed it.

@@ -51,7 +51,7 @@ impl<P: Platform> Pin<P> {
 
     /// Lends the pages, unless they are revoked. `access` runs under a lock, so it must be short
     /// and must not use another pin.
-    #[inline]
+    #[inline(always)]
     pub fn access<T>(&self, access: impl FnOnce(Span<'_>) -> T) -> Option<T> {
         let pages = self.pages.read();
         // SAFETY: by the invariant the pages are locked, and `revoke` waits for our guard.

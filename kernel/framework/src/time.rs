@@ -9,6 +9,12 @@ impl Instant {
     /// Later than every deadline.
     pub const NEVER: Self = Self(u64::MAX);
 
+    #[inline]
+    #[must_use]
+    pub const fn after(self, nanoseconds: u64) -> Self {
+        Self(self.0.saturating_add(nanoseconds))
+    }
+
     /// Zero if `earlier` is not.
     #[inline]
     pub const fn since(self, earlier: Self) -> Duration {
@@ -21,6 +27,6 @@ impl Add<Duration> for Instant {
 
     #[inline]
     fn add(self, wait: Duration) -> Self {
-        Self(self.0.saturating_add(u64::try_from(wait.as_nanos()).unwrap_or(u64::MAX)))
+        self.after(u64::try_from(wait.as_nanos()).unwrap_or(u64::MAX))
     }
 }

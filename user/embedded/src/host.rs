@@ -12,13 +12,13 @@ use crate::handover::Handover;
 use crate::network::Network;
 use crate::request::{Owner, Queue, Request};
 use crate::settings::Settings;
+use crate::sys;
 use crate::workers::Workers;
 
 pub(crate) struct Embedded {
     pub(crate) network: Network,
     pub(crate) handover: Handover,
     pub(crate) workers: Arc<Workers>,
-    epoch: std::time::Instant,
     processors: usize,
 }
 
@@ -31,7 +31,6 @@ impl Embedded {
             handover: Handover::new(network.poller().clone()),
             network,
             workers: Workers::new(processors),
-            epoch: std::time::Instant::now(),
             processors,
         })
     }
@@ -68,7 +67,7 @@ impl Platform for Embedded {
 
     #[inline]
     fn now(&self) -> Instant {
-        Instant(0) + self.epoch.elapsed()
+        Instant(sys::nanoseconds())
     }
 
     fn random(&self) -> u64 {

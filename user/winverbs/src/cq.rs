@@ -227,7 +227,8 @@ impl CompletionQueue {
                     0
                 });
             }
-            *completion = Completion { entry, memory };
+            completion.entry = entry;
+            std::mem::replace(&mut completion.memory, memory).release();
             count += 1;
         }
         ring.consumer.store(next, Release);

@@ -65,15 +65,16 @@ fn write_segments<'a, W: Work<'a>>(
         }
         Source::Held(held) => held,
     };
-    let (count, most_bytes) =
-        (held.pieces(for_receive).count(), bounds.pd.object().session.limits.max_message_bytes);
+    let most_bytes = bounds.pd.object().session.limits.max_message_bytes;
+    let (count, pieces) = held.pieces(for_receive);
     check_count(count)?;
-    for (position, (pd, address, key, length)) in held.pieces(for_receive).enumerate() {
+    for (position, (slice, length)) in pieces.enumerate() {
         // Keys mean something else in another provider.
-        if pd != bounds.pd {
+        if slice.pd() != bounds.pd {
             return Err(invalid(W::ACTION, "the memory belongs to another protection domain"));
         }
         Error::check_limit(W::ACTION, "a segment's length", length, most_bytes as usize)?;
+        let (address, key, _) = slice.place();
         let segment = Segment { address, length: length as u32, key };
         sized(entry.write(offset + position * size_of::<Segment>(), &segment));
     }

@@ -212,20 +212,19 @@ impl Error {
     }
 
     /// Refuses a `value` above `most`.
+    #[inline]
     pub(crate) fn check_limit(
         action: &'static str,
         what: &str,
         value: usize,
         most: usize,
     ) -> Result<()> {
-        if value <= most {
-            return Ok(());
-        }
-        Err(Self::new(
-            ErrorKind::LimitExceeded,
-            action,
-            format!("{what} is {value}; the limit is {most}"),
-        ))
+        if value <= most { Ok(()) } else { Err(Self::past_limit(action, what, value, most)) }
+    }
+
+    #[cold]
+    fn past_limit(action: &'static str, what: &str, value: usize, most: usize) -> Self {
+        Self::new(ErrorKind::LimitExceeded, action, format!("{what} is {value}; the limit is {most}"))
     }
 }
 

@@ -114,6 +114,11 @@ impl<P: Platform> Queues<P> {
         self.is_broken
     }
 
+    #[inline]
+    pub(super) fn has_nothing_to_send(&self) -> bool {
+        self.sends.is_idle()
+    }
+
     pub(super) fn configure(&mut self, state: QpState, attributes: &QpAttributes) {
         self.peer_rights = Access::from_bits_truncate(attributes.access);
         self.is_paused = state == QpState::SendDrained;
@@ -158,7 +163,7 @@ impl<P: Platform> Queues<P> {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn pop_send(&mut self) -> Option<SendWork<Ticket>> {
         let (max_segments, max_inline) = (self.max_send_segments, self.max_inline_bytes);
         let kind = self.kind;
@@ -228,10 +233,13 @@ impl<P: Platform> WorkQueues for Queues<P> {
         if self.is_paused {
             return None;
         }
-        let mut work = match self.pop_send() {
-            None if self.sends.want_doorbell(true) => self.pop_send(),
-            popped => popped,
-        }?;
+        let mut work = loop {
+            match self.pop_send() {
+                Some(work) => break work,
+                None if self.sends.want_doorbell(true) => {}
+                None => return None,
+            }
+        };
         match self.measure(&work) {
             Ok(length) => work.length = length,
             Err(status) => work.fault = Some(status),

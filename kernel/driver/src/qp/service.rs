@@ -102,26 +102,30 @@ impl<P: Platform> Qp<P> {
         irql: &Passive,
         driver: &Driver<P>,
     ) -> Option<Shared<Destination<P>>> {
-        let mut buffer = driver.take_batch_buffer(self.number);
         let mut inner = self.inner.lock();
-        let (mut resting_until, mut is_bulk) = (None, false);
+        let (mut buffer, mut resting_until, mut is_bulk) = (None, None, false);
         let rounds = if inner.is_transmitting { 0 } else { BATCH_BUDGET };
         for _ in 0..rounds {
+            if inner.is_quiet() {
+                resting_until = Some(inner.come_to_rest(driver, self.number, Pause::Idle));
+                break;
+            }
+            buffer = buffer.or_else(|| driver.take_batch_buffer(self.number));
             let Some(buffer) = &mut buffer else { break };
             let (network, now) = (driver.host.network(), driver.host.now());
             let pkey = self.adapter.pkey(inner.attributes.pkey_index);
             let built = is_bulk.then(|| inner.fill_in_place(driver, now, pkey)).flatten();
             let route = inner.link.as_ref().map(|link| &link.destination.route);
-            let batch = Batch::new(buffer, route.map_or(1, |to| network.max_segments(to)));
+            let mut batch = Batch::new(buffer, route.map_or(1, |to| network.max_segments(to)));
             // If the shared memory is full, the packets are made as usual, and lost.
-            let mut batch = batch.deferring(inner.mtu_if_in_memory().filter(|_| !is_bulk));
+            batch.defer_large(inner.mtu_if_in_memory().filter(|_| !is_bulk));
             let (pause, must_wake) =
                 built.unwrap_or_else(|| (inner.fill(now, pkey, &mut batch), false));
             is_bulk = batch.has_deferred() || (built.is_some() && pause == Pause::BatchFull);
             let link = inner.link.as_ref().filter(|_| batch.packets() > 0 || must_wake);
             let destination = link.map(|link| Shared::clone(&link.destination));
             if destination.is_none() && pause != Pause::BatchFull {
-                resting_until = Some(inner.come_to_rest(now, self.number, pause));
+                resting_until = Some(inner.come_to_rest(driver, self.number, pause));
                 break;
             }
             inner.account();
@@ -202,6 +206,14 @@ fn give_turns<P: Platform>(irql: &Passive, driver: &Driver<P>, destination: &Des
 }
 
 impl<P: Platform> Inner<P> {
+    /// Most looks find nothing to send, and this finds that out with no clock, buffer or batch.
+    #[inline]
+    fn is_quiet(&mut self) -> bool {
+        self.state != QpState::Error
+            && self.link.as_ref().is_some_and(|link| link.transport.is_quiet())
+            && self.queues.rings().is_some_and(|rings| rings.has_nothing_to_send())
+    }
+
     /// [`Pause::BatchFull`] also stands for "call again" after a failure or a part of a flush.
     #[inline]
     fn fill(&mut self, now: Instant, pkey: u16, batch: &mut Batch<'_>) -> Pause {
@@ -267,14 +279,14 @@ impl<P: Platform> Inner<P> {
 
     /// Nothing more can be sent now. Returns when to look again.
     #[inline]
-    fn come_to_rest(&mut self, now: Instant, number: u32, pause: Pause) -> Instant {
+    fn come_to_rest(&mut self, driver: &Driver<P>, number: u32, pause: Pause) -> Instant {
         let Some(link) = self.link.as_deref_mut() else { return Instant::NEVER };
         if link.turn == WindowTurn::Ours {
             link.turn = WindowTurn::NotNeeded;
         }
         if pause == Pause::WindowClosed && link.turn == WindowTurn::NotNeeded {
             if link.destination.wait(number).is_err() {
-                return now + OUT_OF_MEMORY_PAUSE;
+                return driver.host.now() + OUT_OF_MEMORY_PAUSE;
             }
             link.turn = WindowTurn::Awaited;
         }
@@ -297,14 +309,19 @@ impl<P: Platform> Inner<P> {
     #[inline]
     pub(super) fn fail_if(&mut self, failed: Option<Failed>) {
         let has_broken = self.queues.is_broken() && self.state != QpState::Error;
+        if failed.is_some() || has_broken {
+            self.fail(has_broken);
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, has_broken: bool) {
         if has_broken {
             self.queues.report(QpEvents::FATAL);
         }
-        if failed.is_some() || has_broken {
-            self.enter(QpState::Error);
-            if let Some(link) = self.link.as_deref_mut() {
-                link.transport.halt(&mut self.queues);
-            }
+        self.enter(QpState::Error);
+        if let Some(link) = self.link.as_deref_mut() {
+            link.transport.halt(&mut self.queues);
         }
     }
 

@@ -62,6 +62,16 @@ impl Acknowledger {
         }
     }
 
+    pub(super) fn handle_timeout(&mut self, now: Instant) {
+        if self.due <= now {
+            self.hurry();
+        }
+    }
+
+    pub(super) fn is_urgent(&self) -> bool {
+        self.due == Instant(0)
+    }
+
     pub(super) fn due(&self, now: Instant) -> Option<Syndrome> {
         self.owed.filter(|_| self.due <= now)
     }

@@ -96,6 +96,7 @@ impl<Ticket> Transport<Ticket> {
         gone: bool,
         queues: &mut impl WorkQueues<Ticket = Ticket>,
     ) -> Result<(), Failed> {
+        self.responder.handle_timeout(now);
         self.requester.as_mut().map_or(Ok(()), |sending| sending.handle_timeout(now, gone, queues))
     }
 
@@ -124,6 +125,12 @@ impl<Ticket> Transport<Ticket> {
             pause = pause.max(responder.poll_answers(path, queues, batch)?);
         }
         Ok(pause.max(responder.poll_ack(now, path, batch)))
+    }
+
+    /// Nothing can leave before new work, a packet or a [timeout](Self::handle_timeout) comes.
+    #[inline]
+    pub fn is_quiet(&self) -> bool {
+        self.responder.is_quiet() && self.requester.as_ref().is_none_or(Requester::has_sent_all)
     }
 
     /// Packets that count against the window.

@@ -105,6 +105,10 @@ impl<Ticket> Requester<Ticket> {
         !self.active.is_empty()
     }
 
+    pub(super) fn has_sent_all(&self) -> bool {
+        self.cursor == self.active.len()
+    }
+
     /// A probe does not count, so that connections to a dead peer cannot fill the window.
     pub(super) fn in_flight(&self) -> u32 {
         if self.is_probing { 0 } else { (self.next - self.oldest) as u32 }
@@ -339,7 +343,7 @@ impl<Ticket> Requester<Ticket> {
             self.reads.pop_front();
         }
         if let Some((_, sent)) = self.timed.take_if(|(packet, _)| *packet < to) {
-            self.retry.note_round_trip(now.since(sent));
+            self.retry.note_round_trip(sent, now);
         }
         self.retry.note_progress(now, to < self.frontier);
     }

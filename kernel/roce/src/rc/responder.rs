@@ -175,6 +175,9 @@ impl Responder {
         queues: &mut impl WorkQueues,
         batch: &mut Batch<'_>,
     ) -> Result<Pause, Failed> {
+        if self.answers.is_empty() {
+            return Ok(Pause::Idle);
+        }
         self.answers.poll_transmit(path, self.completed_messages, queues, batch).map_err(|psn| {
             self.expected = psn;
             self.nak(Nak::RemoteAccess, queues);
@@ -218,6 +221,15 @@ impl Responder {
 
     pub(super) fn note_own_request(&mut self, now: Instant) {
         self.acknowledger.note_own_request(now);
+    }
+
+    pub(super) fn handle_timeout(&mut self, now: Instant) {
+        self.acknowledger.handle_timeout(now);
+    }
+
+    #[inline]
+    pub(super) fn is_quiet(&self) -> bool {
+        self.answers.is_empty() && !self.acknowledger.is_urgent() && !self.ack_is_overdue
     }
 
     pub(super) fn hurry(&mut self) {

@@ -8,13 +8,15 @@ use crate::timeout_of;
 
 /// A card times out in microseconds, but a software peer may just be waiting for a processor.
 const TIMEOUT_FLOOR: Duration = Duration::from_millis(100);
+/// What every message computes with is in nanoseconds, as a `Duration` divides.
+const MICROSECOND: u64 = 1000;
 /// Above the longest that a healthy peer holds an ACK back.
-const PROBE_FLOOR: Duration = Duration::from_millis(2);
+const PROBE_FLOOR: u64 = 2000 * MICROSECOND;
 /// On a path that has just lost packets, silence is more likely to be another loss.
-const LOSSY_PROBE_FLOOR: Duration = Duration::from_micros(100);
+const LOSSY_PROBE_FLOOR: u64 = 100 * MICROSECOND;
 const ROUND_TRIPS_TO_FORGET_LOSS: u8 = 64;
-const PROBE_CEILING: Duration = Duration::from_secs(1);
-const ROUND_TRIP_GUESS: Duration = Duration::from_millis(3);
+const PROBE_CEILING: u64 = 1_000_000 * MICROSECOND;
+const ROUND_TRIP_GUESS: u64 = 3000 * MICROSECOND;
 /// Waits for a receive double from the shortest RNR timer up to this, which bounds the NAK rate.
 const NOT_READY_BACKOFF_CEILING: Duration = Duration::from_millis(4);
 const ENDLESS_RNR_RETRIES: u8 = 7;
@@ -38,7 +40,8 @@ pub(super) struct Retry {
     policy: RetryPolicy,
     timeouts: u8,
     not_ready_naks: u8,
-    round_trip: Option<Duration>,
+    timeout: u64,
+    round_trip: Option<u64>,
     probe_doublings: u8,
     lossy_round_trips_left: u8,
     probe_at: Instant,
@@ -47,9 +50,13 @@ pub(super) struct Retry {
 }
 
 impl Retry {
-    pub(super) const fn new(policy: RetryPolicy) -> Self {
+    pub(super) fn new(policy: RetryPolicy) -> Self {
         Self {
             policy,
+            timeout: match policy.ack_timeout {
+                0 => u64::MAX,
+                code => timeout_of(code).max(TIMEOUT_FLOOR).as_nanos() as u64,
+            },
             timeouts: 0,
             not_ready_naks: 0,
             round_trip: None,
@@ -82,8 +89,9 @@ impl Retry {
         if still_waiting { self.restart(now) } else { self.stop() }
     }
 
-    pub(super) fn note_round_trip(&mut self, sample: Duration) {
-        let sample = sample.min(PROBE_CEILING);
+    #[inline]
+    pub(super) fn note_round_trip(&mut self, sent: Instant, now: Instant) {
+        let sample = now.0.saturating_sub(sent.0).min(PROBE_CEILING);
         self.round_trip = Some(self.round_trip.map_or(sample, |mean| (mean * 7 + sample) / 8));
         self.probe_doublings = 0;
         self.lossy_round_trips_left = self.lossy_round_trips_left.saturating_sub(1);
@@ -93,7 +101,7 @@ impl Retry {
     pub(super) fn note_nak(&mut self, now: Instant) {
         (self.probe_doublings, self.lossy_round_trips_left) = (0, ROUND_TRIPS_TO_FORGET_LOSS);
         if !self.is_waiting_for_receiver() {
-            self.probe_at = now + self.probe_interval();
+            self.probe_at = now.after(self.probe_interval());
         }
     }
 
@@ -123,7 +131,7 @@ impl Retry {
             self.restart(now);
         } else if self.probe_at <= now {
             self.probe_doublings = (self.probe_doublings + 1).min(16);
-            self.probe_at = now + self.probe_interval();
+            self.probe_at = now.after(self.probe_interval());
         } else {
             return None;
         }
@@ -132,11 +140,8 @@ impl Retry {
 
     #[inline]
     fn restart(&mut self, now: Instant) {
-        self.probe_at = now + self.probe_interval();
-        self.timeout_at = match self.policy.ack_timeout {
-            0 => Instant::NEVER,
-            code => now + timeout_of(code).max(TIMEOUT_FLOOR),
-        };
+        self.probe_at = now.after(self.probe_interval());
+        self.timeout_at = now.after(self.timeout);
     }
 
     fn stop(&mut self) {
@@ -144,10 +149,10 @@ impl Retry {
     }
 
     #[inline]
-    fn probe_interval(&self) -> Duration {
+    fn probe_interval(&self) -> u64 {
         let floor = if self.lossy_round_trips_left > 0 { LOSSY_PROBE_FLOOR } else { PROBE_FLOOR };
         let base = (self.round_trip.unwrap_or(ROUND_TRIP_GUESS) * 3).max(floor);
-        (base * (1 << self.probe_doublings)).min(PROBE_CEILING)
+        (base << self.probe_doublings).min(PROBE_CEILING)
     }
 }
 

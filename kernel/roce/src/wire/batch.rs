@@ -56,8 +56,9 @@ impl<'a> Batch<'a> {
     }
 
     /// With an MTU, the batch takes only small packets, and notes a need for a [shared](Self::shared) one.
-    pub fn deferring(self, mtu: Option<Mtu>) -> Self {
-        Self { defers_above: mtu.map(|mtu| mtu.bytes().min(SMALL_BYTES) as usize), ..self }
+    #[inline]
+    pub fn defer_large(&mut self, mtu: Option<Mtu>) {
+        self.defers_above = mtu.map(|mtu| mtu.bytes().min(SMALL_BYTES) as usize);
     }
 
     pub fn has_deferred(&self) -> bool {

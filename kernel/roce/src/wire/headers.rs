@@ -127,7 +127,7 @@ impl Headers {
     }
 
     /// Parses the start of a packet, and returns the pad count and what follows the headers.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &[u8]) -> Result<(Self, usize, &[u8]), WireError> {
         let mut reader = Reader(bytes);
         let [opcode, flags, pkey @ ..] = reader.take::<4>()?;
@@ -178,7 +178,7 @@ impl Headers {
     }
 
     /// `into` holds [`length`](Self::length) bytes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn emit(&self, pad: usize, into: &mut [u8]) {
         // Without an alternate path, the specification's state is "migrated".
         const MIGRATED: u8 = 0x40;
@@ -217,7 +217,7 @@ impl Headers {
 
 impl<'a> Packet<'a> {
     /// Parses a UDP payload. The ICRC at its end is left to [`icrc::verify`].
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, WireError> {
         let (headers, pad, rest) = Headers::parse(bytes)?;
         let end = rest.len().checked_sub(pad + icrc::BYTES).ok_or(WireError::Truncated)?;

@@ -10,8 +10,6 @@ pub use buffer::Buffer;
 pub(crate) use pages::{Pages, REGISTER, Registered};
 pub use region::{Region, RemoteMemory, Slice};
 
-use crate::ProtectionDomain;
-
 /// The local side of some work. It is made from a [`Buffer`], a [`Slice`], or a `Vec` of either
 /// for scatter/gather; the default is no memory at all.
 #[derive(Debug, Default)]
@@ -75,6 +73,15 @@ macro_rules! memory_from {
 memory_from!(Buffer: Buffer, Slice: Slice, Buffers: Vec<Buffer>, Slices: Vec<Slice>);
 
 impl Held {
+    /// Much work holds nothing, and dropping that would still be a call.
+    #[inline]
+    pub(crate) fn release(self) {
+        match self {
+            Self::Nothing => std::mem::forget(self),
+            _ => drop(self),
+        }
+    }
+
     pub(crate) fn into_buffers(self) -> Vec<Buffer> {
         match self {
             Self::Buffer(buffer) => vec![buffer],
@@ -83,12 +90,12 @@ impl Held {
         }
     }
 
-    /// Each piece's domain, address, key and length. A receive may use a buffer's whole capacity.
+    /// The count of pieces, and each with its length. A receive may use a buffer's whole capacity.
     #[inline]
     pub(crate) fn pieces(
         &self,
         for_receive: bool,
-    ) -> impl Iterator<Item = (&ProtectionDomain, u64, u32, usize)> {
+    ) -> (usize, impl Iterator<Item = (&Slice, usize)>) {
         let (buffers, slices): (&[Buffer], &[Slice]) = match self {
             Self::Nothing => (&[], &[]),
             Self::Buffer(buffer) => (std::slice::from_ref(buffer), &[]),
@@ -96,13 +103,14 @@ impl Held {
             Self::Buffers(buffers) => (buffers, &[]),
             Self::Slices(slices) => (&[], slices),
         };
-        let buffers = buffers.iter().map(move |buffer| {
-            (&buffer.whole, if for_receive { buffer.capacity() } else { buffer.length })
-        });
-        buffers.chain(slices.iter().map(|slice| (slice, slice.length))).map(|(slice, length)| {
-            let region = &*slice.region;
-            (&region.pd, region.address + slice.offset as u64, region.local_key, length)
-        })
+        let count = buffers.len() + slices.len();
+        let piece = move |position: usize| match buffers.get(position) {
+            Some(buffer @ Buffer { whole, length }) => {
+                (whole, if for_receive { buffer.capacity() } else { *length })
+            }
+            None => (&slices[position], slices[position].length),
+        };
+        (count, (0..count).map(piece))
     }
 
     /// Gives each buffer the length of its share of a message.

@@ -122,25 +122,28 @@ impl Region {
         access: impl FnOnce() -> Option<T>,
     ) -> Result<T> {
         let fits = offset.checked_add(length).is_some_and(|end| end <= self.len());
-        fits.then(access).flatten().ok_or_else(|| {
-            let action = format!("use {length} bytes at offset {offset}");
-            Error::new(
-                ErrorKind::InvalidInput,
-                action,
-                format!("the region has {} bytes", self.len()),
-            )
-        })
+        fits.then(access).flatten().ok_or_else(|| self.out_of_range(offset, length))
+    }
+
+    #[cold]
+    fn out_of_range(&self, offset: usize, length: usize) -> Error {
+        let action = format!("use {length} bytes at offset {offset}");
+        Error::new(ErrorKind::InvalidInput, action, format!("the region has {} bytes", self.len()))
     }
 }
 
 impl Slice {
     /// Its address, its region's local key, and its length.
+    #[inline]
     pub(crate) fn place(&self) -> (u64, u32, usize) {
         (self.region.address + self.offset as u64, self.region.local_key, self.length)
     }
-}
 
-impl Slice {
+    #[inline]
+    pub(crate) fn pd(&self) -> &ProtectionDomain {
+        &self.region.pd
+    }
+
     /// Its provider, its pin, its offset in that, and its length.
     pub(crate) fn pinned(&self) -> (&Arc<Session>, u64, usize, usize) {
         (&self.region.pd.object().session, self.region.pages.pin_id(), self.offset, self.length)

@@ -38,8 +38,8 @@ impl Slots {
     /// The caller must hold the posting lock. `index` must be the next to post, and have room.
     #[inline]
     pub(super) unsafe fn fill(&self, index: u32, kept: Slot) {
-        // SAFETY: by the invariant the slot is the caller's.
-        unsafe { *self.slot(index) = kept };
+        // SAFETY: by the invariant the slot is the caller's. Retiring has left nothing to drop.
+        unsafe { self.slot(index).write(kept) };
     }
 
     /// Frees the slots up to and including `index`, and returns the memory of that one. `None`
@@ -53,11 +53,10 @@ impl Slots {
         let oldest = self.retired.load(Relaxed);
         let earlier =
             Some(index.wrapping_sub(oldest)).filter(|n| (*n as usize) < self.held.len())?;
-        let mut memory = Held::Nothing;
-        for step in 0..=earlier {
-            // SAFETY: by the invariant the slot is the caller's.
-            (memory, _) = std::mem::take(unsafe { &mut *self.slot(oldest.wrapping_add(step)) });
-        }
+        // SAFETY: by the invariant these slots are the caller's.
+        let take = |index| std::mem::take(unsafe { &mut *self.slot(index) }).0;
+        (0..earlier).for_each(|step| take(oldest.wrapping_add(step)).release());
+        let memory = take(index);
         self.retired.store(index.wrapping_add(1), Release);
         Some(memory)
     }

@@ -12,6 +12,8 @@ mod wine;
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::sync::LazyLock;
+use std::time::Instant;
 
 use windows_sys::Win32::Networking::WinSock::{
     AF_INET, AF_INET6, SOCKADDR, SOCKADDR_IN, SOCKADDR_IN6, SOCKET_ERROR, WSA_NOT_ENOUGH_MEMORY,
@@ -29,6 +31,13 @@ pub(crate) use udp::Udp;
 
 pub(crate) fn is_exhaustion(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(WSAEMFILE | WSAENOBUFS | WSA_NOT_ENOUGH_MEMORY))
+}
+
+/// The monotonic clock.
+#[inline]
+pub(crate) fn nanoseconds() -> u64 {
+    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+    EPOCH.elapsed().as_nanos() as u64
 }
 
 /// Turns a Winsock call's failure into its error.
