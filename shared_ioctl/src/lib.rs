@@ -64,6 +64,8 @@ mod messages;
 pub mod ring;
 mod span;
 mod status;
+#[cfg(target_arch = "x86_64")]
+mod uncached;
 
 pub use ioctl::{Immediate, Ioctl, Listing, Pended, control_code, pends};
 pub use messages::*;

@@ -19,6 +19,7 @@ pub struct Span<'a> {
     start: NonNull<u8>,
     length: usize,
     writable: bool,
+    passes_cache: bool,
     memory: PhantomData<&'a [AtomicU8]>,
 }
 
@@ -27,7 +28,13 @@ impl<'a> Span<'a> {
     /// `length` bytes at `start` must stay mapped for `'a`, and writable if `writable`. No Rust
     /// reference may cover bytes while they are written through the span.
     pub const unsafe fn new(start: NonNull<u8>, length: usize, writable: bool) -> Self {
-        Self { start, length, writable, memory: PhantomData }
+        Self { start, length, writable, passes_cache: false, memory: PhantomData }
+    }
+
+    /// Has [`copy_from`](Self::copy_from) store long runs straight to main memory, where it can.
+    #[must_use]
+    pub const fn passing_the_cache(self, passes_cache: bool) -> Self {
+        Self { passes_cache, ..self }
     }
 
     pub const fn length(&self) -> usize {
@@ -76,6 +83,12 @@ impl<'a> Span<'a> {
     #[inline]
     pub fn copy_from(self, from: Span<'_>) -> Result<(), OutOfBounds> {
         let target = self.writable_part(0, from.length)?;
+        #[cfg(target_arch = "x86_64")]
+        if self.passes_cache && from.length >= crate::uncached::LEAST_BYTES {
+            // SAFETY: as below, and the length is enough.
+            unsafe { crate::uncached::copy(from.start.as_ptr(), target.as_ptr(), from.length) };
+            return Ok(());
+        }
         // SAFETY: both are mapped for this length by the invariant, and the target is writable.
         unsafe { ptr::copy(from.start.as_ptr(), target.as_ptr(), from.length) };
         Ok(())
@@ -172,6 +185,20 @@ mod tests {
         assert!(span.word(2).is_err());
         assert_eq!(span.place(16, &[]), Ok(()));
         assert_eq!(memory, [0; 4]);
+    }
+
+    #[test]
+    fn a_copy_past_the_cache_is_exact_at_every_alignment() {
+        let source: [u8; 5000] = core::array::from_fn(|index| (index % 251) as u8 + 1);
+        for (offset, length) in (0..64).flat_map(|at| [(at, 4096), (at, 4100 + at), (at, at)]) {
+            let mut memory = [0_u8; 5000];
+            // SAFETY: the span holds the only borrow of the bytes.
+            let whole = unsafe { Span::new(NonNull::from(&mut memory).cast(), 5000, true) };
+            let target = whole.passing_the_cache(true).part(offset, length).unwrap();
+            target.copy_from(source[3..][..length].into()).unwrap();
+            assert_eq!(memory[offset..][..length], source[3..][..length]);
+            assert_eq!(memory.iter().filter(|byte| **byte != 0).count(), length);
+        }
     }
 
     #[test]

@@ -125,7 +125,6 @@ impl<P: Platform> Run<'_, P> {
 
     fn take_shared(&mut self, flow: &Flow, batch: Span<'_>, segment_bytes: usize) {
         let (counters, now) = (&self.driver.counters, self.driver.host.now());
-        let addresses = Envelope { source: flow.source, destination: flow.destination };
         for offset in (0..batch.length()).step_by(segment_bytes.max(1)) {
             counters.add(Counter::PacketsReceived, 1);
             let bytes = segment_bytes.min(batch.length() - offset);
@@ -135,7 +134,7 @@ impl<P: Platform> Run<'_, P> {
                 self.take_packet(&Arrived {
                     now,
                     flow,
-                    addresses,
+                    envelope: &[],
                     identification: 0,
                     bytes,
                     packet,
@@ -148,9 +147,9 @@ impl<P: Platform> Run<'_, P> {
     /// The error is the counter of the reason for dropping a packet that no queue pair has seen.
     #[inline]
     fn take_packet(&mut self, arrived: &Arrived<'_>) -> Result<(), Counter> {
-        let (driver, Arrived { flow, packet, addresses, .. }) = (self.driver, arrived);
+        let (driver, Arrived { flow, packet, .. }) = (self.driver, arrived);
         let number = packet.headers.destination_qp;
-        if (number == MULTICAST_QP) != addresses.destination.is_multicast() {
+        if (number == MULTICAST_QP) != arrived.is_multicast() {
             return Err(Counter::Misdirected);
         }
         if self.qp.as_ref().is_none_or(|qp| qp.number != number) {
@@ -179,7 +178,7 @@ impl<P: Platform> Run<'_, P> {
     }
 
     fn take_multicast(&self, arrived: &Arrived<'_>) -> Result<(), Counter> {
-        let Envelope { source, destination } = arrived.addresses;
+        let Envelope { source, destination } = arrived.addresses();
         let mut result = Err(Counter::Misdirected);
         for qp in self.driver.members(destination, source) {
             if let Err(reason) = qp.handle_packet(arrived) {
@@ -209,8 +208,7 @@ fn check<'a, P: Platform>(
 ) -> Result<Arrived<'a>, Counter> {
     // Only another instance on this machine may speak for addresses that it did not send from.
     let enclosed = Envelope::open(datagram).filter(|_| flow.source.is_loopback());
-    let bare = Envelope { source: flow.source, destination: flow.destination };
-    let (addresses, bytes) = enclosed.unwrap_or((bare, datagram));
+    let (envelope, bytes) = enclosed.map_or((&[][..], datagram), |(_, inner)| (datagram, inner));
     let packet = Packet::parse(bytes).map_err(|_| Counter::Malformed)?;
     let identification = match flow.is_in_memory() {
         true => 0,
@@ -218,5 +216,5 @@ fn check<'a, P: Platform>(
             icrc::verify(P::crc32, flow, likely_identification, bytes).ok_or(Counter::BadIcrc)?
         }
     };
-    Ok(Arrived { now, flow, addresses, identification, bytes: bytes.len(), packet })
+    Ok(Arrived { now, flow, envelope, identification, bytes: bytes.len(), packet })
 }

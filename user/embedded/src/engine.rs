@@ -11,8 +11,12 @@ use crate::handover::Return;
 use crate::host::{Embedded, passive};
 use crate::sys;
 
-/// How often the thread checks on polling callers. Packets wait up to twice this when they stop.
+/// Callers count as polling if they do so this often.
 const STAND_BY_TICK: Duration = Duration::from_micros(500);
+/// Each check takes a processor from a caller, for up to 25 µs in a guest. So between checks the
+/// thread rests for a tick for every so many that the callers have passed, up to a limit.
+const CHECKS_PER_TICK_OF_REST: u32 = 16;
+const MOST_TICKS_OF_REST: u32 = 8;
 /// After this many ticks in a row, standing by has paid off again.
 const TICKS_TO_FORGIVE: u32 = 8;
 const MAX_WAKES_OF_DISTRUST: u32 = 4096;
@@ -55,7 +59,7 @@ impl Engine {
             // A caller is receiving, and may need this very processor to finish.
             std::thread::yield_now();
         }
-        if host.network.is_streaming() && !host.handover.has_poller() {
+        if host.network.has_streamed() && !host.handover.has_poller() {
             self.follow_stream();
         }
     }
@@ -64,10 +68,7 @@ impl Engine {
         let host = self.driver.host();
         let mut give_up_at = host.now() + STREAM_SPIN;
         while host.now() < give_up_at && !host.handover.has_poller() {
-            if self.driver.step(&passive()) {
-                if !host.network.is_streaming() {
-                    return;
-                }
+            if self.driver.step(&passive()) && host.network.has_streamed() {
                 give_up_at = host.now() + STREAM_SPIN;
             }
         }
@@ -77,10 +78,15 @@ impl Engine {
         let host = self.driver.host();
         let mut ticks = 0_u32;
         let ending = loop {
-            self.sleep(false, Some(STAND_BY_TICK));
-            let ending = host.handover.check_on_callers();
-            host.workers.wake();
-            if let Some(ending) = ending {
+            let rest = (ticks / CHECKS_PER_TICK_OF_REST).min(MOST_TICKS_OF_REST);
+            let check_after = |ticks| {
+                self.sleep(false, Some(STAND_BY_TICK * ticks));
+                let ending = host.handover.check_on_callers();
+                host.workers.wake();
+                ending
+            };
+            // A single tick follows each rest, so that polling only now and then does not pass.
+            if let Some(ending) = [rest, 1].into_iter().filter(|n| *n != 0).find_map(check_after) {
                 break ending;
             }
             ticks = ticks.saturating_add(1);

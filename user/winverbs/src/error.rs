@@ -224,7 +224,11 @@ impl Error {
 
     #[cold]
     fn past_limit(action: &'static str, what: &str, value: usize, most: usize) -> Self {
-        Self::new(ErrorKind::LimitExceeded, action, format!("{what} is {value}; the limit is {most}"))
+        Self::new(
+            ErrorKind::LimitExceeded,
+            action,
+            format!("{what} is {value}; the limit is {most}"),
+        )
     }
 }
 

@@ -24,11 +24,27 @@ const OUT_OF_MEMORY_PAUSE: Duration = Duration::from_millis(1);
 pub(crate) struct Arrived<'a> {
     pub(crate) now: Instant,
     pub(crate) flow: &'a Flow,
-    /// Those of the flow, unless the packet came in an envelope.
-    pub(crate) addresses: Envelope,
+    /// The whole datagram if it begins with an envelope, or else nothing.
+    pub(crate) envelope: &'a [u8],
     pub(crate) identification: u16,
     pub(crate) bytes: usize,
     pub(crate) packet: Packet<'a>,
+}
+
+impl Arrived<'_> {
+    /// Those of the flow, unless the packet came in an envelope.
+    pub(crate) fn addresses(&self) -> Envelope {
+        let Flow { source, destination, .. } = *self.flow;
+        Envelope::open(self.envelope).map_or(Envelope { source, destination }, |(real, _)| real)
+    }
+
+    #[inline]
+    pub(crate) fn is_multicast(&self) -> bool {
+        match self.envelope {
+            [] => self.flow.destination.is_multicast(),
+            _ => self.addresses().destination.is_multicast(),
+        }
+    }
 }
 
 impl<P: Platform> Qp<P> {

@@ -97,7 +97,8 @@ impl<P: Platform> Qp<P> {
         inner: &mut Inner<P>,
         arrived: &Arrived<'_>,
     ) -> Result<(), Counter> {
-        let (Arrived { flow, packet, addresses, .. }, queues) = (arrived, &mut inner.queues);
+        let (Arrived { flow, packet, .. }, queues) = (arrived, &mut inner.queues);
+        let addresses = arrived.addresses();
         let peer = &mut inner.unreliable.as_mut().ok_or(Counter::Misdirected)?.peer;
         let check_pkey =
             || self.adapter.check_pkey(inner.attributes.pkey_index, packet.headers.pkey);
@@ -111,7 +112,7 @@ impl<P: Platform> Qp<P> {
             }
             (Peer::Anyone { .. }, Transport::Datagram) if is_ours(addresses.destination) => {
                 check_pkey()?;
-                let header = routing_header(*addresses, arrived.identification, arrived.bytes);
+                let header = routing_header(addresses, arrived.identification, arrived.bytes);
                 receive_datagram(packet, &header, inner.attributes.qkey, queues)
             }
             _ => return Err(Counter::Misdirected),

@@ -85,6 +85,7 @@ pub struct Packet<'a> {
 }
 
 impl Syndrome {
+    #[inline]
     fn parse(byte: u8) -> Result<Self, WireError> {
         Ok(match byte & 0x7F {
             0x00..=0x1F => Self::Ack,
@@ -263,16 +264,19 @@ impl<'a> Packet<'a> {
 struct Reader<'a>(&'a [u8]);
 
 impl Reader<'_> {
+    #[inline]
     fn take<const N: usize>(&mut self) -> Result<[u8; N], WireError> {
         let (taken, rest) = self.0.split_first_chunk().ok_or(WireError::Truncated)?;
         self.0 = rest;
         Ok(*taken)
     }
 
+    #[inline]
     fn u32(&mut self) -> Result<u32, WireError> {
         self.take().map(u32::from_be_bytes)
     }
 
+    #[inline]
     fn u64(&mut self) -> Result<u64, WireError> {
         self.take().map(u64::from_be_bytes)
     }

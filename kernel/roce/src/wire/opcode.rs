@@ -74,6 +74,18 @@ impl Opcode {
 
     #[inline]
     pub fn parse(byte: u8) -> Result<Self, WireError> {
+        static MEANINGS: [Option<Opcode>; 256] = {
+            let mut table = [None; _];
+            let mut rest: &mut [Option<Opcode>] = &mut table;
+            while let [before @ .., entry] = rest {
+                (*entry, rest) = (Opcode::meaning_of(before.len() as u8), before);
+            }
+            table
+        };
+        MEANINGS.get(usize::from(byte)).copied().flatten().ok_or(WireError::Opcode)
+    }
+
+    const fn meaning_of(byte: u8) -> Option<Self> {
         use Operation::*;
         use Position::*;
         let code = byte & 0x1F;
@@ -81,7 +93,7 @@ impl Opcode {
             (0x00, _) => Transport::Reliable,
             (0x20, 0..=11) => Transport::Unreliable,
             (0x60, 4 | 5) => Transport::Datagram,
-            _ => return Err(WireError::Opcode),
+            _ => return None,
         };
         let (operation, position) = match code {
             0 => (Send, First),
@@ -101,14 +113,14 @@ impl Opcode {
             18 => (AtomicAcknowledge, Only),
             19 => (CompareSwap, Only),
             20 => (FetchAdd, Only),
-            _ => return Err(WireError::Opcode),
+            _ => return None,
         };
         let trailer = match code {
             3 | 5 | 9 | 11 => Trailer::Immediate,
             22 | 23 => Trailer::Invalidate,
             _ => Trailer::None,
         };
-        Ok(Self { transport, operation, position, trailer })
+        Some(Self { transport, operation, position, trailer })
     }
 
     #[inline]

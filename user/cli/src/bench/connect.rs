@@ -120,7 +120,7 @@ impl<'a> Client<'a> {
     fn cycle(mut self, control: &mut Link, duration: Duration) -> Result<Rate> {
         let (start, mut pace, mut begun) = (Instant::now(), Pace::new(), 0);
         loop {
-            while begun - self.rate.connections < self.rate.in_flight as u64
+            if begun - self.rate.connections < self.rate.in_flight as u64
                 && (begun == 0 || start.elapsed() < duration)
             {
                 self.begin()?;
@@ -151,10 +151,12 @@ impl<'a> Client<'a> {
         Ok(())
     }
 
-    /// Takes each connection whose wait has ended one step on. False if there was none.
+    /// Takes the first of each line one step on, if its wait has ended. False if none has.
+    ///
+    /// A whole line at once would leave the other end idle, and the driver unpolled.
     fn advance(&mut self) -> Result<bool> {
         let mut has_moved = false;
-        while let Some((reply, (connection, mut since))) = self.requesting.take_ready() {
+        if let Some((reply, (connection, mut since))) = self.requesting.take_ready() {
             reply?;
             self.lap(Step::Exchange, &mut since);
             let Queues { endpoint, qp, .. } = &connection.queues;
@@ -166,14 +168,14 @@ impl<'a> Client<'a> {
             self.confirming.0.push_back((confirm, (connection, since)));
             has_moved = true;
         }
-        while let Some((confirmed, (connection, mut since))) = self.confirming.take_ready() {
+        if let Some((confirmed, (connection, mut since))) = self.confirming.take_ready() {
             confirmed?;
             self.lap(Step::Exchange, &mut since);
             let disconnect = connection.queues.endpoint.start_disconnect(&connection.queues.qp)?;
             self.disconnecting.0.push_back((disconnect, (connection, since)));
             has_moved = true;
         }
-        while let Some((ended, (connection, mut since))) = self.disconnecting.take_ready() {
+        if let Some((ended, (connection, mut since))) = self.disconnecting.take_ready() {
             ended?;
             self.lap(Step::Disconnect, &mut since);
             drop(connection);
@@ -199,7 +201,7 @@ pub(super) fn serve(control: Link, listener: &Listener, in_flight: usize) -> Res
             requests.0.push_back((listener.start_next_request()?, ()));
         }
         let mut has_work = requests.poll() == Some(true);
-        while let Some((endpoint, ())) = requests.take_ready() {
+        if let Some((endpoint, ())) = requests.take_ready() {
             let connection = Connection::register(Queues::new(endpoint?, QUEUE_DEPTH)?)?;
             let Queues { endpoint, qp, .. } = &connection.queues;
             accepting.0.push_back((endpoint.start_accept(qp, &ConnectParams::new())?, connection));
@@ -213,9 +215,7 @@ pub(super) fn serve(control: Link, listener: &Listener, in_flight: usize) -> Res
             has_work = true;
         }
         // Dropping a connection answers the client's disconnect.
-        while connected.take_ready().is_some() {
-            has_work = true;
-        }
+        has_work |= connected.take_ready().is_some();
         pace.turn(control, has_work).map(drop)
     })
 }

@@ -15,6 +15,7 @@ mod ring;
 mod slot;
 mod sockets;
 mod steward;
+mod stores;
 #[cfg(test)]
 mod tests;
 mod visitors;
@@ -70,7 +71,7 @@ pub(crate) struct Network {
     news: Arc<News>,
     own_addresses: RwLock<Vec<IpAddr>>,
     receiver: Mutex<Receiver>,
-    is_streaming: AtomicBool,
+    has_streamed: AtomicBool,
     capture: Option<Capture>,
     faults: Injector,
 }
@@ -108,7 +109,7 @@ impl Network {
             news,
             own_addresses: RwLock::default(),
             receiver: Mutex::default(),
-            is_streaming: AtomicBool::new(false),
+            has_streamed: AtomicBool::new(false),
             capture,
             faults: Injector::new(settings.faults),
         })
@@ -138,8 +139,9 @@ impl Network {
         self.faults.set(plan);
     }
 
-    pub(crate) fn is_streaming(&self) -> bool {
-        self.is_streaming.load(Relaxed)
+    /// Whether a part of a bulk transfer has come since the last call or wait.
+    pub(crate) fn has_streamed(&self) -> bool {
+        self.has_streamed.swap(false, Relaxed)
     }
 
     pub(crate) fn wait(&self, watch_sockets: bool, timeout: Option<Duration>) -> Woken {
@@ -148,7 +150,7 @@ impl Network {
         let timeout = timeout.into_iter().chain(patience.filter(|_| watch_sockets)).min();
         let woken = self.poller.wait(watch_sockets.then_some(&self.slot), timeout);
         self.news.end_sleep();
-        self.is_streaming.store(false, Relaxed);
+        self.has_streamed.store(false, Relaxed);
         // If another thread is receiving, it finds them, or else the next wait returns at once.
         if woken.has_packets
             && let Some(mut receiver) = self.receiver.try_lock()

@@ -15,7 +15,8 @@ use winverbs_roce::UDP_PORT;
 
 use super::local;
 use super::ring::{Reader, Record, Writer};
-use crate::sys::{Door, Note, Stream, Welcome};
+use super::stores::Stores;
+use crate::sys::{self, Door, Note, Stream, Welcome};
 
 /// Changes with the ring's layout and the notes' meaning.
 const VERSION: u8 = 1;
@@ -65,7 +66,7 @@ pub(super) struct Peer {
 
 /// The ring to a peer.
 pub(super) struct Outlet {
-    writer: Mutex<Writer>,
+    writer: Mutex<(Writer, Stores)>,
     pub(super) has_ended: AtomicBool,
 }
 
@@ -73,16 +74,21 @@ pub(super) struct Outlet {
 impl Outlet {
     #[inline]
     pub(super) fn copy_in(&self, bytes: &[u8], segment_bytes: usize) -> Option<bool> {
-        let mut writer = self.writer.lock();
+        let (writer, _) = &mut *self.writer.lock();
         writer.reserve(bytes.len())?.copy_in(0, bytes).ok()?;
         Some(writer.publish(Record { length: bytes.len(), segment_bytes, is_in_place: false }))
     }
 
     #[inline]
     pub(super) fn build(&self, build: &mut dyn FnMut(Span<'_>) -> (usize, usize)) -> Option<bool> {
-        let mut writer = self.writer.lock();
-        let (length, segment_bytes) = build(writer.reserve(MAX_BATCH_BYTES)?);
-        Some(length != 0 && writer.publish(Record { length, segment_bytes, is_in_place: true }))
+        let (writer, stores) = &mut *self.writer.lock();
+        let room = writer.reserve(MAX_BATCH_BYTES)?.passing_the_cache(stores.pass_the_cache());
+        let start = sys::nanoseconds();
+        let (length, segment_bytes) = build(room);
+        let record = Record { length, segment_bytes, is_in_place: true };
+        let must_wake = length != 0 && writer.publish(record);
+        stores.note_record(length, || sys::nanoseconds() - start);
+        Some(must_wake)
     }
 }
 
@@ -113,7 +119,8 @@ impl Peer {
         let ring = serial.and_then(|serial| {
             let (writer, ticket) = Writer::create(crate::host::random()).ok()?;
             stream.send_note(Greeting::Ring { slot: own }.note(), Some(&ticket)).ok()?;
-            let outlet = Outlet { writer: Mutex::new(writer), has_ended: AtomicBool::new(false) };
+            let writer = Mutex::new((writer, Stores::default()));
+            let outlet = Outlet { writer, has_ended: AtomicBool::new(false) };
             Some((memory_flow(own, slot, serial), Some(Arc::new(outlet))))
         });
         let (flow, outlet) = ring.unwrap_or((udp_flow(own, slot), None));

@@ -202,6 +202,8 @@ fn read_ring(network: &Network, inlet: &Inlet, copy: &mut [u8], deliver: Deliver
 impl Network {
     #[inline]
     fn note_arrival(&self, is_stream: bool) {
-        self.is_streaming.store(is_stream, Relaxed);
+        if is_stream {
+            self.has_streamed.store(true, Relaxed);
+        }
     }
 }
