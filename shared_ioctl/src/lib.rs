@@ -69,7 +69,7 @@ mod uncached;
 
 pub use ioctl::{Immediate, Ioctl, Listing, Pended, control_code, pends};
 pub use messages::*;
-pub use span::{OutOfBounds, Span};
+pub use span::{OutOfBounds, Span, prefetch};
 pub use status::Status;
 
 /// The version that a library announces in [`Hello`]. A driver serves every version up to its own.

@@ -9,6 +9,8 @@ use crate::{Handle, OutOfBounds, QpKind, Span};
 
 pub const ALIGNMENT: usize = 64;
 pub const HEADER_BYTES: usize = 192;
+/// In entries.
+pub const PREFETCH_DISTANCE: u32 = 4;
 /// Beside a bind's rights: the peer names the window's first byte by 0.
 pub const ZERO_BASED: u32 = 0x20;
 /// The queue pair to which a datagram for a group is sent.
@@ -86,6 +88,13 @@ impl<'a> Ring<'a> {
         let slot = (index & self.shape.entries.wrapping_sub(1)) as usize;
         let bytes = self.shape.entry_bytes as usize;
         self.entries.part(slot.wrapping_mul(bytes), bytes)
+    }
+
+    /// For whoever is at `index`. Among many queues each ring is cold, and the lock that follows
+    /// a store would wait for its line.
+    #[inline]
+    pub fn prefetch_after(&self, index: u32) {
+        self.entry(index.wrapping_add(PREFETCH_DISTANCE)).into_iter().for_each(Span::prefetch);
     }
 }
 

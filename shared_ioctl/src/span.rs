@@ -51,6 +51,13 @@ impl<'a> Span<'a> {
         Ok(Self { start, length, ..self })
     }
 
+    /// [Prefetches](prefetch) its first two lines.
+    #[inline]
+    pub fn prefetch(self) {
+        prefetch(self.start.as_ptr());
+        prefetch(self.start.as_ptr().wrapping_add(self.length.min(64)));
+    }
+
     #[inline]
     pub fn copy_out(self, offset: usize, into: &mut [u8]) -> Result<(), OutOfBounds> {
         let source = self.part(offset, into.len())?.start;
@@ -154,6 +161,16 @@ impl<'a> Span<'a> {
     #[inline]
     fn writable_part(self, offset: usize, length: usize) -> Result<NonNull<u8>, OutOfBounds> {
         self.part(offset, length).ok().filter(|_| self.writable).map(|p| p.start).ok_or(OutOfBounds)
+    }
+}
+
+/// Starts to fetch a line that will soon be used. The address need not be valid.
+#[inline]
+pub fn prefetch<T>(#[allow(unused_variables)] address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the instruction reads nothing and never faults.
+    unsafe {
+        core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
 }
 

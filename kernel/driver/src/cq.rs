@@ -46,7 +46,10 @@ impl<P: Platform> Cq<P> {
             waiting if waiting == depth => Err(Status::CQ_OVERRUN),
             _ => Err(Status::RING_CORRUPT),
         };
-        let write = |ring: &Ring<'_>| ring.entry(index)?.write(0, entry);
+        let write = |ring: &Ring<'_>| {
+            ring.prefetch_after(index);
+            ring.entry(index)?.write(0, entry)
+        };
         let publish = |ring: &Ring<'_>| {
             ring.producer.store(index.wrapping_add(1), Release);
             fence(SeqCst);

@@ -3,6 +3,7 @@
 //! A full socket drops without a word, so the sender keeps within a share of it, and learns from
 //! the answers to its [`Tally`] questions how much has been taken out.
 
+use core::mem::replace;
 use core::time::Duration;
 
 use winverbs_abi::Counter;
@@ -32,6 +33,8 @@ pub(crate) struct Pacer {
     give_up_at: Instant,
     /// Queue pairs, by number.
     waiters: Map<u32, ()>,
+    /// Empty. It takes the place of `waiters` while they are served, so that neither is made anew.
+    spare: Map<u32, ()>,
 }
 
 impl Pacer {
@@ -46,6 +49,7 @@ impl Pacer {
             ask_again_at: Instant(0),
             give_up_at: Instant::NEVER,
             waiters: Map::new(0),
+            spare: Map::new(0),
         }
     }
 
@@ -96,7 +100,7 @@ impl Pacer {
             self.share = self.window / 2 / u64::from(senders.max(1));
             self.share_ends = now + SHARE_LIFETIME;
         }
-        core::mem::replace(&mut self.waiters, Map::new(0))
+        replace(&mut self.waiters, replace(&mut self.spare, Map::new(0)))
     }
 }
 
@@ -151,10 +155,12 @@ impl<P: Platform> Driver<P> {
             Tally::Answer { senders, sent } => {
                 let back = Flow { source: ours, destination: theirs, ..*flow };
                 let Some(destination) = self.destinations.get(&back) else { return Ok(()) };
-                let waiters = destination.pacer.lock().handle_answer(now, senders, sent);
+                let mut waiters = destination.pacer.lock().handle_answer(now, senders, sent);
                 for qp in waiters.iter().filter_map(|(number, ())| self.find_qp(*number)) {
                     qp.serve(irql, self);
                 }
+                waiters.retain(|_, ()| false);
+                destination.pacer.lock().spare = waiters;
             }
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! What the scenarios share: connected pairs, and a peer in another process.
 
 pub mod datagrams;
+pub mod heap;
 
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;

@@ -1,33 +1,13 @@
 //! What is dropped is freed. One test, since it counts the allocations of the whole process.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::any::Any;
-use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 
 use winverbs::{Access, NotifyOn, Provider, ReceiveWork};
+use winverbs_scenarios::heap::Counting;
 use winverbs_scenarios::{Pair, Side, loopback};
 
-struct Counting;
-
-static LIVE: AtomicIsize = AtomicIsize::new(0);
-
-// SAFETY: every call passes straight to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        LIVE.fetch_add(1, Relaxed);
-        // SAFETY: the caller's promise is the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        LIVE.fetch_sub(1, Relaxed);
-        // SAFETY: the caller's promise is the same.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static HEAP: Counting = Counting::new();
 
 const OBJECTS: usize = 5;
 
@@ -52,17 +32,17 @@ fn any_order_of_drops_frees_everything() {
     const SLACK: isize = 20;
     let provider = Provider::open().unwrap();
     drop_in_order(&provider, 0);
-    let before = LIVE.load(Relaxed);
+    let before = HEAP.live_blocks();
     for order in 0..ORDERS {
         drop_in_order(&provider, order);
     }
-    assert!(LIVE.load(Relaxed) - before <= SLACK, "objects leak");
+    assert!(HEAP.live_blocks() - before <= SLACK, "objects leak");
     drop(provider);
 
     Pair::new().assert_works();
-    let before = LIVE.load(Relaxed);
+    let before = HEAP.live_blocks();
     for _ in 0..2 * SLACK {
         Pair::new().assert_works();
     }
-    assert!(LIVE.load(Relaxed) - before <= SLACK, "connections or providers leak");
+    assert!(HEAP.live_blocks() - before <= SLACK, "connections or providers leak");
 }

@@ -3,9 +3,8 @@
 //! It has a process to itself, because it counts that process's memory and descriptors.
 //! `WINVERBS_TEST_SIZE=full` makes 100,000 clients, and `WINVERBS_TEST_SEED` picks other choices.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicIsize, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
@@ -13,32 +12,14 @@ use winverbs::{
     CmEvent, CmEventKind as Kind, CmId, Completion, CompletionQueue, ErrorKind, EventChannel,
     Memory, PortSpace, ProtectionDomain, Provider, QpConfig, QueuePair, ReceiveWork, SendWork,
 };
+use winverbs_scenarios::heap::Counting;
 use winverbs_scenarios::{PARAMS, WAIT, loopback};
 
 const THREADS: u64 = 8;
 const LISTENER: u64 = 0;
 
-static ALLOCATIONS: AtomicIsize = AtomicIsize::new(0);
-
-struct Counting;
-
-// SAFETY: each call passes straight to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, SeqCst);
-        // SAFETY: the caller makes the same promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        ALLOCATIONS.fetch_sub(1, SeqCst);
-        // SAFETY: the caller makes the same promise.
-        unsafe { System.dealloc(start, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static HEAP: Counting = Counting::new();
 
 struct Shared {
     channel: EventChannel,
@@ -244,7 +225,7 @@ fn ids_destroyed_at_random_moments_leave_no_hang_no_stray_event_and_no_leak() {
     // On Windows the embedded host keeps its last 1,024 requests, and those must be there first.
     let keeps_requests = cfg!(windows) && provider.host() == winverbs::HostKind::Embedded;
     run(&provider, if keeps_requests { 2000 } else { 200 }, seed);
-    let warm = ALLOCATIONS.load(SeqCst);
+    let warm = HEAP.live_blocks();
     let (requests, messages) = run(&provider, clients, seed);
     assert!(
         requests > clients / 2 && messages > clients / 4,
@@ -252,8 +233,8 @@ fn ids_destroyed_at_random_moments_leave_no_hang_no_stray_event_and_no_leak() {
     );
     // While the provider is open, so that closing it tidies nothing away. Tables that grow keep
     // their count, and the slack is for threads that have started.
-    let has_no_leak = soon(|| ALLOCATIONS.load(SeqCst) < warm + 50);
-    let left = ALLOCATIONS.load(SeqCst) - warm;
+    let has_no_leak = soon(|| HEAP.live_blocks() < warm + 50);
+    let left = HEAP.live_blocks() - warm;
     println!(
         "{clients} clients, {requests} requests, {messages} messages, {left} more allocations"
     );

@@ -44,7 +44,16 @@ impl Completion {
     }
 
     /// The bytes transferred, or the failure as an error.
+    #[inline]
     pub fn result(&self) -> Result<usize> {
+        match self.status() {
+            WorkStatus::Success => Ok(self.entry.length as usize),
+            status => Err(self.failure(status)),
+        }
+    }
+
+    #[cold]
+    fn failure(&self, status: WorkStatus) -> Error {
         let action = match self.kind() {
             CompletionKind::Send => "send",
             CompletionKind::Write => "write",
@@ -55,10 +64,7 @@ impl Completion {
             CompletionKind::LocalInvalidate => "invalidate the key",
             _ => "receive",
         };
-        match self.status() {
-            WorkStatus::Success => Ok(self.entry.length as usize),
-            failure => Err(Error::work(action, failure)),
-        }
+        Error::work(action, status)
     }
 
     /// The value that came with a received message.

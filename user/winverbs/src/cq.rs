@@ -11,7 +11,7 @@ use winverbs_abi::ring::{Arm, CompletionEntry, CompletionKind, Ring, Shape};
 use winverbs_abi::{CqCreate, CqNotify, CqResize, Handle, Status};
 
 use crate::entries::{indexes, sized};
-use crate::memory::Pages;
+use crate::memory::{Held, Pages};
 use crate::pending::{Deadline, timed_out};
 use crate::qp::Slots;
 use crate::session::{Object, Session};
@@ -212,23 +212,20 @@ impl CompletionQueue {
         while let Some(completion) = completions.get_mut(count).filter(|_| next != end) {
             let (entry, kind) = entry_at(&entries, next);
             next = next.wrapping_add(1);
-            let memory =
-                queues.get(&(entry.qp, kind.is_receive())).and_then(|lender| match lender {
-                    // SAFETY: we hold the lock of the slots' queue, and the driver is done with the work.
-                    Lender::Queue(slots) => unsafe { slots.retire_through(entry.index) },
-                    Lender::Shared(srq) => srq.retire(entry.index),
-                });
+            let memory = &mut completion.memory;
+            let retired = match queues.get(&(entry.qp, kind.is_receive())) {
+                // SAFETY: we hold the lock of the slots' queue, and the driver is done with the work.
+                Some(Lender::Queue(slots)) => unsafe { slots.retire_through(entry.index, memory) },
+                Some(Lender::Shared(srq)) => srq.retire(entry.index).map(|held| *memory = held),
+                None => None,
+            };
             // Its queue pair has been dropped or reset.
-            let Some(mut memory) = memory else { continue };
+            let Some(()) = retired else { continue };
             if kind.is_receive() {
-                memory.set_received(if kind == CompletionKind::Receive {
-                    entry.length as usize
-                } else {
-                    0
-                });
+                let is_placed = kind == CompletionKind::Receive;
+                memory.set_received(if is_placed { entry.length as usize } else { 0 });
             }
             completion.entry = entry;
-            std::mem::replace(&mut completion.memory, memory).release();
             count += 1;
         }
         ring.consumer.store(next, Release);
@@ -262,7 +259,7 @@ impl CompletionQueue {
         match (consumer.queues.get(&queue), posted) {
             (Some(Lender::Queue(slots)), Some(posted)) => {
                 // SAFETY: we hold the lock of the slots' queue, and the caller promises the rest.
-                unsafe { slots.retire_through(posted.wrapping_sub(1)) };
+                unsafe { slots.retire_through(posted.wrapping_sub(1), &mut Held::Nothing) };
             }
             (Some(Lender::Shared(srq)), _) => {
                 for index in indexes(ring.consumer.load(Relaxed), ring.producer.load(Acquire)) {

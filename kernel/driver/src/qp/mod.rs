@@ -219,7 +219,8 @@ impl<P: Platform> Serve<P> for QpCreate {
         let queues = Queues::new(&self, sends, receives, cqs.clone(), domain, counters)?;
         // The transport keeps a record of each send in progress.
         let sends_bytes = u64::from(self.send_ring.entries) * size_of::<SendWork<Ticket>>() as u64;
-        let bytes = size_of::<Link<P>>() as u64 + 2 * sends_bytes;
+        let bytes =
+            (size_of::<Link<P>>() + Transport::<Ticket>::ANSWER_BYTES) as u64 + 2 * sends_bytes;
         let _charge = provider.session.charge(Resource::Memory, bytes)?;
         let addresses = provider.addresses.clone();
         let owner = Owner::Provider { waiters, addresses, cqs, srq, _charge };

@@ -163,52 +163,59 @@ impl<P: Platform> Queues<P> {
         true
     }
 
-    #[inline(always)]
-    fn pop_send(&mut self) -> Option<SendWork<Ticket>> {
-        let (max_segments, max_inline) = (self.max_send_segments, self.max_inline_bytes);
-        let kind = self.kind;
-        let popped = self.sends.pop(|index, slot| {
-            let entry: SendEntry = slot.read(0)?;
-            let mut work = SendWork {
-                ticket: Ticket { id: entry.id, index, source: Source::Inline },
-                opcode: SendOpcode::from_code(entry.opcode).unwrap_or(SendOpcode::Send),
-                flags: SendFlags::from_bits_truncate(entry.flags),
-                length: 0,
-                remote_address: entry.remote_address,
-                remote_key: entry.remote_key,
-                immediate: entry.immediate,
-                compare: entry.compare,
-                swap_or_add: entry.swap_or_add,
-                fault: None,
-            };
-            let is_inline = work.flags.contains(SendFlags::INLINE);
-            if (work.opcode as u8, work.flags.bits()) != (entry.opcode, entry.flags)
-                || entry.count > if is_inline { max_inline } else { max_segments }
-                || (is_inline && work.opcode.fetches())
-                || !work.opcode.suits(kind)
-            {
-                work.fault = Some(WorkStatus::LocalOperation);
-            } else if work.opcode.is_local() {
-                // It has no memory of its own, whatever the entry says.
-            } else if is_inline {
-                work.length = entry.count;
-            } else if entry.count == 1 {
-                work.ticket.source = Source::One(send_segment(slot, 0)?);
-            } else {
-                work.ticket.source = Source::List { count: entry.count };
+    /// The next entry's index and header, and what is its first segment if it has any.
+    #[inline]
+    fn pop_send(&mut self) -> Option<(u32, SendEntry, Segment)> {
+        loop {
+            match self.sends.pop(|index, slot| Ok((index, slot.read(0)?, send_segment(slot, 0)?))) {
+                Ok(Some(posted)) => return Some(posted),
+                popped => self.is_broken |= popped.is_err(),
             }
-            Ok(work)
-        });
-        self.is_broken |= popped.is_err();
-        popped.ok().flatten()
+            if !self.sends.want_doorbell(true) {
+                return None;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn decode(&self, (index, entry, first): (u32, SendEntry, Segment)) -> SendWork<Ticket> {
+        let mut work = SendWork {
+            ticket: Ticket { id: entry.id, index, source: Source::Inline },
+            opcode: SendOpcode::from_code(entry.opcode).unwrap_or(SendOpcode::Send),
+            flags: SendFlags::from_bits_truncate(entry.flags),
+            length: 0,
+            remote_address: entry.remote_address,
+            remote_key: entry.remote_key,
+            immediate: entry.immediate,
+            compare: entry.compare,
+            swap_or_add: entry.swap_or_add,
+            fault: None,
+        };
+        let is_inline = work.flags.contains(SendFlags::INLINE);
+        if (work.opcode as u8, work.flags.bits()) != (entry.opcode, entry.flags)
+            || entry.count > if is_inline { self.max_inline_bytes } else { self.max_send_segments }
+            || (is_inline && work.opcode.fetches())
+            || !work.opcode.suits(self.kind)
+        {
+            work.fault = Some(WorkStatus::LocalOperation);
+        } else if work.opcode.is_local() {
+            // It has no memory of its own, whatever the entry says.
+        } else if is_inline {
+            work.length = entry.count;
+        } else if entry.count == 1 {
+            work.ticket.source = Source::One(first);
+        } else {
+            work.ticket.source = Source::List { count: entry.count };
+        }
+        work
     }
 
     /// Checks all segments, so that faulty work sends nothing, and returns their length.
     #[inline]
-    fn measure(&mut self, work: &SendWork<Ticket>) -> Result<u32, WorkStatus> {
-        let rights = if work.opcode.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
-        let mut total = u64::from(work.length);
-        for segment in send_segments(&self.sends, &work.ticket) {
+    fn measure(&mut self, ticket: Ticket, opcode: SendOpcode) -> Result<u32, WorkStatus> {
+        let rights = if opcode.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
+        let mut total = 0;
+        for segment in send_segments(&self.sends, &ticket) {
             let Segment { address, length, key } = segment?;
             if length != 0 {
                 self.domain.access(key, address, length as usize, rights, |_| Ok(()))?;
@@ -228,21 +235,19 @@ impl<P: Platform> WorkQueues for Queues<P> {
         self.sends.depth() as usize
     }
 
-    #[inline]
+    /// Inlined, the work is built where the transport keeps it. A copy would stall on its fields.
+    #[inline(always)]
     fn next_send(&mut self) -> Option<SendWork<Ticket>> {
         if self.is_paused {
             return None;
         }
-        let mut work = loop {
-            match self.pop_send() {
-                Some(work) => break work,
-                None if self.sends.want_doorbell(true) => {}
-                None => return None,
+        let posted = self.pop_send()?;
+        let mut work = self.decode(posted);
+        if !matches!(work.ticket.source, Source::Inline) {
+            match self.measure(work.ticket, work.opcode) {
+                Ok(length) => work.length = length,
+                Err(status) => work.fault = Some(status),
             }
-        };
-        match self.measure(&work) {
-            Ok(length) => work.length = length,
-            Err(status) => work.fault = Some(status),
         }
         Some(work)
     }

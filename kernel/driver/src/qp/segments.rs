@@ -11,6 +11,7 @@ use winverbs_roce::wire::Payload;
 use crate::keys::Domain;
 use crate::ring::WorkRing;
 
+#[derive(Clone, Copy)]
 pub(super) struct Ticket {
     pub(super) id: u64,
     pub(super) index: u32,
@@ -30,6 +31,7 @@ pub(super) enum Source {
     Rds(winverbs_rds::Ticket),
 }
 
+#[inline]
 pub(super) fn send_segment(slot: Span<'_>, position: u32) -> Result<Segment, OutOfBounds> {
     slot.read(size_of::<SendEntry>() + position as usize * size_of::<Segment>())
 }

@@ -63,7 +63,6 @@ impl<P: Platform> WorkQueues for Supply<P> {
     type Ticket = Ticket;
 
     pass_on! {
-        fn next_send() -> Option<SendWork<Ticket>>;
         fn gather(work: &Ticket, offset: u32, into: Room<'_>) -> WorkResult;
         fn scatter(work: &Ticket, offset: u32, from: Payload<'_>) -> WorkResult;
         fn complete_send(work: SendWork<Ticket>, status: WorkStatus);
@@ -79,6 +78,14 @@ impl<P: Platform> WorkQueues for Supply<P> {
         fn invalidate_remote(key: u32) -> WorkResult;
         fn count(counter: Counter);
         fn report(event: QpEvents);
+    }
+
+    #[inline(always)]
+    fn next_send(&mut self) -> Option<SendWork<Ticket>> {
+        match self {
+            Self::Rings(queues) => queues.next_send(),
+            Self::Rds(lane) => lane.next_send(),
+        }
     }
 
     #[inline]

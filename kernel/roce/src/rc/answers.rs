@@ -1,6 +1,9 @@
 //! The responses to reads and atomics that have yet to leave.
 
+use alloc::collections::VecDeque;
+
 use winverbs_abi::limits;
+use winverbs_framework::heap;
 
 use super::{Path, Pause, WorkQueues};
 use crate::wire::{Batch, Opcode, Operation, Position, Reth, Room};
@@ -8,11 +11,12 @@ use crate::{Mtu, Psn};
 
 const DEPTH: usize = limits::READ_DEPTH as usize;
 
+/// Each list grows to at most `DEPTH`, and takes no memory if the peer never needs it.
 pub(super) struct Answers {
     /// In the order of their sequence numbers.
-    waiting: heapless::Deque<Answer, DEPTH>,
+    waiting: VecDeque<Answer>,
     /// What the latest atomics found. A requester can still be waiting only for these.
-    results: heapless::Deque<(Psn, u64), DEPTH>,
+    results: VecDeque<(Psn, u64)>,
     pub(super) resources: u8,
 }
 
@@ -41,8 +45,10 @@ impl Answer {
 }
 
 impl Answers {
+    pub(super) const MOST_BYTES: usize = DEPTH * (size_of::<Answer>() + size_of::<(Psn, u64)>());
+
     pub(super) const fn new(resources: u8) -> Self {
-        Self { waiting: heapless::Deque::new(), results: heapless::Deque::new(), resources }
+        Self { waiting: VecDeque::new(), results: VecDeque::new(), resources }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -51,6 +57,14 @@ impl Answers {
 
     pub(super) fn has_room(&self) -> bool {
         self.waiting.iter().filter(|answer| !answer.is_repeat).count() < self.resources.into()
+    }
+
+    /// False if memory is too short to take one more request.
+    pub(super) fn reserve(&mut self, is_atomic: bool) -> bool {
+        fn reserve<T>(list: &mut VecDeque<T>) -> bool {
+            list.len() == DEPTH || list.try_reserve(1).is_ok()
+        }
+        reserve(&mut self.waiting) && (!is_atomic || reserve(&mut self.results))
     }
 
     pub(super) fn clear(&mut self) {
@@ -63,10 +77,10 @@ impl Answers {
     }
 
     pub(super) fn add_atomic(&mut self, psn: Psn, original: u64) {
-        if self.results.is_full() {
+        if self.results.len() == DEPTH {
             self.results.pop_front();
         }
-        let _ = self.results.push_back((psn, original));
+        let _is_reserved = heap::push_back(&mut self.results, (psn, original));
         self.push(Answer { psn, content: Content::Atomic { original }, is_repeat: false });
     }
 
@@ -91,11 +105,15 @@ impl Answers {
     }
 
     fn push(&mut self, answer: Answer) {
-        if self.waiting.is_full() && self.waiting.front().is_some_and(|oldest| oldest.is_repeat) {
+        if self.waiting.len() == DEPTH
+            && self.waiting.front().is_some_and(|oldest| oldest.is_repeat)
+        {
             self.waiting.pop_front();
         }
         // If there is no room even so, the requester's retry brings the request back.
-        let _ = self.waiting.push_back(answer);
+        if self.waiting.len() < DEPTH {
+            let _ = heap::push_back(&mut self.waiting, answer);
+        }
     }
 
     /// The error is the packet at which a read has lost its memory. Nothing is left waiting then.

@@ -42,6 +42,9 @@ pub struct Transport<Ticket> {
 }
 
 impl<Ticket> Transport<Ticket> {
+    /// The most that it takes from the heap for its answers to reads and atomics.
+    pub const ANSWER_BYTES: usize = answers::Answers::MOST_BYTES;
+
     /// Ready to receive.
     pub fn new(path: Path, expected: Psn, responder_resources: u8, rnr_timer: u8) -> Self {
         let responder = Responder::new(expected, responder_resources, rnr_timer);

@@ -4,8 +4,8 @@
 
 use alloc::collections::VecDeque;
 
-use winverbs_abi::ring::{SendFlags, SendOpcode, WorkStatus};
-use winverbs_abi::{Counter, Status, limits};
+use winverbs_abi::ring::{PREFETCH_DISTANCE, SendFlags, SendOpcode, WorkStatus};
+use winverbs_abi::{Counter, Status, limits, prefetch};
 use winverbs_framework::{Instant, heap};
 
 use super::retry::{Expiry, Retry, RetryPolicy};
@@ -76,7 +76,7 @@ impl<Ticket> Requester<Ticket> {
     ) -> Result<Self, Status> {
         // With room for one, a later failure to grow only slows the connection.
         let mut active = VecDeque::new();
-        active.try_reserve_exact(2).map_err(heap::exhausted)?;
+        active.try_reserve_exact(1).map_err(heap::exhausted)?;
         let first = first.value().into();
         Ok(Self {
             active,
@@ -225,7 +225,11 @@ impl<Ticket> Requester<Ticket> {
         }
         let end = self.next + u64::from(mtu.packets_for(work.length));
         #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
-        self.active.push_back(Active { work, start: self.next, end });
+        let taken =
+            core::ptr::from_mut(self.active.push_back_mut(Active { work, start: self.next, end }));
+        let ahead = taken.wrapping_add(PREFETCH_DISTANCE as usize);
+        prefetch(ahead);
+        prefetch(ahead.wrapping_byte_add(64));
     }
 
     #[inline]

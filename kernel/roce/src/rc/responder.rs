@@ -153,7 +153,12 @@ impl Responder {
         if !matches!(self.message, Message::None) || !self.answers.has_room() {
             return Err(Refusal::Invalid);
         }
-        let packets = if headers.opcode.operation == Operation::ReadRequest {
+        let is_read = headers.opcode.operation == Operation::ReadRequest;
+        if !self.answers.reserve(!is_read) {
+            // As good as lost, so the requester sends it again.
+            return Ok(());
+        }
+        let packets = if is_read {
             check(headers.reth, Access::REMOTE_READ, queues)?;
             self.answers.add_read(self.expected, headers.reth);
             mtu.packets_for(headers.reth.length)

@@ -7,37 +7,17 @@
 //! | `gather ADDRESS COUNT` | Waits for that many senders, lets all start, and checks their bytes |
 //! | `send FROM ADDRESS` | Is one of them |
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use winverbs::{Access, ConnectParams, Counter, Listener, Provider, RemoteMemory, SendWork};
+use winverbs_scenarios::heap::Counting;
 use winverbs_scenarios::{PARAMS, Pair, Side, WAIT, loopback, pattern};
 
 const SENDER_BYTES: usize = 4 << 20;
 
-struct Counting;
-
-static HEAP_BYTES: AtomicIsize = AtomicIsize::new(0);
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: each call passes to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HEAP_BYTES.fetch_add(layout.size().cast_signed(), Relaxed);
-        // SAFETY: the caller's promise is the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        HEAP_BYTES.fetch_sub(layout.size().cast_signed(), Relaxed);
-        // SAFETY: the caller's promise is the same.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
+static HEAP: Counting = Counting::new();
 
 fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -61,9 +41,9 @@ fn connect(provider: &Provider, listener: &Listener) -> Pair {
 fn open(provider: &Provider, count: usize) {
     let listener = provider.listen(loopback()).unwrap();
     connect(provider, &listener).assert_works();
-    let (start, before) = (Instant::now(), HEAP_BYTES.load(Relaxed));
+    let (start, before) = (Instant::now(), HEAP.live_bytes());
     let pairs: Vec<_> = (0..count).map(|_| connect(provider, &listener)).collect();
-    let (seconds, bytes) = (start.elapsed().as_secs_f64(), HEAP_BYTES.load(Relaxed) - before);
+    let (seconds, bytes) = (start.elapsed().as_secs_f64(), HEAP.live_bytes() - before);
     pairs.iter().for_each(Pair::assert_works);
     println!(r#"{{"connections": {count}, "seconds": {seconds}, "bytes": {bytes}}}"#);
 }
@@ -77,7 +57,7 @@ fn cycle(provider: &Provider, count: usize) {
         std::thread::sleep(Duration::from_millis(200));
         let entries = |folder| std::fs::read_dir(folder).unwrap().count();
         let (fds, threads) = (entries("/proc/self/fd"), entries("/proc/self/task"));
-        format!(r#"{{"bytes": {}, "fds": {fds}, "threads": {threads}}}"#, HEAP_BYTES.load(Relaxed))
+        format!(r#"{{"bytes": {}, "fds": {fds}, "threads": {threads}}}"#, HEAP.live_bytes())
     };
     // The threads start on first use.
     run(100);

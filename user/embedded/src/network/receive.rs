@@ -18,8 +18,9 @@ const SLOT: u64 = 0;
 const POLLS_PER_SURVEY: u32 = 8;
 /// Arrivals of this size come from a bulk transfer.
 const STREAM_BYTES: usize = 16 << 10;
-/// A ring's turn ends after this many records, or after a bulk transfer's one.
+/// A ring's turn ends after this many records or bytes, so that its writer soon has an ACK.
 const RECORDS_PER_TURN: usize = 16;
+const BYTES_PER_TURN: usize = 4 << 10;
 /// While there are rings, every so many looks at silent sockets add a poll between looks.
 const VAIN_LOOKS_PER_SKIP: u32 = 4;
 const MOST_SKIPS: u32 = 1024;
@@ -48,6 +49,9 @@ pub(super) struct Receiver {
     /// would cost a failed attempt, or push a batch out of the cache before it is used.
     expects_many: bool,
     inlets: Vec<Arc<Inlet>>,
+    /// The last look at the rings found a record. Otherwise the one that comes is likely to be
+    /// alone, and looking for another would wait for a line in the writer's cache.
+    are_rings_busy: bool,
     /// A batch from a ring, where its writer cannot change it.
     copy: Vec<u8>,
     vain_looks: u32,
@@ -105,16 +109,17 @@ impl Receiver {
 
     #[inline]
     fn read_rings(&mut self, network: &Network, deliver: Deliver<'_>) -> bool {
-        let mut found = false;
+        let (mut found, records) = (false, if self.are_rings_busy { RECORDS_PER_TURN } else { 1 });
         for inlet in self.inlets.iter().filter(|inlet| inlet.reader.has_record()) {
             found = true;
             self.copy.resize(MAX_BATCH_BYTES, 0);
-            let is_stream = read_ring(network, inlet, &mut self.copy, deliver);
+            let is_stream = read_ring(network, inlet, records, &mut self.copy, deliver);
             network.note_arrival(is_stream);
             if is_stream {
                 self.skips_left /= 2;
             }
         }
+        self.are_rings_busy = found;
         found
     }
 
@@ -174,8 +179,15 @@ impl Receiver {
 
 /// Tells whether the last record came from a bulk transfer.
 #[inline]
-fn read_ring(network: &Network, inlet: &Inlet, copy: &mut [u8], deliver: Deliver<'_>) -> bool {
-    for _ in 0..RECORDS_PER_TURN {
+fn read_ring(
+    network: &Network,
+    inlet: &Inlet,
+    records: usize,
+    copy: &mut [u8],
+    deliver: Deliver<'_>,
+) -> bool {
+    let mut total = 0;
+    for _ in 0..records {
         let read = inlet.reader.read(|batch, Record { length, segment_bytes, is_in_place }| {
             let bytes = &mut copy[..length];
             if is_in_place {
@@ -186,8 +198,8 @@ fn read_ring(network: &Network, inlet: &Inlet, copy: &mut [u8], deliver: Deliver
         });
         match read {
             Ok(Some(STREAM_BYTES..)) => return true,
-            Ok(Some(_)) => {}
-            Ok(None) => break,
+            Ok(Some(length)) if total + length < BYTES_PER_TURN => total += length,
+            Ok(_) => break,
             Err(_) => {
                 inlet.is_corrupt.store(true, SeqCst);
                 network.news.mark_unread();

@@ -75,10 +75,9 @@ memory_from!(Buffer: Buffer, Slice: Slice, Buffers: Vec<Buffer>, Slices: Vec<Sli
 impl Held {
     /// Much work holds nothing, and dropping that would still be a call.
     #[inline]
-    pub(crate) fn release(self) {
-        match self {
-            Self::Nothing => std::mem::forget(self),
-            _ => drop(self),
+    pub(crate) fn clear(&mut self) {
+        if !matches!(self, Self::Nothing) {
+            *self = Self::Nothing;
         }
     }
 

@@ -61,6 +61,7 @@ impl QueuePair {
         work: W,
     ) -> Result<(), PostError<W>> {
         let mut posted = queue.posted.lock();
+        ring.prefetch_after(*posted);
         let state = QpState::from_code(ring.state.load(Acquire) as u8).unwrap_or(QpState::Error);
         let written = if !W::STATES.contains(&state) {
             let cause = format!("the queue pair is in the state {state:?}");
@@ -79,7 +80,7 @@ impl QueuePair {
         }
         let (memory, address) = work.into_parts();
         // SAFETY: we hold the posting lock, and have found room for the next index.
-        unsafe { queue.slots.fill(*posted, (memory.into_held(), address)) };
+        unsafe { queue.slots.fill(*posted, memory, address) };
         *posted = posted.wrapping_add(1);
         ring.producer.store(*posted, Release);
         Ok(())

@@ -4,8 +4,11 @@ use std::cell::UnsafeCell;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::AddressHandle;
-use crate::memory::Held;
+use winverbs_abi::prefetch;
+use winverbs_abi::ring::PREFETCH_DISTANCE;
+
+use crate::memory::{Held, Source};
+use crate::{AddressHandle, Memory};
 
 type Slot = (Held, Option<AddressHandle>);
 
@@ -36,29 +39,46 @@ impl Slots {
 
     /// # Safety
     /// The caller must hold the posting lock. `index` must be the next to post, and have room.
-    #[inline]
-    pub(super) unsafe fn fill(&self, index: u32, kept: Slot) {
-        // SAFETY: by the invariant the slot is the caller's. Retiring has left nothing to drop.
-        unsafe { self.slot(index).write(kept) };
+    #[inline(always)]
+    pub(super) unsafe fn fill(
+        &self,
+        index: u32,
+        memory: Memory<'_>,
+        address: Option<AddressHandle>,
+    ) {
+        prefetch(self.slot(index.wrapping_add(PREFETCH_DISTANCE)));
+        // SAFETY: by the invariant the slot is the caller's.
+        let slot = unsafe { &mut *self.slot(index) };
+        if let Source::Held(held) = memory.0 {
+            // A free slot holds nothing.
+            std::mem::forget(std::mem::replace(&mut slot.0, held));
+        }
+        slot.1 = address;
     }
 
-    /// Frees the slots up to and including `index`, and returns the memory of that one. `None`
-    /// if it was freed before.
+    /// Frees the slots up to and including `index`, and moves the memory of that one `into` a place.
+    /// `None` if it was freed before.
     ///
     /// # Safety
     /// The caller must hold the completion queue's lock. `index` must have been posted, and the
     /// driver must be done with it and all before it.
     #[inline]
-    pub(crate) unsafe fn retire_through(&self, index: u32) -> Option<Held> {
+    pub(crate) unsafe fn retire_through(&self, index: u32, into: &mut Held) -> Option<()> {
         let oldest = self.retired.load(Relaxed);
         let earlier =
             Some(index.wrapping_sub(oldest)).filter(|n| (*n as usize) < self.held.len())?;
-        // SAFETY: by the invariant these slots are the caller's.
-        let take = |index| std::mem::take(unsafe { &mut *self.slot(index) }).0;
-        (0..earlier).for_each(|step| take(oldest.wrapping_add(step)).release());
-        let memory = take(index);
+        let take = |index| {
+            // SAFETY: by the invariant the slot is the caller's.
+            let (held, address) = unsafe { &mut *self.slot(index) };
+            *address = None;
+            held
+        };
+        (0..earlier).for_each(|step| take(oldest.wrapping_add(step)).clear());
+        into.clear();
+        std::mem::swap(into, take(index));
+        prefetch(self.slot(index.wrapping_add(PREFETCH_DISTANCE)));
         self.retired.store(index.wrapping_add(1), Release);
-        Some(memory)
+        Some(())
     }
 
     fn slot(&self, index: u32) -> *mut Slot {
