@@ -16,6 +16,11 @@ pub trait WorkQueues {
     /// The most sends that are taken and not completed, however many its owner claims to post.
     fn send_depth(&self) -> usize;
 
+    /// No send is posted, and the next post will have the transport polled. False is always safe.
+    fn has_nothing_to_send(&self) -> bool {
+        false
+    }
+
     fn next_send(&mut self) -> Option<SendWork<Self::Ticket>>;
 
     fn gather(&mut self, work: &Self::Ticket, offset: u32, into: Room<'_>) -> WorkResult;

@@ -6,10 +6,13 @@ use winverbs::{
     Access, Completion, CompletionQueue, HostKind, Memory, ProtectionDomain, Provider, QpChange,
     QpConfig, QpKind, QpState, QueuePair, ReceiveWork, Region, SendWork,
 };
-use winverbs_abi::ring::Shape;
+use winverbs_abi::ring::HEADER_BYTES;
+use winverbs_abi::{Hello, HelloReply, Ioctl, PinPages, Status, VERSION};
+use winverbs_embedded::File;
 use winverbs_scenarios::datagrams::{Port, QKEY};
 use winverbs_scenarios::heap::Counting;
 use winverbs_scenarios::{WAIT, loopback};
+use zerocopy::IntoBytes;
 
 #[global_allocator]
 static HEAP: Counting = Counting::new();
@@ -61,7 +64,8 @@ fn receives(region: &Region) -> impl Iterator<Item = ReceiveWork<'static>> {
     (0..LIST).map(|_| ReceiveWork::new(region.slice(LONG, LONG).unwrap()))
 }
 
-fn reliable_work_allocates_nothing(pd: &ProtectionDomain, cq: &CompletionQueue) {
+fn reliable_work_allocates_nothing() {
+    let (pd, cq) = &domain_and_cq(&Provider::open().unwrap());
     let region = pd.create_region(2 * LONG, Access::all()).unwrap();
     let (local, remote) = (|bytes| region.slice(0, bytes).unwrap(), region.remote().offset(LONG));
     let config = QpConfig::new(cq).send_depth(LIST).receive_depth(LIST).max_inline(8);
@@ -106,36 +110,67 @@ fn unreliable_work_allocates_nothing(kind: QpKind) {
     });
 }
 
-/// The library and the driver together, with their tables, and one entry of each per-entry array.
-fn an_idle_queue_pair_is_small(pd: &ProtectionDomain, cq: &CompletionQueue) {
-    const PAIRS: usize = 500;
-    let config = QpConfig::new(cq).send_depth(1).receive_depth(1).max_inline(0);
-    let config = config.max_send_segments(1).max_receive_segments(1);
+const MANY: usize = 1000;
+
+/// The mean of what `make` leaves on the heap, with the tables that it fills.
+fn bytes_of_each<T>(make: impl FnOnce() -> Vec<T>) -> isize {
     let before = HEAP.live_bytes();
-    let pairs: Vec<_> = (0..PAIRS).map(|_| pair(pd, &config)).collect();
-    for [client, server] in &pairs {
+    let made = make();
+    (HEAP.live_bytes() - before) / made.len() as isize
+}
+
+/// In the library and the driver together, once it has been used.
+fn bytes_of_a_queue_pair(depth: usize) -> isize {
+    let (pd, cq) = domain_and_cq(&Provider::open().unwrap());
+    let config = QpConfig::new(&cq).send_depth(depth).receive_depth(depth);
+    let used_pair = |_| {
+        let [client, server] = pair(&pd, &config);
         server.post_receive(ReceiveWork::new(Memory::default())).unwrap();
         client.post_send(SendWork::send(Memory::default())).unwrap();
-        poll_for(cq, 2);
-    }
-    let rings = (Shape::sends(1, 1, 0).bytes() + Shape::receives(1, 1).bytes()) as isize;
-    let bytes = (HEAP.live_bytes() - before) / (2 * PAIRS as isize) - rings;
-    println!("an idle queue pair takes {bytes} bytes beside its rings");
-    assert!(bytes < 2048, "an idle queue pair takes {bytes} bytes beside its rings");
+        poll_for(&cq, 2);
+        [client, server]
+    };
+    let _first_meeting = used_pair(0);
+    bytes_of_each(|| (0..MANY / 2).flat_map(used_pair).collect())
+}
+
+/// Of the request that keeps a queue pair's rings locked.
+fn bytes_of_a_pin() -> isize {
+    static PAGE: [u8; 64] = [0; _];
+    let (file, hello) = (File::open().unwrap(), Hello { version: VERSION, ..Hello::default() });
+    file.call(Hello::CODE, hello.as_bytes(), HelloReply::default().as_mut_bytes()).unwrap();
+    let pin = |pin| {
+        let address = PAGE.as_ptr().expose_provenance() as u64;
+        let input = PinPages { pin, address, length: 64, ..PinPages::default() };
+        // SAFETY: a static stays mapped.
+        let request = unsafe { file.submit(PinPages::CODE, input.as_bytes(), 0) }.unwrap();
+        assert_eq!(request.status(), Status::PENDING);
+        request
+    };
+    bytes_of_each(|| (1..=MANY as u64).map(pin).collect())
+}
+
+/// Its rings are their two headers, all that grows with their depth, and their pin.
+fn an_idle_queue_pair_is_small() {
+    let ([shallow, deeper], pin) = ([2, 4].map(bytes_of_a_queue_pair), bytes_of_a_pin());
+    let bytes = 2 * shallow - deeper - 2 * HEADER_BYTES as isize - pin;
+    println!("an idle queue pair takes {bytes} bytes beside its rings, whose pin takes {pin}");
+    assert!((1..2048).contains(&bytes));
+}
+
+fn domain_and_cq(provider: &Provider) -> (ProtectionDomain, CompletionQueue) {
+    let device = provider.resolve(loopback()).unwrap().device().unwrap();
+    (device.create_pd().unwrap(), device.create_cq(2 * LIST).unwrap())
 }
 
 #[test]
 fn messages_allocate_nothing_and_an_idle_queue_pair_is_small() {
-    let provider = Provider::open().unwrap();
-    let device = provider.resolve(loopback()).unwrap().device().unwrap();
-    let (pd, cq) = (device.create_pd().unwrap(), device.create_cq(2 * LIST).unwrap());
-    reliable_work_allocates_nothing(&pd, &cq);
+    reliable_work_allocates_nothing();
     unreliable_work_allocates_nothing(QpKind::Unreliable);
     unreliable_work_allocates_nothing(QpKind::Datagram);
-    // The installed driver's memory is not this process's.
-    if provider.host() == HostKind::Embedded {
-        an_idle_queue_pair_is_small(&pd, &cq);
+    if Provider::open().unwrap().host() == HostKind::Embedded {
+        an_idle_queue_pair_is_small();
     } else {
-        println!("skipped: the size of an idle queue pair, which needs the embedded host");
+        println!("skipped: the size of a queue pair, as the installed driver has its own heap");
     }
 }

@@ -81,9 +81,7 @@ impl Engine {
             let rest = (ticks / CHECKS_PER_TICK_OF_REST).min(MOST_TICKS_OF_REST);
             let check_after = |ticks| {
                 self.sleep(false, Some(STAND_BY_TICK * ticks));
-                let ending = host.handover.check_on_callers();
-                host.workers.wake();
-                ending
+                host.handover.check_on_callers()
             };
             // A single tick follows each rest, so that polling only now and then does not pass.
             if let Some(ending) = [rest, 1].into_iter().filter(|n| *n != 0).find_map(check_after) {
@@ -91,6 +89,8 @@ impl Engine {
             }
             ticks = ticks.saturating_add(1);
         };
+        // Until now the callers have done the workers' jobs.
+        host.workers.wake();
         if ticks >= TICKS_TO_FORGIVE {
             self.distrust = 0;
         }

@@ -69,7 +69,7 @@ struct Inner<P: Platform> {
     queues: Supply<P>,
     /// From "ready to receive" until reset, a queue pair has one of these two, by its kind.
     link: Option<Owned<Link<P>>>,
-    unreliable: Option<Unreliable<P>>,
+    unreliable: Option<Owned<Unreliable<P>>>,
     /// The events that come once in a state, and have.
     reported: QpEvents,
     timer: Timer,
@@ -249,7 +249,7 @@ impl<P: Platform> Serve<P> for QpQuery {
         if let Some(sender) = inner.unreliable_sender() {
             attributes.send_psn = sender.next_psn().value();
         }
-        match &inner.unreliable {
+        match inner.unreliable.as_deref() {
             Some(Unreliable { peer: Peer::One { receiver, .. }, .. }) => {
                 attributes.receive_psn = receiver.expected().value();
             }

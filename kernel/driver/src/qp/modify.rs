@@ -103,7 +103,7 @@ impl<P: Platform> Qp<P> {
             let local = self.local_address(&attributes)?;
             link = Some(self.new_link(irql, driver, &attributes, local)?);
         } else if to == QpState::ReadyToReceive {
-            unreliable = Some(self.new_unreliable(irql, driver, &attributes)?);
+            unreliable = Some(heap::own(self.new_unreliable(irql, driver, &attributes)?)?);
         }
         let mut inner = self.inner.lock();
         let (to, attributes) = inner.plan(self.kind, mask, given)?;
@@ -161,7 +161,7 @@ impl<P: Platform> Inner<P> {
     }
 
     fn local_address(&self) -> Option<IpAddr> {
-        match &self.unreliable {
+        match self.unreliable.as_deref() {
             Some(Unreliable { peer: Peer::One { way, .. }, .. }) => Some(way.addresses.source),
             _ => self.link.as_ref().map(|link| link.local_address),
         }

@@ -114,11 +114,6 @@ impl<P: Platform> Queues<P> {
         self.is_broken
     }
 
-    #[inline]
-    pub(super) fn has_nothing_to_send(&self) -> bool {
-        self.sends.is_idle()
-    }
-
     pub(super) fn configure(&mut self, state: QpState, attributes: &QpAttributes) {
         self.peer_rights = Access::from_bits_truncate(attributes.access);
         self.is_paused = state == QpState::SendDrained;
@@ -233,6 +228,11 @@ impl<P: Platform> WorkQueues for Queues<P> {
     #[inline]
     fn send_depth(&self) -> usize {
         self.sends.depth() as usize
+    }
+
+    #[inline]
+    fn has_nothing_to_send(&self) -> bool {
+        self.sends.is_idle()
     }
 
     /// Inlined, the work is built where the transport keeps it. A copy would stall on its fields.

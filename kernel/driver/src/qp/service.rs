@@ -224,10 +224,10 @@ fn give_turns<P: Platform>(irql: &Passive, driver: &Driver<P>, destination: &Des
 impl<P: Platform> Inner<P> {
     /// Most looks find nothing to send, and this finds that out with no clock, buffer or batch.
     #[inline]
-    fn is_quiet(&mut self) -> bool {
+    fn is_quiet(&self) -> bool {
         self.state != QpState::Error
             && self.link.as_ref().is_some_and(|link| link.transport.is_quiet())
-            && self.queues.rings().is_some_and(|rings| rings.has_nothing_to_send())
+            && self.queues.has_nothing_to_send()
     }
 
     /// [`Pause::BatchFull`] also stands for "call again" after a failure or a part of a flush.
@@ -274,7 +274,7 @@ impl<P: Platform> Inner<P> {
 
     /// Flushes some work in either error state, and tells whether there may be more.
     pub(super) fn flush(&mut self) -> bool {
-        if let Some(Unreliable { sender: Some(sender), .. }) = &mut self.unreliable {
+        if let Some(Unreliable { sender: Some(sender), .. }) = self.unreliable.as_deref_mut() {
             sender.flush(&mut self.queues);
         }
         let receives_too = self.state == QpState::Error;

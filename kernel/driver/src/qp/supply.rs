@@ -80,6 +80,11 @@ impl<P: Platform> WorkQueues for Supply<P> {
         fn report(event: QpEvents);
     }
 
+    #[inline]
+    fn has_nothing_to_send(&self) -> bool {
+        matches!(self, Self::Rings(queues) if queues.has_nothing_to_send())
+    }
+
     #[inline(always)]
     fn next_send(&mut self) -> Option<SendWork<Ticket>> {
         match self {

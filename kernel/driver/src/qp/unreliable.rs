@@ -85,7 +85,7 @@ impl<P: Platform> Qp<P> {
             && self.inner.lock().unreliable.is_some()
             && let Ok(new) = self.adapter.open_addresses(irql, driver)
             && let Some(Unreliable { peer: Peer::Anyone { sockets }, .. }) =
-                &mut self.inner.lock().unreliable
+                self.inner.lock().unreliable.as_deref_mut()
         {
             *sockets = new;
         }
@@ -167,7 +167,7 @@ impl<P: Platform> Qp<P> {
             Some(Unreliable { sender: Some(sender), peer }),
             Some(queues),
             Owner::Provider { addresses, .. },
-        ) = (unreliable, queues.rings(), &self.owner)
+        ) = (unreliable.as_deref_mut(), queues.rings(), &self.owner)
         else {
             return Next::RestUntil(Instant::NEVER);
         };
@@ -265,7 +265,7 @@ impl<P: Platform> Inner<P> {
     }
 
     fn fault_current_send(&mut self) {
-        if let Some(Unreliable { sender: Some(sender), .. }) = &mut self.unreliable
+        if let Some(Unreliable { sender: Some(sender), .. }) = self.unreliable.as_deref_mut()
             && sender.is_busy()
         {
             sender.fail(WorkStatus::LocalOperation, &mut self.queues);

@@ -28,7 +28,7 @@ pub(super) struct Requester<Ticket> {
     /// The first packet that was never sent.
     frontier: u64,
     /// Where each read or atomic request in flight ends.
-    reads: heapless::Deque<u64, { limits::READ_DEPTH as usize }>,
+    reads: heapless::Deque<Psn, { limits::READ_DEPTH as usize }>,
     initiator_depth: u8,
     read_packets: u32,
     /// After a timer, one packet goes alone until the peer answers.
@@ -205,7 +205,7 @@ impl<Ticket> Requester<Ticket> {
             self.note_sent(now, count, headers.ack_request);
             if fetches {
                 // The depth, checked above, is within the capacity.
-                let _ = self.reads.push_back(self.next);
+                let _ = self.reads.push_back(psn_of(self.next));
             }
             self.cursor += usize::from(self.next == end);
         }
@@ -213,7 +213,12 @@ impl<Ticket> Requester<Ticket> {
 
     #[inline]
     fn take_work(&mut self, mtu: Mtu, queues: &mut impl WorkQueues<Ticket = Ticket>) {
-        if self.active.len() >= queues.send_depth() || self.active.try_reserve(1).is_err() {
+        let grows_in_vain =
+            || self.active.len() == self.active.capacity() && queues.has_nothing_to_send();
+        if self.active.len() >= queues.send_depth()
+            || grows_in_vain()
+            || self.active.try_reserve(1).is_err()
+        {
             return;
         }
         let Some(mut work) = queues.next_send() else { return };
@@ -343,7 +348,7 @@ impl<Ticket> Requester<Ticket> {
         (self.oldest, self.next) = (to, self.next.max(to));
         (self.is_probing, self.is_recovering) = (false, false);
         self.complete_through(to, queues);
-        while self.reads.front().is_some_and(|end| *end <= to) {
+        while self.reads.front().is_some_and(|end| end.ahead_of(psn_of(to)) <= 0) {
             self.reads.pop_front();
         }
         if let Some((_, sent)) = self.timed.take_if(|(packet, _)| *packet < to) {

@@ -72,9 +72,10 @@ impl<T, C> Line<T, C> {
         Some((operation.wait(NO_WAIT), connection))
     }
 
-    /// Lends the thread to the driver, unless nothing waits here.
-    fn poll(&self) -> Option<bool> {
-        self.0.front().map(|first| first.0.completes_within(Duration::ZERO))
+    /// Lends the thread to the driver, and tells whether something here was waiting for that.
+    fn poll(&self) -> bool {
+        let waiting = self.0.back().filter(|last| !last.0.is_complete());
+        waiting.map(|last| last.0.completes_within(Duration::ZERO)).is_some()
     }
 }
 
@@ -126,10 +127,10 @@ impl<'a> Client<'a> {
                 self.begin()?;
                 begun += 1;
             }
-            let polled = self.confirming.poll().or_else(|| self.requesting.poll());
-            if polled.or_else(|| self.disconnecting.poll()).is_none() {
+            if begun == self.rate.connections {
                 return Ok(Rate { time: start.elapsed(), ..self.rate });
             }
+            let _ = self.confirming.poll() || self.requesting.poll() || self.disconnecting.poll();
             let has_moved = self.advance()?;
             pace.turn(control, has_moved)?;
         }
@@ -200,11 +201,13 @@ pub(super) fn serve(control: Link, listener: &Listener, in_flight: usize) -> Res
         while requests.0.len() < in_flight {
             requests.0.push_back((listener.start_next_request()?, ()));
         }
-        let mut has_work = requests.poll() == Some(true);
+        requests.poll();
+        let mut has_work = false;
         if let Some((endpoint, ())) = requests.take_ready() {
             let connection = Connection::register(Queues::new(endpoint?, QUEUE_DEPTH)?)?;
             let Queues { endpoint, qp, .. } = &connection.queues;
             accepting.0.push_back((endpoint.start_accept(qp, &ConnectParams::new())?, connection));
+            has_work = true;
         }
         while let Some((accepted, connection)) = accepting.take_ready() {
             if let Ok(end) =
