@@ -39,9 +39,6 @@ pub(crate) fn after_poll(found_work: bool, was_quick: bool) {
         std::thread::yield_now();
         let has_just_yielded_briefly = QUICK_YIELD.contains(&start.elapsed());
         habit = Habit { idle_polls: 0, has_just_yielded_briefly, yield_pays: false };
-    } else if !found_work {
-        // The peer may be on the other thread of this core.
-        std::hint::spin_loop();
     }
     HABIT.set(habit);
 }

@@ -20,6 +20,8 @@ const MOST_TICKS_OF_REST: u32 = 8;
 /// After this many ticks in a row, standing by has paid off again.
 const TICKS_TO_FORGIVE: u32 = 8;
 const MAX_WAKES_OF_DISTRUST: u32 = 4096;
+/// If no write was waiting, the program may well have been in a long call, or without a processor.
+const MAX_WAKES_OF_DOUBT: u32 = 16;
 /// In a bulk transfer the next batch comes sooner than a sleep and a wake-up would take.
 const STREAM_SPIN: Duration = Duration::from_micros(100);
 
@@ -95,7 +97,11 @@ impl Engine {
             self.distrust = 0;
         }
         if ending == Return::Deserted && self.sleep(true, Some(Duration::ZERO)) {
-            self.distrust = (self.distrust * 4).clamp(4, MAX_WAKES_OF_DISTRUST);
+            let writes = self.driver.writes_received();
+            self.driver.step(&passive());
+            let had_write = self.driver.writes_received() != writes;
+            let most = if had_write { MAX_WAKES_OF_DISTRUST } else { MAX_WAKES_OF_DOUBT };
+            self.distrust = (self.distrust * 4).clamp(4, most);
             self.wakes_until_trust = self.distrust;
         }
     }
