@@ -32,7 +32,7 @@ report() {
 # ours NAME BENCHMARK OPTIONS...
 ours() {
 	local figure='.mean_us // .messages_per_second // .connections_per_second // .bytes_per_second / 1e6' result
-	result=$("${winverbs[@]}" bench "${@:2}" --duration "${DURATION:-1}" --cpus "$CLIENT_CPU,$SERVER_CPU" --json) ||
+	result=$("${winverbs[@]}" bench "${@:2}" --duration "${DURATION:-0.4}" --cpus "$CLIENT_CPU,$SERVER_CPU" --json) ||
 		fail "$1: $result"
 	report "$1" "$(jq "$figure" <<<"$result")"
 }

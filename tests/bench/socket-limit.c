@@ -19,7 +19,7 @@
 #include <unistd.h>
 
 enum { PACKET = 4096 + 16, SEGMENTS = 15, WINDOW = 1 << 20 };
-static const double SECONDS = 1.0;
+static const double SECONDS = 0.4;
 static char buffer[1 << 20];
 
 static double now(void)
