@@ -4,7 +4,7 @@
 //! `WINVERBS_TEST_SIZE=full` makes 100,000 clients, and `WINVERBS_TEST_SEED` picks other choices.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicIsize, AtomicU64, Ordering::SeqCst};
 use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
