@@ -1,4 +1,6 @@
 # shellcheck shell=bash
+# The fields in single quotes are awk's.
+# shellcheck disable=SC2016
 # Runs us or a peer once, and prints "NAME VALUE" in µs, MB/s or a count a second. For parts to source.
 # shellcheck source=tests/suites/common.sh
 . tests/suites/common.sh

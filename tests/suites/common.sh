@@ -13,7 +13,7 @@ require_root() { ((EUID == 0)) || fail "this suite needs root: $1"; }
 
 # Put before a command, this has root run it as an ordinary user.
 # shellcheck disable=SC2034
-readonly AS_NOBODY=(setpriv --reuid=nobody --regid=nogroup --clear-groups)
+AS_NOBODY=(setpriv --reuid=nobody --regid=nogroup --clear-groups)
 
 # Installs those of the named Debian packages that are missing.
 install_packages() {
