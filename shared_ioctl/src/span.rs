@@ -24,6 +24,9 @@ pub struct Span<'a> {
 }
 
 impl<'a> Span<'a> {
+    /// The shortest copy that may [pass the cache](Self::passing_the_cache).
+    pub const BULK_BYTES: usize = 16 << 10;
+
     /// # Safety
     /// `length` bytes at `start` must stay mapped for `'a`, and writable if `writable`. No Rust
     /// reference may cover bytes while they are written through the span.
@@ -31,7 +34,7 @@ impl<'a> Span<'a> {
         Self { start, length, writable, passes_cache: false, memory: PhantomData }
     }
 
-    /// Has [`copy_from`](Self::copy_from) store long runs straight to main memory, where it can.
+    /// Has [`copy_from`](Self::copy_from) store bulk data straight to main memory, where it can.
     #[must_use]
     pub const fn passing_the_cache(self, passes_cache: bool) -> Self {
         Self { passes_cache, ..self }
@@ -91,7 +94,7 @@ impl<'a> Span<'a> {
     pub fn copy_from(self, from: Span<'_>) -> Result<(), OutOfBounds> {
         let target = self.writable_part(0, from.length)?;
         #[cfg(target_arch = "x86_64")]
-        if self.passes_cache && from.length >= crate::uncached::LEAST_BYTES {
+        if self.passes_cache && from.length >= Self::BULK_BYTES {
             // SAFETY: as below, and the length is enough.
             unsafe { crate::uncached::copy(from.start.as_ptr(), target.as_ptr(), from.length) };
             return Ok(());
@@ -206,11 +209,12 @@ mod tests {
 
     #[test]
     fn a_copy_past_the_cache_is_exact_at_every_alignment() {
-        let source: [u8; 5000] = core::array::from_fn(|index| (index % 251) as u8 + 1);
-        for (offset, length) in (0..64).flat_map(|at| [(at, 4096), (at, 4100 + at), (at, at)]) {
-            let mut memory = [0_u8; 5000];
+        const BULK: usize = Span::BULK_BYTES;
+        let source: [u8; BULK + 200] = core::array::from_fn(|index| (index % 251) as u8 + 1);
+        for (offset, length) in (0..64).flat_map(|at| [(at, BULK), (at, BULK + 4 + at), (at, at)]) {
+            let mut memory = [0_u8; BULK + 200];
             // SAFETY: the span holds the only borrow of the bytes.
-            let whole = unsafe { Span::new(NonNull::from(&mut memory).cast(), 5000, true) };
+            let whole = unsafe { Span::new(NonNull::from(&mut memory).cast(), BULK + 200, true) };
             let target = whole.passing_the_cache(true).part(offset, length).unwrap();
             target.copy_from(source[3..][..length].into()).unwrap();
             assert_eq!(memory[offset..][..length], source[3..][..length]);

@@ -3,11 +3,10 @@
 use core::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
 use core::ptr;
 
-pub(crate) const LEAST_BYTES: usize = 4096;
 const LINE: usize = 64;
 
 /// # Safety
-/// `length` must be at least [`LEAST_BYTES`], and that much readable at `from` and writable at `to`.
+/// `length` must be at least a line, and that much readable at `from` and writable at `to`.
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
     let start = to.addr().wrapping_neg() % LINE;
     let end = length - (length - start) % LINE;

@@ -158,7 +158,7 @@ impl<P: Platform> Queues<P> {
         true
     }
 
-    /// The next entry's index and header, and what is its first segment if it has any.
+    /// The next entry's index and header, and its first segment, which every entry has room for.
     #[inline]
     fn pop_send(&mut self) -> Option<(u32, SendEntry, Segment)> {
         loop {

@@ -40,6 +40,7 @@ pub(super) struct Retry {
     policy: RetryPolicy,
     timeouts: u8,
     not_ready_naks: u8,
+    /// This and the round trip are in nanoseconds.
     timeout: u64,
     round_trip: Option<u64>,
     probe_doublings: u8,

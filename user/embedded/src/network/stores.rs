@@ -4,8 +4,8 @@
 //! chiplet or socket, every line has to be taken from the reader first, and past is three times as
 //! fast. Threads move, so the writer keeps timing both.
 
-/// A shorter record says little about the memory.
-const TIMED_BYTES: usize = 16 << 10;
+use winverbs_abi::Span;
+
 const RECORDS_PER_TRIAL: u32 = 64;
 
 #[derive(Default)]
@@ -26,7 +26,7 @@ impl Stores {
 
     #[inline]
     pub(super) fn note_record(&mut self, bytes: usize, nanoseconds: impl FnOnce() -> u64) {
-        if bytes < TIMED_BYTES {
+        if bytes < Span::BULK_BYTES {
             return;
         }
         let sample = nanoseconds().saturating_mul(1 << 20) / bytes as u64;
