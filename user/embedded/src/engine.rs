@@ -43,7 +43,9 @@ impl Engine {
         sys::prefer_prompt_wake_ups();
         while !self.is_stopping.load(SeqCst) {
             self.wakes_until_trust = self.wakes_until_trust.saturating_sub(1);
-            if self.wakes_until_trust == 0 && self.driver.host().handover.try_stand_by() {
+            let handover = &self.driver.host().handover;
+            let is_trusting = handover.take_promise() || self.wakes_until_trust == 0;
+            if is_trusting && handover.try_stand_by() {
                 self.stand_by();
             } else {
                 self.watch();

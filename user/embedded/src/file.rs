@@ -57,17 +57,24 @@ impl File {
     #[inline]
     pub fn call(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Status> {
         self.check_own()?;
-        let driver = &self.instance.driver;
-        let writes = driver.writes_received();
-        let result = self.provider.call(&passive(), code, input, output);
-        if code == OverviewList::CODE {
-            return overview::add_others(driver, output, result?);
+        let mut call = || self.provider.call(&passive(), code, input, output);
+        match code {
+            QpDoorbell::CODE => self.ring_doorbell(call),
+            OverviewList::CODE => call()
+                .and_then(|length| overview::add_others(&self.instance.driver, output, length)),
+            _ => call(),
         }
+    }
+
+    #[inline]
+    fn ring_doorbell(&self, ring: impl FnOnce() -> Result<usize, Status>) -> Result<usize, Status> {
+        let (driver, mut result) = (&self.instance.driver, Ok(0));
         let poll = || {
+            driver.host().handover.promise_to_poll();
             self.progress(true);
             driver.writes_received()
         };
-        if code == QpDoorbell::CODE && linger::after_post(writes, poll) {
+        if linger::around_post(driver.writes_received(), || result = ring(), poll) {
             self.stop_polling();
         }
         result

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 
 use winverbs_framework::Instant;
 
@@ -21,6 +21,7 @@ pub(crate) struct Handover {
     flags: AtomicU8,
     /// When the watching thread will wake unaided; 0 while it is awake or standing by.
     planned_wake: AtomicU64,
+    has_promise: AtomicBool,
     poller: Arc<Poller>,
 }
 
@@ -34,7 +35,8 @@ pub(crate) enum Return {
 
 impl Handover {
     pub(crate) fn new(poller: Arc<Poller>) -> Self {
-        Self { flags: AtomicU8::new(0), planned_wake: AtomicU64::new(0), poller }
+        let (flags, planned_wake, has_promise) = Default::default();
+        Self { flags, planned_wake, has_promise, poller }
     }
 
     #[inline]
@@ -42,6 +44,18 @@ impl Handover {
         if self.flags.load(Relaxed) & POLLED == 0 {
             self.flags.fetch_or(POLLED, SeqCst);
         }
+    }
+
+    /// This caller will [call back](Self::call_back) when it stops, whatever others have done.
+    #[inline]
+    pub(crate) fn promise_to_poll(&self) {
+        if !self.is_standing_by() {
+            self.has_promise.store(true, Relaxed);
+        }
+    }
+
+    pub(crate) fn take_promise(&self) -> bool {
+        self.has_promise.swap(false, Relaxed)
     }
 
     /// The caller will not poll for a while.

@@ -8,9 +8,12 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 /// Long enough for a peer that is not lingering yet, and so answers through its engine's thread.
-const PATIENCE: Duration = Duration::from_micros(100);
+/// That takes longer on a slow machine or with a long write, and so does the post.
+const PATIENCE_IN_POSTS: u32 = 32;
+const LEAST_PATIENCE: Duration = Duration::from_micros(100);
+const MOST_PATIENCE: Duration = Duration::from_millis(4);
 const TURNS_BEFORE_LINGERING: u32 = 8;
-/// With this many turns between attempts, those in vain cost under a microsecond a post.
+/// With this many turns between attempts, those in vain cost a quarter of a post, or 1 µs.
 const MAX_TURNS_BEFORE_LINGERING: u32 = 128;
 
 #[derive(Clone, Copy)]
@@ -47,21 +50,27 @@ impl Rally {
     }
 }
 
-/// Call this after a post, with the count of received writes from before it. `poll` lends the
-/// thread once and returns that count. True if the engine's thread must now take over again.
+/// Posts, given the count of received writes. `poll` lends the thread once and returns that count.
+/// True if the engine's thread must now take over again.
 #[inline]
-pub(crate) fn after_post(writes: u64, mut poll: impl FnMut() -> u64) -> bool {
+pub(crate) fn around_post(writes: u64, post: impl FnOnce(), mut poll: impl FnMut() -> u64) -> bool {
     let mut rally = RALLY.get();
     let was_on = rally.is_on();
     rally.note_post(writes);
-    let lingers = rally.is_on();
-    if lingers {
-        let start = Instant::now();
-        let mut polls = std::iter::from_fn(|| (start.elapsed() < PATIENCE).then(&mut poll));
+    let start = rally.is_on().then(Instant::now);
+    post();
+    if let Some(start) = start {
+        let post_time = start.elapsed();
+        let end = post_time + patience(post_time);
+        let mut polls = std::iter::from_fn(|| (start.elapsed() < end).then(&mut poll));
         rally.note_answer(polls.any(|now| now != writes));
     }
     RALLY.set(rally);
-    (was_on || lingers) && !rally.is_on()
+    (was_on || start.is_some()) && !rally.is_on()
+}
+
+fn patience(post_time: Duration) -> Duration {
+    (post_time * PATIENCE_IN_POSTS).clamp(LEAST_PATIENCE, MOST_PATIENCE)
 }
 
 #[cfg(test)]
@@ -77,6 +86,12 @@ mod tests {
             rally.is_on().then(|| rally.note_answer(is_answered)).is_some()
         };
         (1..).zip(arrivals.map(lingers)).filter_map(|(post, yes)| yes.then_some(post)).collect()
+    }
+
+    #[test]
+    fn patience_follows_the_post_within_bounds() {
+        let waits = [1, 50, 1000].map(|post| patience(Duration::from_micros(post)).as_micros());
+        assert_eq!(waits, [100, 1600, 4000]);
     }
 
     #[test]
