@@ -115,6 +115,10 @@ impl PortTables {
                 failure => return Err(failure),
             }
         }
+        // The thread that made the change may have taken the new request too, to complete it.
+        if cache.seen < self.announced.load(SeqCst) {
+            (cache.pkeys, cache.gids) = (None, None);
+        }
         Ok(())
     }
 }

@@ -19,6 +19,8 @@ pub(crate) struct Script {
     pub(crate) hook: Option<(u32, Hook)>,
     /// The next notify looks pending whatever becomes of it.
     pub(crate) hides_next_completion: bool,
+    /// So does each one, even if it has completed at once.
+    pub(crate) hides_every_completion: bool,
 }
 
 pub(crate) struct Intercepted(Box<dyn Host>, Arc<Mutex<Script>>);
@@ -55,8 +57,9 @@ impl Host for Intercepted {
         let started = unsafe { self.0.submit(code, input, room) }?;
         self.step_in(code)?;
         let mut script = self.1.lock();
-        if started.status() == Status::PENDING && std::mem::take(&mut script.hides_next_completion)
-        {
+        let is_next = started.status() == Status::PENDING
+            && std::mem::take(&mut script.hides_next_completion);
+        if is_next || script.hides_every_completion {
             return Ok(Box::new(NeverCompletes));
         }
         Ok(started)

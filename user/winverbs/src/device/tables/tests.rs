@@ -97,6 +97,16 @@ fn a_lookup_after_an_event_sees_the_change_even_if_the_caches_own_notify_lags() 
 }
 
 #[test]
+fn a_lookup_after_an_event_sees_the_change_even_if_the_rearmed_notify_lags_too() {
+    let rig = Rig::new();
+    rig.script.lock().hides_next_completion = true;
+    rig.look_up().0.unwrap();
+    rig.script.lock().hides_every_completion = true;
+    rig.device.set_pkey(1, 100, 0x8007).unwrap();
+    assert_eq!(rig.look_up().0, Ok(0x8007));
+}
+
+#[test]
 fn bad_ports_indexes_and_keys_are_errors() {
     let rig = Rig::new();
     let status = |result: crate::Result<u16>| result.unwrap_err().status().unwrap();
