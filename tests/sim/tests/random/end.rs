@@ -53,7 +53,7 @@ pub(crate) struct Work {
     pub(crate) slot: usize,
     pub(crate) opcode: SendOpcode,
     pub(crate) is_signalled: bool,
-    /// It breaks a rule, so it must not succeed, and must change nothing.
+    /// It breaks a rule, so it must not succeed, nor reach a byte that it may not.
     pub(crate) is_illegal: bool,
     /// What it carries, or is to fetch.
     pub(crate) bytes: Vec<u8>,

@@ -62,6 +62,11 @@ fn the_driver_agrees_with_the_model() {
 }
 
 #[test]
+fn a_read_that_is_refused_in_its_last_piece_fills_only_its_own_buffer() {
+    run_seed(28_556, &Seen::default(), false).unwrap();
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let digests =
         || (0..20).map(|seed| run_seed(seed, &Seen::default(), false).unwrap()).collect::<Vec<_>>();

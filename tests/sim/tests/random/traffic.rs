@@ -136,7 +136,12 @@ impl Traffic<'_> {
                 entry.remote_key = self.peer.window_key
             }
             (Write | WriteImmediate | Read, 1) => {
-                entry.remote_address = layout.remote(WORKS) as u64 - length + 1
+                entry.remote_address = layout.remote(WORKS) as u64 - length + 1;
+                // A long read goes in pieces, of which only the last is refused.
+                if work.opcode == Read {
+                    let permitted = Change::Any { length: work.bytes.len() - 1 };
+                    self.own.shadow.open(layout.local(work.slot), permitted);
+                }
             }
             (Write | WriteImmediate | Read, 2) => {
                 entry.remote_address = layout.counter() as u64 - 1
