@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::session::{Mailboxes, Role};
 use super::{Operation, Report, Run};
-use crate::failure::{Failure, Result};
+use crate::failure::Result;
 use crate::link::Link;
 use crate::{pattern, server, units};
 
@@ -69,9 +69,7 @@ fn stream(
 
 pub(super) fn take_sends(link: Link, boxes: &Mailboxes) -> Result<()> {
     server::until_client_leaves(link, |link| {
-        if link.spin()?.result()? != boxes.size {
-            return Err(Failure::protocol("sent a message that is cut short"));
-        }
+        boxes.check_whole(&link.spin()?)?;
         link.post_receive(boxes.inbox()?)
     })
 }

@@ -14,7 +14,7 @@ use winverbs::{
 use super::pace::Pace;
 use super::session::{Mailboxes, Role};
 use super::{Report, Run};
-use crate::failure::{Failure, Result};
+use crate::failure::Result;
 use crate::greeting::Fields;
 use crate::link::{ANSWER_TIME, INLINE_BYTES, Link};
 use crate::{interrupt, server, units};
@@ -177,9 +177,7 @@ pub(super) fn serve(
         for run in polled[..count].chunk_by(|one, next| one.qp_context() == next.qp_context()) {
             for received in run {
                 control.check_status(received.status())?;
-                if received.result()? != boxes.size {
-                    return Err(Failure::protocol("sent a message that is cut short"));
-                }
+                boxes.check_whole(received)?;
             }
             let (qp, _) = &connections[run[0].qp_context() as usize];
             qp.post_receives(run.iter().map(|_| receive()))?;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use core_affinity::CoreId;
-use winverbs::{Access, Provider, ReceiveWork, Region, RemoteMemory, SendWork};
+use winverbs::{Access, Completion, Provider, ReceiveWork, Region, RemoteMemory, SendWork};
 
 use super::rate::{self, Spread};
 use super::{bandwidth, connect, latency};
@@ -134,6 +134,15 @@ impl Mailboxes {
         self.region.write(0, &vec![0; self.size])?;
         self.region.write(self.size, &message)?;
         Ok(message)
+    }
+
+    /// For a receive into the inbox.
+    #[inline]
+    pub(super) fn check_whole(&self, received: &Completion) -> Result<()> {
+        if received.result()? != self.size {
+            return Err(Failure::protocol("sent a message that is cut short"));
+        }
+        Ok(())
     }
 
     /// Reads the other end's inbox, and compares it with what was sent.
