@@ -3,12 +3,14 @@
 //! A ring is a header and a power of two of entries. Indexes run freely and wrap at 2³². Each
 //! word of the header that changes often has a cache line of its own.
 
+use core::ops::Deref;
+use core::ptr::NonNull;
 use core::sync::atomic::AtomicU32;
 
 use crate::{Handle, OutOfBounds, QpKind, Span};
 
 pub const ALIGNMENT: usize = 64;
-pub const HEADER_BYTES: usize = 192;
+pub const HEADER_BYTES: usize = size_of::<Header>();
 /// In entries.
 pub const PREFETCH_DISTANCE: u32 = 4;
 /// Beside a bind's rights: the peer names the window's first byte by 0.
@@ -49,52 +51,93 @@ impl Shape {
     }
 }
 
-/// A view of a ring in shared memory.
-#[derive(Clone, Copy)]
-pub struct Ring<'a> {
+/// The start of a ring.
+#[repr(C)]
+pub struct Header {
     /// The count of entries written.
-    pub producer: &'a AtomicU32,
+    pub producer: AtomicU32,
+    _first_line: [AtomicU32; 15],
     /// The count of completions polled. Work rings free their entries through completions.
-    pub consumer: &'a AtomicU32,
+    pub consumer: AtomicU32,
+    _second_line: [AtomicU32; 15],
     /// In a work ring, non-zero while the driver needs a doorbell to notice new entries. In a
     /// completion ring, the [`Arm`] bits, which the driver clears when it raises the event.
     ///
     /// Each side writes its word, passes a `SeqCst` fence, and then reads the other's.
-    pub signal: &'a AtomicU32,
+    pub signal: AtomicU32,
     /// From the driver: a work ring's [`QpState`](crate::QpState), or the
     /// [`Status`](crate::Status) that has stopped a completion ring.
-    pub state: &'a AtomicU32,
-    entries: Span<'a>,
-    shape: Shape,
+    pub state: AtomicU32,
+    _third_line: [AtomicU32; 14],
 }
 
+/// A view of a ring in shared memory. Its geometry is checked once, when it is made.
+///
+/// Invariant: `entries` is the first of `mask + 1` entries of `entry_bytes`, all writable for `'a`.
+#[derive(Clone, Copy)]
+pub struct Ring<'a> {
+    header: &'a Header,
+    entries: NonNull<u8>,
+    mask: u32,
+    entry_bytes: u32,
+}
+
+// SAFETY: the header is atomic, and the entries are only ever copied.
+unsafe impl Send for Ring<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Ring<'_> {}
+
 impl<'a> Ring<'a> {
-    #[inline]
     pub fn new(memory: Span<'a>, shape: Shape) -> Result<Self, OutOfBounds> {
-        let entry_bytes = (shape.entries as usize).checked_mul(shape.entry_bytes as usize);
-        let header = memory.words::<{ HEADER_BYTES / 4 }>(0)?;
+        let Shape { entries, entry_bytes } = shape;
+        let bytes = (entries as usize).checked_mul(entry_bytes as usize);
+        let bytes = bytes.filter(|_| entries.is_power_of_two()).ok_or(OutOfBounds)?;
+        let words = memory.words::<{ HEADER_BYTES / 4 }>(0)?;
         Ok(Self {
-            producer: &header[0],
-            consumer: &header[64 / 4],
-            signal: &header[128 / 4],
-            state: &header[132 / 4],
-            entries: memory.part(HEADER_BYTES, entry_bytes.ok_or(OutOfBounds)?)?,
-            shape,
+            // SAFETY: a header is that many atomic words.
+            header: unsafe { NonNull::from(words).cast().as_ref() },
+            entries: memory.writable_part(HEADER_BYTES, bytes)?,
+            mask: entries - 1,
+            entry_bytes,
         })
     }
 
+    /// For an owner that keeps the view beside the memory.
+    ///
+    /// # Safety
+    /// The result, and all that it lends, may be used only while the memory stays mapped.
+    pub const unsafe fn detach(self) -> Ring<'static> {
+        // SAFETY: only the lifetime changes, and the caller answers for that.
+        unsafe { core::mem::transmute(self) }
+    }
+
+    /// How many entries it has.
     #[inline]
-    pub fn entry(&self, index: u32) -> Result<Span<'a>, OutOfBounds> {
-        let slot = (index & self.shape.entries.wrapping_sub(1)) as usize;
-        let bytes = self.shape.entry_bytes as usize;
-        self.entries.part(slot.wrapping_mul(bytes), bytes)
+    pub const fn depth(&self) -> u32 {
+        self.mask + 1
+    }
+
+    #[inline]
+    pub fn entry(&self, index: u32) -> Span<'a> {
+        let bytes = self.entry_bytes as usize;
+        // SAFETY: the masked index names one of the entries of the invariant.
+        unsafe { Span::new(self.entries.add((index & self.mask) as usize * bytes), bytes, true) }
     }
 
     /// For whoever is at `index`. Among many queues each ring is cold, and the lock that follows
     /// a store would wait for its line.
     #[inline]
     pub fn prefetch_after(&self, index: u32) {
-        self.entry(index.wrapping_add(PREFETCH_DISTANCE)).into_iter().for_each(Span::prefetch);
+        self.entry(index.wrapping_add(PREFETCH_DISTANCE)).prefetch();
+    }
+}
+
+impl Deref for Ring<'_> {
+    type Target = Header;
+
+    #[inline]
+    fn deref(&self) -> &Header {
+        self.header
     }
 }
 

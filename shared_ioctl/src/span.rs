@@ -162,7 +162,11 @@ impl<'a> Span<'a> {
     }
 
     #[inline]
-    fn writable_part(self, offset: usize, length: usize) -> Result<NonNull<u8>, OutOfBounds> {
+    pub(crate) fn writable_part(
+        self,
+        offset: usize,
+        length: usize,
+    ) -> Result<NonNull<u8>, OutOfBounds> {
         self.part(offset, length).ok().filter(|_| self.writable).map(|p| p.start).ok_or(OutOfBounds)
     }
 }

@@ -178,10 +178,10 @@ fn rings_have_their_released_shape() {
     // SAFETY: the span holds the only borrow of the array.
     let span = unsafe { Span::new(std::ptr::NonNull::from(&mut memory).cast(), 512, true) };
     let ring = Ring::new(span, Shape::completions(4)).unwrap();
-    for (value, word) in (1..).zip([ring.producer, ring.consumer, ring.signal, ring.state]) {
+    for (value, word) in (1..).zip([&ring.producer, &ring.consumer, &ring.signal, &ring.state]) {
         word.store(value, std::sync::atomic::Ordering::Relaxed);
     }
-    ring.entry(5).unwrap().write(0, &5_u32).unwrap();
+    ring.entry(5).write(0, &5_u32).unwrap();
     assert_eq!([0, 64, 128, 132, 192 + 64].map(|offset| memory[offset / 4]), [1, 2, 3, 4, 5]);
     let shapes = [
         Shape::sends(1, 1, 0),

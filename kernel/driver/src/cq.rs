@@ -48,7 +48,7 @@ impl<P: Platform> Cq<P> {
         };
         let write = |ring: &Ring<'_>| {
             ring.prefetch_after(index);
-            ring.entry(index)?.write(0, entry)
+            ring.entry(index).write(0, entry)
         };
         let publish = |ring: &Ring<'_>| {
             ring.producer.store(index.wrapping_add(1), Release);

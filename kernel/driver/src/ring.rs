@@ -91,7 +91,7 @@ impl<P: Platform> WorkRing<P> {
             self.memory.with(|ring| match ring.producer.load(Acquire).wrapping_sub(index) {
                 0 => Ok(None),
                 waiting if waiting > entries => Err(OutOfBounds),
-                _ => copy(index, ring.entry(index)?).map(Some),
+                _ => copy(index, ring.entry(index)).map(Some),
             })?;
         self.consumed = index.wrapping_add(entry.is_some().into());
         Ok(entry)
@@ -137,7 +137,7 @@ impl<P: Platform> WorkRing<P> {
         index: u32,
         copy: impl FnOnce(Span<'_>) -> Result<T, OutOfBounds>,
     ) -> Result<T, OutOfBounds> {
-        self.memory.with(|ring| copy(ring.entry(index)?))
+        self.memory.with(|ring| copy(ring.entry(index)))
     }
 
     /// Returns true if this turns the doorbell on. The caller must then look at the ring once

@@ -44,7 +44,7 @@ impl WorkRing {
             return false;
         }
         let ring = ring_at(memory, self.place);
-        let slot = ring.entry(self.posted).unwrap();
+        let slot = ring.entry(self.posted);
         slot.copy_in(0, &[entry, tail].concat()).unwrap();
         slot.write(0, &u64::from(self.posted)).unwrap();
         self.outstanding.push_back((self.posted, is_owed));
@@ -88,7 +88,7 @@ impl Completions {
         let ring = ring_at(memory, self.place);
         let waiting = ring.producer.load(SeqCst).wrapping_sub(self.polled).min(self.place.entries);
         let indexes = self.polled..self.polled + waiting;
-        let entries = indexes.map(|index| ring.entry(index).unwrap().read(0).unwrap()).collect();
+        let entries = indexes.map(|index| ring.entry(index).read(0).unwrap()).collect();
         self.polled += waiting;
         ring.consumer.store(self.polled, SeqCst);
         entries

@@ -202,7 +202,7 @@ impl Side {
     ) {
         let ring = self.ring(ring);
         let index = ring.producer.load(SeqCst);
-        let slot = ring.entry(index).unwrap();
+        let slot = ring.entry(index);
         slot.write(0, &entry(index.into())).unwrap();
         slot.copy_in(size_of::<E>(), tail).unwrap();
         ring.producer.store(index + 1, SeqCst);
@@ -216,7 +216,7 @@ impl Side {
         let next =
             Some(ring.consumer.load(SeqCst)).filter(|next| *next != ring.producer.load(SeqCst))?;
         ring.consumer.store(next + 1, SeqCst);
-        Some(ring.entry(next).unwrap().read(0).unwrap())
+        Some(ring.entry(next).read(0).unwrap())
     }
 
     /// Runs the world until there is a completion.

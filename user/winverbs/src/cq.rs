@@ -64,7 +64,7 @@ pub(crate) enum Lender {
 
 #[inline]
 fn entry_at(ring: &Ring<'_>, index: u32) -> (CompletionEntry, CompletionKind) {
-    let entry: CompletionEntry = sized(ring.entry(index).and_then(|entry| entry.read(0)));
+    let entry: CompletionEntry = sized(ring.entry(index).read(0));
     (entry, CompletionKind::from_code(entry.kind).unwrap_or(CompletionKind::Send))
 }
 
@@ -113,7 +113,7 @@ impl CompletionQueue {
         let end = session.call(ACTION, resize)?.produced;
         let (old, new) = (consumer.entries(&header), pages.ring(0, shape));
         for index in indexes(header.consumer.load(Relaxed), end) {
-            sized(new.entry(index).and_then(|entry| entry.write(0, &entry_at(&old, index).0)));
+            sized(new.entry(index).write(0, &entry_at(&old, index).0));
         }
         consumer.moved = Some((pages, shape));
         Ok(())

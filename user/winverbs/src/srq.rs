@@ -96,8 +96,8 @@ impl SharedReceiveQueue {
         let (old, new) = (posted.pages.ring(0, posted.shape), pages.ring(0, shape));
         let mut entry = vec![0; shape.entry_bytes as usize];
         for index in indexes(posted.count.wrapping_sub(held), posted.count) {
-            sized(old.entry(index).and_then(|from| from.copy_out(0, &mut entry)));
-            sized(new.entry(index).and_then(|to| to.copy_in(0, &entry)));
+            sized(old.entry(index).copy_out(0, &mut entry));
+            sized(new.entry(index).copy_in(0, &entry));
         }
         new.producer.store(posted.count, Release);
         session.call(ACTION, SrqResize { srq: *handle, ring: pages.ring_place(0, shape) })?;
@@ -126,7 +126,7 @@ impl SharedReceiveQueue {
             Err(ReceiveWork::queue_is_full())
         } else {
             let bounds = Bounds { pd, kind: QpKind::Reliable, max_segments, max_inline: 0 };
-            work.write(&bounds, sized(ring.entry(index)))
+            work.write(&bounds, ring.entry(index))
         };
         if let Err(error) = written {
             return Err(PostError { error, work });

@@ -140,7 +140,7 @@ impl Side {
     pub(crate) fn post(&self, ring: usize, entry: &[u8]) -> Result<(), Status> {
         let whole = Segment { address: 0, length: BUFFER_BYTES as u32, key: self.region.local_key };
         let (ring, bytes) = (self.ring(ring), [entry, whole.as_bytes()].concat());
-        ring.entry(ring.producer.load(SeqCst)).unwrap().copy_in(0, &bytes).unwrap();
+        ring.entry(ring.producer.load(SeqCst)).copy_in(0, &bytes).unwrap();
         ring.producer.fetch_add(1, SeqCst);
         fence(SeqCst);
         self.handle.call(QpDoorbell { qp: self.qp }).map(drop)
@@ -162,7 +162,7 @@ impl Side {
     pub(crate) fn next(&self) -> Result<CompletionEntry, Status> {
         let (ring, index) = (self.ring(0), self.polled.get());
         eventually(|| (ring.producer.load(SeqCst) != index).then_some(()))?;
-        let entry = ring.entry(index).unwrap().read(0).unwrap();
+        let entry = ring.entry(index).read(0).unwrap();
         self.polled.set(index + 1);
         ring.consumer.store(index + 1, SeqCst);
         Ok(entry)

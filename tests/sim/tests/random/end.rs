@@ -159,7 +159,7 @@ impl End {
     pub(crate) fn messages_arrived(&self) -> usize {
         let ring = self.side.completion_ring();
         let unpolled = (ring.consumer.load(SeqCst)..ring.producer.load(SeqCst))
-            .map(|index| ring.entry(index).unwrap().read::<CompletionEntry>(0).unwrap());
+            .map(|index| ring.entry(index).read::<CompletionEntry>(0).unwrap());
         let is_message = |entry: &CompletionEntry| entry.kind & 128 != 0 && entry.status == 0;
         self.receives_filled + unpolled.filter(is_message).count()
     }

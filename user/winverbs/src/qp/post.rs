@@ -9,7 +9,7 @@ use winverbs_abi::ring::{Ring, Shape};
 use winverbs_abi::{QpDoorbell, QpState};
 
 use super::{QueuePair, Slots};
-use crate::entries::{Bounds, Work, sized};
+use crate::entries::{Bounds, Work};
 use crate::{Error, ErrorKind, PostError, Result};
 
 /// The library's end of a send or receive ring.
@@ -72,7 +72,7 @@ impl QueuePair {
             let (pd, max_segments, max_inline) = (&self.pd, queue.max_segments, self.max_inline);
             work.write(
                 &Bounds { pd, kind: self.kind, max_segments, max_inline },
-                sized(ring.entry(*posted)),
+                ring.entry(*posted),
             )
         };
         if let Err(error) = written {
