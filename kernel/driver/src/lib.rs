@@ -45,6 +45,7 @@ mod window;
 
 pub use driver::Driver;
 pub use provider::Provider;
+pub use qp::Doorbell;
 
 /// Gives `body` a stack frame of its own, which is gone before the caller's deeper calls.
 #[inline(never)]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use winverbs_abi::{Ioctl, OverviewList, QpDoorbell, Status};
+use winverbs_abi::{Handle, Ioctl, OverviewList, QpDoorbell, Status};
 use winverbs_driver::Provider;
 use winverbs_framework::Request;
 
@@ -17,6 +17,23 @@ use crate::{courtesy, linger, network, overview};
 pub struct File {
     provider: Arc<Provider<Embedded>>,
     instance: Arc<Instance>,
+}
+
+/// Has the driver look at one queue pair's rings, on the caller's thread.
+pub struct Doorbell {
+    qp: winverbs_driver::Doorbell<Embedded>,
+    instance: Arc<Instance>,
+}
+
+impl Doorbell {
+    #[inline]
+    pub fn ring(&self) -> Result<(), Status> {
+        if self.instance.is_inherited() {
+            return Err(Status::FORKED);
+        }
+        self.qp.ring(&passive());
+        Ok(())
+    }
 }
 
 /// Why a file cannot be opened.
@@ -78,6 +95,12 @@ impl File {
             self.stop_polling();
         }
         result
+    }
+
+    /// A direct way to do what [`QpDoorbell`] does.
+    pub fn doorbell(&self, qp: Handle) -> Result<Doorbell, Status> {
+        self.check_own()?;
+        Ok(Doorbell { qp: self.provider.doorbell(qp)?, instance: self.instance.clone() })
     }
 
     /// Starts an ioctl that may pend.

@@ -18,7 +18,7 @@ mod settings;
 mod sys;
 mod workers;
 
-pub use file::{File, OpenError};
+pub use file::{Doorbell, File, OpenError};
 pub use host::{SleepingLock, crc32};
 #[cfg(fuzzing)]
 pub use network::hostile::parse as parse_hostile;

@@ -38,6 +38,7 @@ use crate::{Driver, Provider};
 use queues::{Queues, Receives};
 use segments::Ticket;
 pub(crate) use service::Arrived;
+pub use service::Doorbell;
 use supply::Supply;
 use unreliable::{Peer, Unreliable};
 

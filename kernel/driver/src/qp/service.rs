@@ -372,3 +372,22 @@ impl<P: Platform> Serve<P> for QpDoorbell {
         Ok(Nothing {})
     }
 }
+
+/// Does what [`QpDoorbell`] does for one queue pair, for a host in the caller's own process.
+pub struct Doorbell<P: Platform> {
+    driver: Shared<Driver<P>>,
+    qp: Shared<Qp<P>>,
+}
+
+impl<P: Platform> Provider<P> {
+    pub fn doorbell(&self, qp: winverbs_abi::Handle) -> Result<Doorbell<P>, Status> {
+        Ok(Doorbell { driver: self.driver.clone(), qp: self.objects.qp(qp)? })
+    }
+}
+
+impl<P: Platform> Doorbell<P> {
+    #[inline]
+    pub fn ring(&self, irql: &Passive) {
+        self.qp.serve(irql, &self.driver);
+    }
+}
