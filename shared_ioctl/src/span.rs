@@ -189,6 +189,15 @@ impl<'a> From<&'a [u8]> for Span<'a> {
     }
 }
 
+impl<'a> From<&'a mut [u8]> for Span<'a> {
+    #[inline]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        let length = bytes.len();
+        // SAFETY: the span holds the only borrow of the bytes for `'a`.
+        unsafe { Self::new(NonNull::from(bytes).cast(), length, true) }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
