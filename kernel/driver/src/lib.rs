@@ -16,35 +16,18 @@
 
 extern crate alloc;
 
-mod adapter;
-mod address_handle;
-mod alarm;
-mod counters;
-mod cq;
-mod destination;
+mod cm;
 mod device;
-mod dispatch;
-mod driver;
-mod endpoint;
 mod engine;
-mod keys;
-mod multicast;
-mod objects;
-mod overview;
-mod pacing;
-mod pd;
-mod pin;
-mod provider;
+mod ioctl;
+mod memory;
+mod path;
 mod qp;
+mod queue;
 mod rds;
-mod region;
-mod ring;
-mod srq;
-mod waiters;
-mod window;
 
-pub use driver::Driver;
-pub use provider::Provider;
+pub use ioctl::driver::Driver;
+pub use ioctl::provider::Provider;
 pub use qp::Doorbell;
 
 /// Gives `body` a stack frame of its own, which is gone before the caller's deeper calls.

@@ -5,7 +5,7 @@ use winverbs_framework::{Guard, Passive, Platform, Request};
 use winverbs_roce::rc::WorkQueues;
 
 use super::{Inner, Owner, Qp};
-use crate::dispatch::{Entries, List, Pend, or_fail};
+use crate::ioctl::dispatch::{Entries, List, Pend, or_fail};
 use crate::{Driver, Provider};
 
 impl<P: Platform> Qp<P> {

@@ -1,13 +1,13 @@
 //! Queue pairs: their making and their end.
 
 mod events;
-mod lane;
 mod modify;
 mod overview;
-mod queues;
+mod rds_queues;
+mod rings;
 mod segments;
-mod service;
 mod supply;
+mod transmit;
 mod unreliable;
 
 use core::net::IpAddr;
@@ -21,25 +21,25 @@ use winverbs_framework::network::Network;
 use winverbs_framework::{Charge, Lock, Passive, Platform, Resource, Shared, Timer};
 use winverbs_roce::rc::{SendWork, Transport};
 
-use crate::adapter::Adapter;
-use crate::address_handle::AddressHandles;
-use crate::counters::QpCounters;
-use crate::cq::Cq;
-use crate::destination::Lease;
-use crate::dispatch::Serve;
+use crate::device::adapter::Adapter;
+use crate::device::counters::QpCounters;
 use crate::engine::Wake;
-use crate::keys::Domain;
-use crate::objects::Object;
+use crate::ioctl::dispatch::Serve;
+use crate::ioctl::objects::Object;
+use crate::memory::keys::Domain;
+use crate::path::address_handle::AddressHandles;
+use crate::path::destination::Lease;
+use crate::queue::cq::Cq;
+use crate::queue::ring::{MappedRing, WorkRing};
+use crate::queue::srq::Srq;
+use crate::queue::waiters::Waiters;
 use crate::rds::Node;
-use crate::ring::{MappedRing, WorkRing};
-use crate::srq::Srq;
-use crate::waiters::Waiters;
 use crate::{Driver, Provider};
-use queues::{Queues, Receives};
+use rings::{Queues, Receives};
 use segments::Ticket;
-pub(crate) use service::Arrived;
-pub use service::Doorbell;
 use supply::Supply;
+pub(crate) use transmit::Arrived;
+pub use transmit::Doorbell;
 use unreliable::{Peer, Unreliable};
 
 pub(crate) struct Qp<P: Platform> {

@@ -14,8 +14,8 @@ use winverbs_roce::{Mtu, Psn};
 
 use super::unreliable::{CONTROLLED_QKEY, Peer, Unreliable};
 use super::{Inner, Link, Qp, WindowTurn};
-use crate::adapter::PORT;
-use crate::dispatch::Serve;
+use crate::device::adapter::PORT;
+use crate::ioctl::dispatch::Serve;
 use crate::{Driver, Provider};
 
 impl<P: Platform> Qp<P> {

@@ -5,7 +5,7 @@ use winverbs_framework::Platform;
 
 use super::Qp;
 use super::unreliable::Peer;
-use crate::overview::entry;
+use crate::ioctl::overview::entry;
 
 impl<P: Platform> Qp<P> {
     pub(crate) fn describe(&self) -> OverviewEntry {

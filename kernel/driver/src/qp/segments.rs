@@ -8,8 +8,8 @@ use winverbs_framework::Platform;
 use winverbs_roce::rc::WorkResult;
 use winverbs_roce::wire::Payload;
 
-use crate::keys::Domain;
-use crate::ring::WorkRing;
+use crate::memory::keys::Domain;
+use crate::queue::ring::WorkRing;
 
 #[derive(Clone, Copy)]
 pub(super) struct Ticket {

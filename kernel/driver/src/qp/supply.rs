@@ -6,10 +6,10 @@ use winverbs_framework::Platform;
 use winverbs_roce::rc::{Received, SendWork, WorkQueues, WorkResult};
 use winverbs_roce::wire::{Payload, Reth, Room};
 
-use super::lane::Lane;
-use super::queues::Queues;
+use super::rds_queues::Lane;
+use super::rings::Queues;
 use super::segments::Ticket;
-use crate::counters::QpCounters;
+use crate::device::counters::QpCounters;
 
 #[expect(clippy::large_enum_variant, reason = "a box would be one more allocation that can fail")]
 pub(super) enum Supply<P: Platform> {

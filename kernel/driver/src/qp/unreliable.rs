@@ -13,12 +13,12 @@ use winverbs_roce::wire::{Batch, Deth, Envelope, Transport, routing_header};
 use winverbs_roce::{Mtu, Psn};
 
 use super::segments::Ticket;
-use super::service::{Arrived, BATCH_BUDGET};
+use super::transmit::{Arrived, BATCH_BUDGET};
 use super::{Inner, Owner, Qp};
 use crate::Driver;
-use crate::address_handle::{AddressHandle, Way};
-use crate::driver::Socket;
-use crate::pacing::Pacer;
+use crate::ioctl::driver::Socket;
+use crate::path::address_handle::{AddressHandle, Way};
+use crate::path::pacing::Pacer;
 
 /// In a send's queue key, this stands for the queue pair's own. Only the privileged may own one.
 pub(super) const CONTROLLED_QKEY: u32 = 1 << 31;

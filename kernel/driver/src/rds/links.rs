@@ -10,7 +10,7 @@ use winverbs_roce::Mtu;
 use winverbs_roce::cm::reason;
 
 use super::{Node, State};
-use crate::endpoint::{Endpoint, Progress};
+use crate::cm::{Endpoint, Progress};
 use crate::qp::Qp;
 use crate::{Driver, apart};
 

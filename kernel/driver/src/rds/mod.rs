@@ -16,11 +16,11 @@ use winverbs_framework::{Lock, Passive, Pin, Platform, Shared, Turn};
 use winverbs_rds::{Options, Quotas, SocketId, wire};
 
 use crate::Driver;
-use crate::adapter::Adapter;
-use crate::alarm::Alarm;
-use crate::endpoint::{Doorway, Endpoint};
+use crate::cm::{Doorway, Endpoint};
+use crate::device::adapter::Adapter;
+use crate::device::timer::Alarm;
 use crate::engine::Wake;
-use crate::waiters::Waiters;
+use crate::queue::waiters::Waiters;
 use links::Link;
 use memory::Piece;
 pub(crate) use socket::RdsSocket;

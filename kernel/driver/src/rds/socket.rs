@@ -14,9 +14,9 @@ use winverbs_rds::{Event, Memory, Message, Options, SocketId, Transfer};
 
 use super::memory::Piece;
 use super::{Node, State};
-use crate::dispatch::{Pend, Serve, or_fail};
-use crate::objects::Object;
-use crate::waiters::Waiters;
+use crate::ioctl::dispatch::{Pend, Serve, or_fail};
+use crate::ioctl::objects::Object;
+use crate::queue::waiters::Waiters;
 use crate::{Driver, Provider, flag};
 
 /// Messages up to this size are copied before it is known that there is room for them.

@@ -1,0 +1,154 @@
+//! Giving an endpoint its addresses.
+
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use winverbs_abi::{
+    Address, EndpointBind, EndpointConfigure, EndpointResolve, Nothing, QpAttributes, Status,
+};
+use winverbs_framework::network::{Network, Service, on_interface};
+use winverbs_framework::{Passive, Platform, Shared};
+use winverbs_roce::cm::{CONNECTION_SPACE, DATAGRAM_SPACE};
+
+use super::ports::Binding;
+use super::{Endpoint, Inner, Stage};
+use crate::device::adapter::{Adapter, PORT};
+use crate::ioctl::dispatch::Serve;
+use crate::{Driver, Provider};
+
+/// 0.64 ms. Linux's `rdma_cm` asks for 655 ms, which makes one late receive very costly.
+const RNR_TIMER: u8 = 12;
+
+fn checked(address: Address, may_be_group: bool) -> Result<(IpAddr, u16, u32), Status> {
+    let ip = address.ip.address();
+    if address.reserved != 0 || (ip.is_multicast() && !may_be_group) || ip == Ipv4Addr::BROADCAST {
+        return Err(Status::INVALID_PARAMETER);
+    }
+    Ok((ip, address.port, address.scope))
+}
+
+impl<P: Platform> Inner<P> {
+    /// Records the path, and what follows from it for the queue pair.
+    pub(super) fn set_path(
+        &mut self,
+        adapter: Shared<Adapter<P>>,
+        [local, peer]: [(IpAddr, u16); 2],
+        (pkey_index, pkey): (u16, u16),
+    ) {
+        self.local = on_interface(local.0, local.1, adapter.interface);
+        self.peer = on_interface(peer.0, peer.1, adapter.interface);
+        self.pkey = pkey;
+        self.qp = QpAttributes {
+            peer_gid: peer.0.into(),
+            mtu: adapter.mtu().bytes() as u16,
+            pkey_index,
+            gid_index: adapter.gid_index(local.0).unwrap_or(0),
+            port: PORT,
+            rnr_timer: RNR_TIMER,
+            ..QpAttributes::default()
+        };
+        self.adapter = Some(adapter);
+    }
+}
+
+impl<P: Platform> Endpoint<P> {
+    /// Gives `binding` to an idle endpoint, or releases it if another thread came first.
+    fn adopt(
+        &self,
+        driver: &Driver<P>,
+        binding: Binding<P>,
+        set_up: impl FnOnce(&mut Inner<P>),
+    ) -> Result<Nothing, Status> {
+        let mut inner = self.inner.lock();
+        if !matches!(inner.stage, Stage::Idle) || inner.space != binding.service.space {
+            drop(inner);
+            binding.release(driver);
+            return Err(Status::NOT_SUPPORTED);
+        }
+        inner.binding = Some(binding);
+        set_up(&mut inner);
+        Ok(Nothing {})
+    }
+}
+
+impl<P: Platform> Serve<P> for EndpointConfigure {
+    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
+        let space = if crate::flag(self.is_datagram)? { DATAGRAM_SPACE } else { CONNECTION_SPACE };
+        let options = (space, crate::flag(self.reuse_address)?, crate::flag(self.ipv6_only)?);
+        let endpoint = provider.objects.endpoint(self.endpoint)?;
+        let mut inner = endpoint.inner.lock();
+        if !matches!(inner.stage, Stage::Idle) {
+            return Err(inner.refusal());
+        }
+        (inner.space, inner.reuses_address, inner.is_ipv6_only) = options;
+        Ok(Nothing {})
+    }
+}
+
+impl<P: Platform> Serve<P> for EndpointBind {
+    fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
+        let (driver, endpoint) = (&provider.driver, provider.objects.endpoint(self.endpoint)?);
+        let inner = endpoint.inner.lock();
+        if !matches!(inner.stage, Stage::Idle) {
+            return Err(Status::NOT_SUPPORTED);
+        }
+        let (space, shares) = (inner.space, inner.reuses_address);
+        drop(inner);
+        let (ip, port, scope) = checked(self.address, false)?;
+        let adapter = if ip.is_unspecified() { None } else { Some(driver.adapter_of(ip, scope)?) };
+        let binding = Binding::claim(irql, driver, Service { space, address: ip, port }, shares)?;
+        let local =
+            on_interface(ip, binding.service.port, adapter.as_ref().map_or(0, |one| one.interface));
+        endpoint.adopt(driver, binding, |inner| {
+            (inner.stage, inner.local, inner.adapter) = (Stage::Bound, local, adapter);
+        })
+    }
+}
+
+impl<P: Platform> Serve<P> for EndpointResolve {
+    fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
+        let (driver, endpoint) = (&provider.driver, provider.objects.endpoint(self.endpoint)?);
+        let space = endpoint.inner.lock().space;
+        let (peer, peer_port, scope) = checked(self.peer, space == DATAGRAM_SPACE)?;
+        let peer = match peer {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+            peer => peer,
+        };
+        let inner = endpoint.inner.lock();
+        let (bound, bound_adapter) = match inner.stage {
+            Stage::Idle => (None, None),
+            Stage::Bound => (Some(inner.local), inner.adapter.clone()),
+            _ => return Err(inner.refusal()),
+        };
+        drop(inner);
+
+        let (local, adapter) = match bound.zip(bound_adapter) {
+            Some((bound, adapter)) => (bound.ip(), adapter),
+            None => {
+                let local =
+                    driver.host.network().source_for(irql, on_interface(peer, peer_port, scope))?;
+                (local, driver.adapter_of(local, scope)?)
+            }
+        };
+        if local.is_ipv4() != peer.is_ipv4() {
+            return Err(Status::NETWORK_UNREACHABLE);
+        }
+        let pkey = adapter.find_pkey(|pkey| self.pkey == 0 || pkey == self.pkey);
+        let pkey = pkey.ok_or(Status::INVALID_ADDRESS)?;
+        let resolve = |inner: &mut Inner<P>, port| {
+            inner.set_path(adapter, [(local, port), (peer, peer_port)], pkey);
+            inner.stage = Stage::Resolved;
+        };
+        let Some(bound) = bound else {
+            let binding = Binding::for_outgoing(driver, space, local)?;
+            let port = binding.service.port;
+            return endpoint.adopt(driver, binding, |inner| resolve(inner, port));
+        };
+        let mut inner = endpoint.inner.lock();
+        if !matches!(inner.stage, Stage::Bound) {
+            return Err(inner.refusal());
+        }
+        resolve(&mut inner, bound.port());
+        Ok(Nothing {})
+    }
+}

@@ -1,0 +1,90 @@
+//! What a connect and a lookup share: the way to the peer, and a new link on it.
+
+use core::net::SocketAddr;
+
+use winverbs_abi::Status;
+use winverbs_framework::network::{Network, Recipient, Route, Service};
+use winverbs_framework::{Passive, Platform, Shared, Timer, heap};
+use winverbs_roce::cm::Connection;
+
+use super::{Endpoint, Inner, Link, Stage};
+use crate::Driver;
+use crate::device::adapter::Adapter;
+use crate::ioctl::driver::Socket;
+
+pub(super) struct Path<P: Platform> {
+    pub(super) adapter: Shared<Adapter<P>>,
+    pub(super) local: SocketAddr,
+    pub(super) peer: SocketAddr,
+    pub(super) pkey: u16,
+    space: u8,
+}
+
+impl<P: Platform> Path<P> {
+    pub(super) fn route(
+        &self,
+        irql: &Passive,
+        driver: &Driver<P>,
+    ) -> Result<Shared<Route<Socket<P>>>, Status> {
+        let (address, port) = (self.peer.ip(), self.peer.port());
+        let recipient = Recipient::Claimant(Service { space: self.space, address, port });
+        let network = driver.host.network();
+        heap::share(network.route(
+            irql,
+            self.adapter.interface,
+            self.local.ip(),
+            address,
+            recipient,
+        )?)
+    }
+}
+
+impl<P: Platform> Inner<P> {
+    /// The path of a resolved endpoint in this port space.
+    pub(super) fn path(&self, space: u8) -> Result<Path<P>, Status> {
+        let is_ready = matches!(self.stage, Stage::Resolved) && self.space == space;
+        let adapter = self.adapter.clone().filter(|_| is_ready).ok_or(self.refusal())?;
+        Ok(Path { adapter, local: self.local, peer: self.peer, pkey: self.pkey, space })
+    }
+
+    /// Takes the timer, unless the endpoint has moved on since its path was read.
+    pub(super) fn begin_link(
+        &mut self,
+        timer: &mut Option<Timer>,
+        route: Shared<Route<Socket<P>>>,
+        connection: Connection,
+    ) -> Result<(), Status> {
+        if self.is_destroyed {
+            return Err(Status::CANCELLED);
+        }
+        let timer = timer.take_if(|_| matches!(self.stage, Stage::Resolved));
+        let timer = timer.ok_or(self.refusal())?;
+        self.stage = Stage::Linked(Link {
+            timer,
+            connection,
+            route,
+            peer_key: None,
+            listener_claim: None,
+            has_tried_wildcard: false,
+        });
+        Ok(())
+    }
+}
+
+impl<P: Platform> Endpoint<P> {
+    /// Lends `start` a communication identifier and a timer, and frees both if it leaves the timer.
+    pub(super) fn with_new_id(
+        driver: &Driver<P>,
+        endpoint: &Shared<Self>,
+        start: impl FnOnce(u32, &mut Option<Timer>) -> Result<(), Status>,
+    ) -> Result<(), Status> {
+        let (id, timer) = driver.connections.lock().enrol(driver, endpoint)?;
+        let mut timer = Some(timer);
+        let result = start(id, &mut timer);
+        if let Some(mut unused) = timer {
+            driver.timers.destroy(&mut unused);
+            driver.connections.lock().retire(driver.host.now(), id, None);
+        }
+        result
+    }
+}

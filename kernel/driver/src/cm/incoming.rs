@@ -1,0 +1,376 @@
+//! What the network and the clock do to endpoints.
+
+use core::net::{IpAddr, Ipv4Addr};
+
+use winverbs_abi::{Counter, Status};
+use winverbs_framework::network::{Flow, Network, Recipient, Route, Service};
+use winverbs_framework::{Instant, Passive, Platform, Shared, heap};
+use winverbs_roce::cm::{
+    self, Answer, Answering, Body, CONNECTION_SPACE, Mad, Message, Phase, Reject, reason,
+};
+use winverbs_roce::pkeys_match;
+use winverbs_roce::wire::{Headers, WireError};
+
+use super::gate::Held;
+use super::listen::{Opening, Waiting};
+use super::registry::Known;
+use super::{Endpoint, Inner, lookup};
+use crate::device::adapter::Adapter;
+use crate::ioctl::driver::Socket;
+use crate::{Driver, apart};
+
+/// Where a message came from.
+pub(super) struct Sender<'a, P: Platform> {
+    pub(super) irql: &'a Passive,
+    pub(super) driver: &'a Driver<P>,
+    pub(super) flow: &'a Flow,
+    pub(super) pkey: u16,
+    pub(super) id: u32,
+    pub(super) bytes: &'a [u8],
+}
+
+/// The listener for a request, and the path to it.
+pub(super) struct Found<P: Platform> {
+    listener: Service,
+    adapter: Shared<Adapter<P>>,
+    pkey: (u16, u16),
+    local: IpAddr,
+    peer: IpAddr,
+}
+
+/// A connection's message as it arrived.
+struct Incoming<'a, P: Platform> {
+    sender: Sender<'a, P>,
+    message: Message<'a>,
+    shares_receives: bool,
+}
+
+/// Tells whether the message answers a challenge, so that [`release_held`] has work. The error is
+/// the counter of the reason for dropping it.
+#[inline]
+pub(crate) fn handle_message<P: Platform>(
+    irql: &Passive,
+    driver: &Driver<P>,
+    from: (&Flow, u16),
+    bytes: &[u8],
+) -> Result<bool, Counter> {
+    match apart(|| Message::parse(bytes).err()) {
+        Some(WireError::Opcode) => {
+            lookup::handle_message(irql, driver, from, bytes).map(|()| false)
+        }
+        _ => handle_connection_message(irql, driver, from, bytes),
+    }
+}
+
+/// Serves the requests whose addresses have answered.
+#[inline(never)]
+pub(crate) fn release_held<P: Platform>(irql: &Passive, driver: &Driver<P>) {
+    let next = || driver.connections.lock().gate.release(driver.host.now());
+    while let Some(Held { flow, pkey, mad, .. }) = &apart(next) {
+        if let Err(reason) = handle_message(irql, driver, (flow, *pkey), mad) {
+            driver.counters.add(reason, 1);
+        }
+    }
+}
+
+#[inline(never)]
+fn handle_connection_message<P: Platform>(
+    irql: &Passive,
+    driver: &Driver<P>,
+    (flow, pkey): (&Flow, u16),
+    bytes: &[u8],
+) -> Result<bool, Counter> {
+    let message = Message::parse(bytes).map_err(|_| Counter::Malformed)?;
+    let sender = Sender { irql, driver, flow, pkey, id: message.sender, bytes };
+    let shares_receives = Message::declares_shared_receives(bytes);
+    let incoming = Incoming { sender, message, shares_receives };
+    let (key, now) = ((flow.source, message.sender), driver.host.now());
+    let mut registry = driver.connections.lock();
+    registry.expire(now);
+    let is_proof = matches!(message.body, Body::DisconnectReply)
+        && message.transaction == registry.gate.cookie(now, flow.source);
+    if is_proof {
+        registry.gate.prove(now, flow.source);
+        return Ok(true);
+    }
+    // Until its sender has heard from us, a message names only the sender.
+    let known = match message.recipient {
+        id if id != 0 && !matches!(message.body, Body::Request(_)) => Some(Known::Taken { id }),
+        _ => registry.requests.get(&key).copied(),
+    };
+    let endpoint = match (known, message.body) {
+        (Some(Known::Taken { id }), _) => registry.connection(id),
+        (Some(Known::InBacklog(listener)), Body::Reject(_)) => {
+            registry.withdraw(now, listener, key);
+            return Ok(false);
+        }
+        _ => None,
+    };
+    drop(registry);
+    if let Some(endpoint) = endpoint {
+        return incoming.deliver(&endpoint).map(|()| false);
+    }
+    let answer = match (&message.body, known) {
+        (Body::Request(request), None) => return incoming.admit(request).map(|()| false),
+        (Body::Request(_), Some(Known::InBacklog(_))) => Body::receipt(Answering::Request),
+        (Body::Request(_), _) => Body::reject(Answering::Request, reason::STALE_CONNECTION),
+        (Body::Reply(_), _) => Body::reject(Answering::Reply, reason::INVALID_COMMUNICATION_ID),
+        (Body::DisconnectRequest { .. }, _) => Body::DisconnectReply,
+        _ => return Ok(false),
+    };
+    incoming.answer(answer).map(|()| false)
+}
+
+impl<P: Platform> Sender<'_, P> {
+    /// The route to the sender, if that is where the datagram came from.
+    fn route_back(&self, interface: u32, local: IpAddr, peer: IpAddr) -> Option<Route<Socket<P>>> {
+        let recipient = Recipient::Instance((self.id >> 24) as u8);
+        let route = self.driver.host.network().route(self.irql, interface, local, peer, recipient);
+        route.ok().filter(|route| route.flow.destination == self.flow.source)
+    }
+
+    pub(super) fn send(&self, mad: &Mad) -> Result<(), Counter> {
+        let adapter = self.driver.adapter_of(self.flow.destination, 0).ok();
+        let route = adapter.and_then(|adapter| {
+            self.route_back(adapter.interface, self.flow.destination, self.flow.source)
+        });
+        // A full member's key, which matches the sender's whatever its membership.
+        let headers = cm::headers(self.pkey | 0x8000);
+        self.driver.send_small(self.irql, &route.ok_or(Counter::Misdirected)?, &headers, mad);
+        Ok(())
+    }
+
+    /// Who listens for a request that names this service, these addresses and this partition.
+    pub(super) fn find_listener(
+        &self,
+        service: Option<(u8, u16)>,
+        [local, peer]: [IpAddr; 2],
+        named_pkey: u16,
+    ) -> Result<Option<Found<P>>, Counter> {
+        let driver = self.driver;
+        // Only another instance on this machine may speak for addresses that it did not send from.
+        let is_from_instance = self.flow.source.is_loopback();
+        if !is_from_instance && (peer, local) != (self.flow.source, self.flow.destination) {
+            return Err(Counter::Misdirected);
+        }
+        let Ok(adapter) = driver.adapter_of(local, 0) else { return Ok(None) };
+        let pkey = adapter.find_pkey(|ours| pkeys_match(ours, self.pkey));
+        let pkey = pkey.filter(|(_, ours)| pkeys_match(*ours, named_pkey));
+        let pkey = pkey.ok_or_else(|| adapter.count_bad_pkey())?;
+
+        let is_local = driver.adapter_of(peer, 0).is_ok();
+        let wanted = service.map(|(space, port)| Service { space, address: local, port });
+        let find = |wanted| driver.connections.lock().find_listener(wanted, is_local);
+        Ok(wanted.and_then(find).map(|listener| Found { listener, adapter, pkey, local, peer }))
+    }
+
+    /// Holds the request, and asks its sender to show that it is at its address.
+    #[inline(never)]
+    fn challenge(&self) -> Result<(), Counter> {
+        let (driver, now) = (self.driver, self.driver.host.now());
+        let mad = self.bytes.try_into().map_err(|_| Counter::Malformed)?;
+        let mut registry = driver.connections.lock();
+        let has_dropped = registry.gate.hold(now, self.flow, self.pkey, mad);
+        let transaction = registry.gate.cookie(now, self.flow.source);
+        drop(registry);
+        driver.counters.add(Counter::RequestsDropped, has_dropped.into());
+        // No connection has this identifier, but it brings the answer back to this instance.
+        let sender = u32::from(driver.host.network().instance()) << 24;
+        let body = Body::DisconnectRequest { recipient_qp: 0 };
+        self.send(&Message { transaction, sender, recipient: 0, body }.encode())
+    }
+
+    /// Puts a request that is not a duplicate in its listener's backlog, unless that has just gone.
+    pub(super) fn queue(
+        &self,
+        Found { listener, adapter, pkey, local, peer }: Found<P>,
+        transaction: u64,
+        opening: Opening,
+    ) -> Result<bool, Counter> {
+        if !self.driver.connections.lock().gate.admits(self.driver.host.now(), self.flow.source) {
+            return self.challenge().map(|()| true);
+        }
+        let route = self.route_back(adapter.interface, local, peer).ok_or(Counter::Misdirected)?;
+        let waiting = Waiting {
+            key: (self.flow.source, self.id),
+            transaction,
+            opening,
+            route: heap::share(route).map_err(|_| Counter::RequestsDropped)?,
+            adapter,
+            pkey,
+            arrived: self.driver.host.now(),
+        };
+        let added = self.driver.connections.lock().add_to_backlog(listener, waiting);
+        match added {
+            Ok(listener) => listener.match_requests(self.driver),
+            Err(Status::NOT_FOUND) => return Ok(false),
+            Err(_) => return Err(Counter::RequestsDropped),
+        }
+        Ok(true)
+    }
+
+    /// Refuses a stranger. Returns the interface and the addresses if the sender is the peer, but
+    /// not where the endpoint's route leads.
+    pub(super) fn check_peer_of(
+        &self,
+        endpoint: &Endpoint<P>,
+    ) -> Result<Option<(u32, IpAddr, IpAddr)>, Counter> {
+        let mut inner = endpoint.inner.lock();
+        let (adapter, local, peer) = (inner.adapter.clone(), inner.local.ip(), inner.peer.ip());
+        let pkey_index = inner.qp.pkey_index;
+        let link = inner.link().map_err(|_| Counter::Misdirected)?;
+        let is_expected_source = link.route.flow.destination == self.flow.source;
+        // A request goes to a service, and only the answer shows which instance holds that.
+        let may_be_anyone = link.route.is_local && link.connection.phase() == Phase::RequestSent;
+        drop(inner);
+        if !(is_expected_source || (may_be_anyone && self.flow.source.is_loopback())) {
+            return Err(Counter::Misdirected);
+        }
+        let adapter = adapter.ok_or(Counter::Misdirected)?;
+        adapter.check_pkey(pkey_index, self.pkey)?;
+        Ok((!is_expected_source).then_some((adapter.interface, local, peer)))
+    }
+}
+
+impl<P: Platform> Incoming<'_, P> {
+    #[inline(never)]
+    fn answer(&self, body: Body<'_>) -> Result<(), Counter> {
+        self.sender.send(&self.message.answer(body).encode())
+    }
+
+    #[inline(never)]
+    fn refuse(&self, reason: u16, detail: &[u8]) -> Result<(), Counter> {
+        self.answer(Body::Reject(Reject { detail, ..Reject::new(Answering::Request, reason) }))
+    }
+
+    /// A request that is not a duplicate.
+    fn admit(&self, request: &cm::Request) -> Result<(), Counter> {
+        let service = request.service.filter(|(space, _)| *space == CONNECTION_SPACE);
+        let addresses = [request.destination, request.source];
+        let Some(found) = self.sender.find_listener(service, addresses, request.pkey)? else {
+            return self.refuse(reason::INVALID_SERVICE_ID, &[]);
+        };
+        if !request.is_reliable {
+            return self.refuse(reason::INVALID_TRANSPORT, &[]);
+        }
+        if request.mtu > found.adapter.mtu() {
+            return self.refuse(reason::INVALID_MTU, &[found.adapter.mtu().code() << 4]);
+        }
+        let opening = Opening::Connect { request: *request, shares_receives: self.shares_receives };
+        let is_queued = self.sender.queue(found, self.message.transaction, opening)?;
+        if is_queued { Ok(()) } else { self.refuse(reason::INVALID_SERVICE_ID, &[]) }
+    }
+
+    #[inline(never)]
+    fn deliver(&self, endpoint: &Endpoint<P>) -> Result<(), Counter> {
+        let is_reply = matches!(self.message.body, Body::Reply(_));
+        let mut direct = None;
+        if let Some((interface, local, peer)) =
+            self.sender.check_peer_of(endpoint)?.filter(|_| is_reply)
+        {
+            let route =
+                self.sender.route_back(interface, local, peer).ok_or(Counter::Misdirected)?;
+            direct = Some(heap::share(route).map_err(|_| Counter::RequestsDropped)?);
+        }
+        let Sender { irql, driver, flow, .. } = self.sender;
+        // It names our identifier, so its sender has had our reply.
+        if matches!(self.message.body, Body::ReadyToUse) && self.message.recipient != 0 {
+            driver.connections.lock().gate.prove(driver.host.now(), flow.source);
+        }
+        endpoint.update(irql, driver, |inner, now| {
+            let Ok(link) = inner.link() else { return };
+            let Some(event) = link.connection.handle_message(now, &self.message) else { return };
+            if let Some(direct) = direct {
+                link.route = direct;
+            }
+            inner.peer_shares_receives |= self.shares_receives;
+            inner.apply(event);
+        });
+        Ok(())
+    }
+}
+
+/// Runs `handle` on the endpoint of connection `id`, if it still has that connection.
+fn update_connection<P: Platform>(
+    irql: &Passive,
+    driver: &Driver<P>,
+    id: u32,
+    handle: impl FnOnce(&mut Inner<P>, Instant) -> Option<cm::Event<'static>>,
+) {
+    let Some(endpoint) = driver.connections.lock().connection(id) else { return };
+    endpoint.update(irql, driver, |inner, now| {
+        let is_current = inner.link().is_ok_and(|link| link.connection.local_id() == id);
+        if let Some(event) = is_current.then(|| handle(inner, now)).flatten() {
+            inner.apply(event);
+        }
+    });
+}
+
+pub(crate) fn handle_timer<P: Platform>(irql: &Passive, driver: &Driver<P>, id: u32) {
+    update_connection(irql, driver, id, |inner, now| {
+        let link = inner.link().ok()?;
+        link.timer.fired();
+        link.connection.handle_timeout(now)
+    });
+}
+
+pub(crate) fn handle_first_packet<P: Platform>(irql: &Passive, driver: &Driver<P>, id: u32) {
+    update_connection(irql, driver, id, |inner, _| {
+        inner.link().ok()?.connection.handle_first_packet()
+    });
+}
+
+/// Ends a wait at once that would otherwise take a minute. `bytes` is what the report quotes of
+/// the datagram; it must reach the sender's identifier, which a blind forger does not know.
+pub(crate) fn handle_undelivered<P: Platform>(
+    irql: &Passive,
+    driver: &Driver<P>,
+    flow: &Flow,
+    bytes: &[u8],
+    cause: Status,
+) {
+    let quoted = Headers::parse(bytes).ok().filter(|(headers, ..)| cm::is_management(headers));
+    let Some(id) = quoted.and_then(|(_, _, mad)| Message::sender_of(mad)) else { return };
+    let mut wildcard = wildcard_route(irql, driver, id);
+    update_connection(irql, driver, id, |inner, now| {
+        let nobody = match inner.space {
+            CONNECTION_SPACE => reason::INVALID_SERVICE_ID,
+            _ => Answer::NO_SERVICE.into(),
+        };
+        let link = inner.link().ok().filter(|link| link.route.flow == *flow)?;
+        let may_be_changing_hands = !link.route.is_local && cause == Status::PORT_UNREACHABLE;
+        if may_be_changing_hands && link.connection.forgive_closed_port(now) {
+            return None;
+        }
+        match link.connection.phase() {
+            Phase::RequestSent if link.route.is_local && link.has_tried_wildcard => {
+                return Some(cm::Event::Rejected(Reject::new(Answering::Request, nobody)));
+            }
+            Phase::RequestSent if link.route.is_local => {
+                (link.route, link.has_tried_wildcard) = (wildcard.take()?, true);
+                link.connection.repeat();
+            }
+            Phase::RequestSent | Phase::ReplySent => inner.abort(cause),
+            Phase::DisconnectSent => link.connection.abort(),
+            _ => {}
+        }
+        None
+    });
+}
+
+/// The route to whoever listens on every address, for a local request that has not tried it.
+fn wildcard_route<P: Platform>(
+    irql: &Passive,
+    driver: &Driver<P>,
+    id: u32,
+) -> Option<Shared<Route<Socket<P>>>> {
+    let endpoint = driver.connections.lock().connection(id)?;
+    let mut inner = endpoint.inner.lock();
+    inner.link().ok().filter(|link| link.route.is_local && !link.has_tried_wildcard)?;
+    let (interface, local, peer) = (inner.adapter.as_ref()?.interface, inner.local, inner.peer);
+    let (space, address) = (inner.space, Ipv4Addr::UNSPECIFIED.into());
+    drop(inner);
+    let recipient = Recipient::Claimant(Service { space, address, port: peer.port() });
+    let route = driver.host.network().route(irql, interface, local.ip(), peer.ip(), recipient);
+    route.and_then(heap::share).ok()
+}

@@ -1,0 +1,219 @@
+//! Endpoints that the driver itself owns. They take no requests: each change rings the owner's
+//! alarm, and the owner then looks at them from the engine.
+
+use core::net::{IpAddr, SocketAddr};
+
+use winverbs_abi::{ConnectParameters, PrivateData, Status};
+use winverbs_framework::network::{Network, Service};
+use winverbs_framework::{IoQueue, Label, Passive, Platform, Request, Shared, heap};
+use winverbs_roce::cm::{CONNECTION_SPACE, Phase, reason};
+
+use super::connect::{Asker, Job};
+use super::ports::Binding;
+use super::{Endpoint, Stage};
+use crate::Driver;
+use crate::device::adapter::Adapter;
+use crate::device::timer::Alarm;
+use crate::ioctl::driver::Socket;
+use crate::ioctl::objects::Objects;
+use crate::qp::Qp;
+
+/// There is no request to tell from another.
+const ONLY_TAG: u64 = 1;
+
+/// Who hears of what happens to an endpoint.
+pub(super) enum Owner<P: Platform> {
+    Provider {
+        queue: IoQueue<P>,
+        /// Where a listener finds its spares.
+        objects: Shared<Objects<P>>,
+    },
+    Driver(Shared<Alarm<P>>),
+}
+
+impl<P: Platform> Owner<P> {
+    pub(super) fn forward(&self, request: Request<P>) -> Result<(), (Request<P>, Status)> {
+        match self {
+            Self::Provider { queue, .. } => queue.forward(request),
+            Self::Driver(_) => Err((request, Status::NOT_FOUND)),
+        }
+    }
+
+    pub(super) fn park(&self, request: Request<P>) {
+        if let Err((request, status)) = self.forward(request) {
+            request.complete(status);
+        }
+    }
+
+    pub(super) fn take(&self, wanted: impl Fn(Label) -> bool) -> Option<Request<P>> {
+        if let Self::Provider { queue, .. } = self { queue.take(wanted) } else { None }
+    }
+
+    pub(super) fn complete_each(&self, status: Status, wanted: impl Fn(Label) -> bool) {
+        if let Self::Provider { queue, .. } = self {
+            queue.complete_each(status, wanted);
+        }
+    }
+
+    pub(super) fn spare(
+        &self,
+        handle: winverbs_abi::Handle,
+    ) -> Result<Shared<Endpoint<P>>, Status> {
+        match self {
+            Self::Provider { objects, .. } => objects.endpoint(handle),
+            Self::Driver(_) => Err(Status::NOT_FOUND),
+        }
+    }
+
+    pub(super) fn ring(&self, driver: &Driver<P>) {
+        if let Self::Driver(alarm) = self {
+            alarm.ring(driver);
+        }
+    }
+}
+
+/// What listening needs and may sleep for. Several of one instance can hold the same.
+pub(crate) struct Doorway<P: Platform> {
+    service: Service,
+    claim: <P::Network as Network>::Claim,
+    socket: Socket<P>,
+}
+
+impl<P: Platform> Doorway<P> {
+    pub(crate) fn open(
+        irql: &Passive,
+        driver: &Driver<P>,
+        adapter: &Adapter<P>,
+        address: IpAddr,
+        port: u16,
+    ) -> Result<Self, Status> {
+        let (network, service) =
+            (driver.host.network(), Service { space: CONNECTION_SPACE, address, port });
+        let claim = network.claim(irql, service)?;
+        Ok(Self { service, claim, socket: network.open(irql, adapter.interface, address)? })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Progress {
+    Waiting,
+    /// The owner is to accept.
+    Replied,
+    Connected,
+    /// With the reason of the peer's rejection, or 0.
+    Ended {
+        reason: u16,
+    },
+}
+
+impl<P: Platform> Endpoint<P> {
+    pub(crate) fn for_driver(alarm: &Shared<Alarm<P>>) -> Result<Shared<Self>, Status> {
+        Self::create(Owner::Driver(alarm.clone()))
+    }
+
+    /// Callable under a lock. On a loopback address it serves this machine alone.
+    pub(crate) fn listen_at(
+        listener: &Shared<Self>,
+        driver: &Driver<P>,
+        Doorway { service, claim, socket }: Doorway<P>,
+    ) -> Result<(), Status> {
+        let mut sockets = alloc::vec::Vec::new();
+        heap::push(&mut sockets, socket)?;
+        let binding = Binding::with_claim(driver, service, claim)?;
+        let mut registry = driver.connections.lock();
+        if let Err(status) = registry.add_listener(service, listener, sockets) {
+            drop(registry);
+            binding.release(driver);
+            return Err(status);
+        }
+        let mut inner = listener.inner.lock();
+        (inner.stage, inner.binding) = (Stage::Listening, Some(binding));
+        Ok(())
+    }
+
+    /// Callable under a lock, so it sends nothing: a request's sender learns from its next try.
+    pub(crate) fn leave_doorway(&self, driver: &Driver<P>) {
+        let mut registry = driver.connections.lock();
+        let mut inner = self.inner.lock();
+        let Some(binding) = inner.binding.take() else { return };
+        inner.stage = Stage::Ended;
+        drop(inner);
+        registry.forget_listener(driver.host.now(), binding.service);
+        drop(registry);
+        binding.release(driver);
+    }
+
+    /// A new endpoint that holds the listener's oldest request, if there is one.
+    pub(crate) fn take_request(
+        listener: &Shared<Self>,
+        driver: &Driver<P>,
+    ) -> Result<Option<Shared<Self>>, Status> {
+        let mut registry = driver.connections.lock();
+        let key = listener.listener_key().ok().filter(|key| registry.has_waiting(*key));
+        let (Some(key), Owner::Driver(alarm)) = (key, &listener.owner) else { return Ok(None) };
+        let spare = Self::for_driver(alarm)?;
+        spare.inner.lock().stage = Stage::Queued { listener: listener.clone(), tag: ONLY_TAG };
+        registry.hand_over(driver, key, &spare).map(|()| Some(spare))
+    }
+
+    /// Gives a new endpoint its local and its peer's address. It holds no port.
+    pub(crate) fn set_ends(
+        &self,
+        adapter: &Shared<Adapter<P>>,
+        ends: [SocketAddr; 2],
+    ) -> Result<(), Status> {
+        let pkey = adapter.find_pkey(|_| true).ok_or(Status::INVALID_ADDRESS)?;
+        let mut inner = self.inner.lock();
+        inner.set_path(adapter.clone(), ends.map(|end| (end.ip(), end.port())), pkey);
+        inner.stage = Stage::Resolved;
+        Ok(())
+    }
+
+    /// Connects a resolved endpoint, or else accepts a request or a reply.
+    pub(crate) fn advance(
+        endpoint: &Shared<Self>,
+        irql: &Passive,
+        driver: &Driver<P>,
+        qp: &Shared<Qp<P>>,
+        parameters: &ConnectParameters,
+    ) -> Result<(), Status> {
+        let mut inner = endpoint.inner.lock();
+        inner.busy_with = Some(ONLY_TAG);
+        let is_connect = matches!(inner.stage, Stage::Resolved);
+        drop(inner);
+        let job =
+            Job { irql, driver, asker: Asker::Driver(qp), endpoint, parameters, tag: ONLY_TAG };
+        if is_connect { job.connect(&mut None) } else { job.accept(&mut None) }
+    }
+
+    pub(crate) fn progress(&self) -> Progress {
+        let mut inner = self.inner.lock();
+        match inner.link().map(|link| link.connection.phase()) {
+            Ok(Phase::RequestSent | Phase::RequestReceived | Phase::ReplySent) => Progress::Waiting,
+            Ok(Phase::ReplyReceived) => Progress::Replied,
+            Ok(Phase::Established) => Progress::Connected,
+            _ => Progress::Ended { reason: inner.reject_reason },
+        }
+    }
+
+    /// The peer's address, and the data of its last message.
+    pub(crate) fn peer(&self) -> (IpAddr, PrivateData) {
+        let inner = self.inner.lock();
+        (inner.peer.ip(), inner.peer_data)
+    }
+
+    /// Tells the peer once, with `rejection` if it is not connected yet. Waiting for its answer would
+    /// let a peer make endpoints that no limit of the owner counts.
+    #[inline(never)]
+    pub(crate) fn hang_up(&self, irql: &Passive, driver: &Driver<P>, rejection: &[u8]) {
+        self.update(irql, driver, |inner, now| {
+            inner.is_destroyed = true;
+            if let Ok(link) = inner.link()
+                && link.connection.disconnect(now).is_err()
+            {
+                let _ = link.connection.reject(reason::CONSUMER, rejection);
+            }
+        });
+        self.update(irql, driver, |inner, _| inner.abort(Status::CANCELLED));
+    }
+}

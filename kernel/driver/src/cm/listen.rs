@@ -1,0 +1,405 @@
+//! Listeners: their backlogs, and the spares that take requests from them.
+
+use alloc::collections::VecDeque;
+use alloc::vec::Vec;
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use core::time::Duration;
+
+use winverbs_abi::{
+    EndpointGetRequest, EndpointListen, EntryKind, Handle, Ioctl, Nothing, OverviewEntry,
+    PrivateData, Status, limits,
+};
+use winverbs_framework::network::{Network, Route, Service};
+use winverbs_framework::{Charge, Instant, Passive, Platform, Request, Resource, Shared, heap};
+use winverbs_roce::cm::{
+    self, Answer, Answering, Body, Connection, LookupBody, LookupMessage, Mad, Message, reason,
+};
+
+use super::ports::{Claim, claim_service};
+use super::registry::{Known, PeerKey, Registry};
+use super::{Endpoint, Link, Stage};
+use crate::device::adapter::Adapter;
+use crate::ioctl::dispatch::{Pend, Serve, or_fail};
+use crate::ioctl::driver::Socket;
+use crate::{Driver, Provider};
+
+/// By then a request's sender has given up, even after an MRA.
+const BACKLOG_LIFETIME: Duration = Duration::from_secs(150);
+
+pub(super) struct Listener<P: Platform> {
+    endpoint: Shared<Endpoint<P>>,
+    backlog: VecDeque<Waiting<P>>,
+    max_backlog: usize,
+    local_only: bool,
+    is_ipv6_only: bool,
+    /// What lets other machines reach it.
+    sockets: Vec<Socket<P>>,
+    claim: Option<Claim<P>>,
+    /// For a full backlog, which peers can fill. The driver's own listeners have none.
+    _charge: Option<Charge>,
+}
+
+/// A request that no endpoint has taken.
+pub(super) struct Waiting<P: Platform> {
+    pub(super) key: PeerKey,
+    pub(super) transaction: u64,
+    pub(super) opening: Opening,
+    pub(super) route: Shared<Route<Socket<P>>>,
+    pub(super) adapter: Shared<Adapter<P>>,
+    pub(super) pkey: (u16, u16),
+    pub(super) arrived: Instant,
+}
+
+pub(super) enum Opening {
+    Connect { request: cm::Request, shares_receives: bool },
+    Lookup(cm::Question),
+}
+
+impl<P: Platform> Waiting<P> {
+    fn refusal(&self, service: Service) -> Mad {
+        let (transaction, peer_id) = (self.transaction, self.key.1);
+        match self.opening {
+            Opening::Connect { .. } => {
+                let body = Body::reject(Answering::Request, reason::CONSUMER);
+                Message { transaction, sender: 0, recipient: peer_id, body }.encode()
+            }
+            Opening::Lookup(_) => {
+                let body = LookupBody::Answer(Answer::refusal(Answer::REJECTED, &[]));
+                let service = Some((service.space, service.port));
+                LookupMessage { transaction, asker: peer_id, service, body }.encode()
+            }
+        }
+    }
+}
+
+impl<P: Platform> Registry<P> {
+    /// The most specific listener for an address.
+    pub(super) fn find_listener(&self, wanted: Service, is_local: bool) -> Option<Service> {
+        let ip = wanted.address;
+        let same_family = if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { ip };
+        let keys = [ip, same_family, Ipv6Addr::UNSPECIFIED.into()]
+            .map(|address| Service { address, ..wanted });
+        let serves = |listener: &Listener<P>| {
+            (is_local || !listener.local_only) && (ip.is_ipv6() || !listener.is_ipv6_only)
+        };
+        keys.into_iter().find(|key| self.listeners.get(key).is_some_and(serves))
+    }
+
+    /// Returns the listener's endpoint. On failure the sender's retry brings the request back.
+    pub(super) fn add_to_backlog(
+        &mut self,
+        key: Service,
+        waiting: Waiting<P>,
+    ) -> Result<Shared<Endpoint<P>>, Status> {
+        self.drop_expired(key, waiting.arrived);
+        let listener = self.listeners.get_mut(&key).ok_or(Status::NOT_FOUND)?;
+        if listener.backlog.len() >= listener.max_backlog {
+            return Err(Status::OBJECT_LIMIT);
+        }
+        listener.backlog.try_reserve(1).map_err(heap::exhausted)?;
+        self.requests.insert(waiting.key, Known::InBacklog(key))?;
+        #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
+        listener.backlog.push_back(waiting);
+        Ok(listener.endpoint.clone())
+    }
+
+    /// For the driver's own listeners, each of which has one address.
+    pub(super) fn add_listener(
+        &mut self,
+        key: Service,
+        endpoint: &Shared<Endpoint<P>>,
+        sockets: Vec<Socket<P>>,
+    ) -> Result<(), Status> {
+        let listener = Listener {
+            claim: None,
+            _charge: None,
+            endpoint: endpoint.clone(),
+            backlog: VecDeque::new(),
+            max_backlog: limits::BACKLOG as usize,
+            local_only: key.address.is_loopback(),
+            is_ipv6_only: false,
+            sockets,
+        };
+        self.listeners.insert(key, listener)
+    }
+
+    pub(super) fn forget_listener(&mut self, now: Instant, key: Service) {
+        for waiting in self.listeners.remove(&key).into_iter().flat_map(|gone| gone.backlog) {
+            self.enter_time_wait(now, waiting.key);
+        }
+    }
+
+    pub(super) fn has_waiting(&self, key: Service) -> bool {
+        self.listeners.get(&key).is_some_and(|listener| !listener.backlog.is_empty())
+    }
+
+    /// The sender has given up.
+    pub(super) fn withdraw(&mut self, now: Instant, key: Service, request: PeerKey) {
+        if let Some(listener) = self.listeners.get_mut(&key) {
+            listener.backlog.retain(|waiting| waiting.key != request);
+        }
+        self.enter_time_wait(now, request);
+    }
+
+    fn drop_expired(&mut self, key: Service, now: Instant) {
+        let Some(listener) = self.listeners.get_mut(&key) else { return };
+        while let Some(old) = listener.backlog.pop_front_if(|w| w.arrived + BACKLOG_LIFETIME <= now)
+        {
+            self.requests.remove(&old.key);
+        }
+    }
+
+    /// Gives the oldest request to a spare. A failure leaves both as they were.
+    pub(super) fn hand_over(
+        &mut self,
+        driver: &Driver<P>,
+        key: Service,
+        spare: &Shared<Endpoint<P>>,
+    ) -> Result<(), Status> {
+        let mut inner = spare.inner.lock();
+        if !matches!(inner.stage, Stage::Queued { .. }) {
+            return Err(Status::CANCELLED);
+        }
+        let (id, timer) = self.enrol(driver, spare)?;
+        let oldest = self.listeners.get_mut(&key).and_then(|listener| listener.backlog.pop_front());
+        let Waiting { key: peer_key, transaction, opening, route, adapter, pkey, .. } =
+            oldest.ok_or(Status::INTERNAL_ERROR)?;
+        if let Some(known) = self.requests.get_mut(&peer_key) {
+            *known = Known::Taken { id };
+        }
+        let connection = match &opening {
+            Opening::Connect { request, shares_receives } => {
+                let peer = (request.source, request.source_port);
+                inner.set_path(adapter, [(request.destination, key.port), peer], pkey);
+                inner.take_offer(&request.offer, &request.data);
+                inner.peer_shares_receives = *shares_receives;
+                inner.qp.mtu = request.mtu.bytes() as u16;
+                inner.qp.receive_psn = driver.host.random() as u32 >> 8;
+                (inner.qp.ack_timeout, inner.qp.retry_count) =
+                    (request.ack_timeout, request.retry_count);
+                Connection::incoming(id, peer_key.1, request.offer.qp, transaction)
+            }
+            Opening::Lookup(question) => {
+                let peer = (question.source, question.source_port);
+                inner.set_path(adapter, [(question.destination, key.port), peer], pkey);
+                inner.peer_data = PrivateData::new(&question.data).unwrap_or_default();
+                Connection::asked(id, peer_key.1, key.port, transaction)
+            }
+        };
+        inner.space = key.space;
+        inner.stage = Stage::Linked(Link {
+            connection,
+            route,
+            timer,
+            peer_key: Some(peer_key),
+            listener_claim: self.listeners.get(&key).and_then(|listener| listener.claim.clone()),
+            has_tried_wildcard: false,
+        });
+        Ok(())
+    }
+}
+
+impl<P: Platform> Endpoint<P> {
+    pub(super) fn listener_key(&self) -> Result<Service, Status> {
+        let inner = self.inner.lock();
+        let is_listening = matches!(inner.stage, Stage::Listening);
+        let binding = inner.binding.as_ref().filter(|_| is_listening);
+        binding.map(|binding| binding.service).ok_or(inner.refusal())
+    }
+
+    pub(crate) fn describe_listener(&self, driver: &Driver<P>) -> Option<OverviewEntry> {
+        let (key, registry) = (self.listener_key().ok()?, driver.connections.lock());
+        let (listener, inner) = (registry.listeners.get(&key)?, self.inner.lock());
+        Some(OverviewEntry {
+            kind: EntryKind::Listener as u8,
+            is_datagram: (key.space == cm::DATAGRAM_SPACE).into(),
+            local_only: listener.local_only.into(),
+            waiting: listener.backlog.len() as u32,
+            local: inner.local.into(),
+            ..OverviewEntry::default()
+        })
+    }
+
+    /// Pairs waiting requests with waiting spares, oldest first.
+    pub(super) fn match_requests(&self, driver: &Driver<P>) {
+        self.owner.ring(driver);
+        loop {
+            let mut registry = driver.connections.lock();
+            let Ok(key) = self.listener_key() else { return };
+            registry.drop_expired(key, driver.host.now());
+            let has_waiting = registry.has_waiting(key);
+            let oldest_spare = || self.owner.take(|label| label.code == EndpointGetRequest::CODE);
+            let Some(request) = has_waiting.then(oldest_spare).flatten() else {
+                return;
+            };
+            let spare = self.owner.spare(Handle(request.label().tag));
+            let spare = spare.map_err(|_| Status::CANCELLED);
+            let result = spare.and_then(|spare| registry.hand_over(driver, key, &spare));
+            drop(registry);
+            if result.is_err() {
+                self.release_spare_of(&request);
+            }
+            request.complete(result.err().unwrap_or(Status::SUCCESS));
+        }
+    }
+
+    /// A request for a connection owns its spare, so whoever ends it without one calls this.
+    pub(super) fn release_spare_of(&self, request: &Request<P>) {
+        if let Ok(get) = request.decode::<EndpointGetRequest>() {
+            release_spare(self.owner.spare(get.spare));
+        }
+    }
+
+    /// Rejects the requests that nobody has seen.
+    pub(super) fn stop_listening(&self, irql: &Passive, driver: &Driver<P>) {
+        let mut registry = driver.connections.lock();
+        let Ok(key) = self.listener_key() else { return };
+        self.inner.lock().stage = Stage::Ended;
+        let listener = registry.listeners.remove(&key);
+        drop(registry);
+        for waiting in listener.into_iter().flat_map(|listener| listener.backlog) {
+            driver.connections.lock().enter_time_wait(driver.host.now(), waiting.key);
+            let mad = waiting.refusal(key);
+            driver.send_small(irql, &waiting.route, &cm::headers(waiting.pkey.1), &mad);
+        }
+    }
+
+    /// Has a wildcard listener follow the machine's addresses.
+    pub(super) fn refresh_sockets(&self, irql: &Passive, driver: &Driver<P>) {
+        let Some(key) = self.listener_key().ok().filter(|key| key.address.is_unspecified()) else {
+            return;
+        };
+        if driver.connections.lock().listeners.get(&key).is_none_or(|one| one.local_only) {
+            return;
+        }
+        // Nobody is there to be told of an address that cannot be served.
+        let Ok(sockets) = open_everywhere(irql, driver, key.address, |_| false) else { return };
+        if let Some(listener) = driver.connections.lock().listeners.get_mut(&key) {
+            listener.sockets = sockets;
+        }
+    }
+}
+
+fn release_spare<P: Platform>(spare: Result<Shared<Endpoint<P>>, Status>) {
+    if let Ok(spare) = spare {
+        let mut inner = spare.inner.lock();
+        if matches!(inner.stage, Stage::Queued { .. }) {
+            inner.stage = Stage::Idle;
+        }
+    }
+}
+
+/// Opens each address that a wildcard stands for, and skips those whose failure is not fatal.
+fn open_everywhere<P: Platform>(
+    irql: &Passive,
+    driver: &Driver<P>,
+    wildcard: IpAddr,
+    is_fatal: impl Fn(Status) -> bool,
+) -> Result<Vec<Socket<P>>, Status> {
+    let mut sockets = Vec::new();
+    for adapter in (0..).map_while(|index| driver.adapters.read().get(index).cloned()) {
+        let addresses = (0..limits::GIDS).filter_map(|index| adapter.gid(index));
+        for address in addresses.filter(|address| wildcard.is_ipv6() || address.is_ipv4()) {
+            match driver.host.network().open(irql, adapter.interface, address) {
+                Ok(socket) => heap::push(&mut sockets, socket)?,
+                Err(status) if is_fatal(status) => return Err(status),
+                Err(_) => {}
+            }
+        }
+    }
+    Ok(sockets)
+}
+
+impl<P: Platform> Serve<P> for EndpointListen {
+    fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
+        let (driver, endpoint) = (&provider.driver, provider.objects.endpoint(self.endpoint)?);
+        let local_only = crate::flag(self.local_only)?;
+        if !(1..=limits::BACKLOG).contains(&self.backlog) {
+            return Err(Status::QUEUE_DEPTH_LIMIT);
+        }
+        let inner = endpoint.inner.lock();
+        let (local, adapter) = (inner.local, inner.adapter.clone());
+        let binding = inner.binding.as_ref().filter(|_| matches!(inner.stage, Stage::Bound));
+        let binding = binding.ok_or(inner.refusal())?;
+        let (service, unclaimed, held) =
+            (binding.service, binding.unclaimed(), binding.claim.clone());
+        let is_ipv6_only = inner.is_ipv6_only && local.is_ipv6();
+        drop(inner);
+
+        let claim = match unclaimed {
+            Some(service) => Some(claim_service(irql, driver, service)?),
+            None => held,
+        };
+        // With its route and its place among the known requests.
+        let bytes = u64::from(self.backlog) * 2 * size_of::<Waiting<P>>() as u64;
+        let _charge = provider.session.charge(Resource::Memory, bytes)?;
+        let mut sockets = Vec::new();
+        if let Some(adapter) = adapter.as_ref().filter(|_| !local_only) {
+            let socket = driver.host.network().open(irql, adapter.interface, local.ip())?;
+            heap::push(&mut sockets, socket)?;
+        } else if !local_only {
+            // An IPv6 address cannot be bound while it is being checked for duplicates.
+            let is_fatal = |status| status != Status::INVALID_ADDRESS_COMPONENT;
+            sockets = open_everywhere(irql, driver, local.ip(), is_fatal)?;
+        }
+        let (backlog, max_backlog) = (VecDeque::new(), self.backlog as usize);
+        let listener = Listener {
+            endpoint: endpoint.clone(),
+            claim: claim.clone(),
+            _charge: Some(_charge),
+            backlog,
+            max_backlog,
+            local_only,
+            is_ipv6_only,
+            sockets,
+        };
+        let mut registry = driver.connections.lock();
+        let mut inner = endpoint.inner.lock();
+        if !matches!(inner.stage, Stage::Bound) || inner.is_destroyed {
+            return Err(inner.refusal());
+        }
+        registry.listeners.reserve()?;
+        registry.ports.stop_sharing(service)?;
+        registry.listeners.insert(service, listener)?;
+        if let Some(binding) = &mut inner.binding {
+            binding.claim = claim;
+        }
+        inner.stage = Stage::Listening;
+        Ok(Nothing {})
+    }
+}
+
+impl<P: Platform> Pend<P> for EndpointGetRequest {
+    fn begin(self, _: &Passive, provider: &Provider<P>, mut request: Request<P>) {
+        let listener = or_fail!(request, provider.objects.endpoint(self.listener));
+        let spare = or_fail!(request, provider.objects.endpoint(self.spare));
+        or_fail!(request, listener.listener_key());
+        let (tag, mut inner) = (self.spare.0, spare.inner.lock());
+        let is_idle = matches!(inner.stage, Stage::Idle);
+        if is_idle {
+            inner.stage = Stage::Queued { listener: listener.clone(), tag };
+        }
+        drop(inner);
+        if !is_idle {
+            return request.complete(Status::CONNECTION_IN_USE);
+        }
+        request.set_tag(tag);
+        if let Err((request, status)) = listener.owner.forward(request) {
+            listener.release_spare_of(&request);
+            return request.complete(status);
+        }
+        if spare.inner.lock().is_destroyed {
+            listener.owner.complete_each(Status::CANCELLED, |label| label.tag == tag);
+        }
+        listener.end_requests_if_destroyed();
+        match listener.listener_key() {
+            Ok(_) => listener.match_requests(&provider.driver),
+            Err(status) => listener.end_requests(status),
+        }
+    }
+
+    fn cancelled(self, provider: &Provider<P>, request: Request<P>) {
+        release_spare(provider.objects.endpoint(self.spare));
+        request.complete(Status::CANCELLED);
+    }
+}

@@ -1,0 +1,134 @@
+//! Datagram endpoints: one question, one answer, and nothing connected.
+
+use winverbs_abi::limits::{ANSWER_DATA, LOOKUP_DATA};
+use winverbs_abi::{
+    Counter, DATAGRAM_QKEY, EndpointAnswer, EndpointLookup, Nothing, PrivateData, Status,
+};
+use winverbs_framework::network::Flow;
+use winverbs_framework::{Passive, Platform, Request, Shared};
+use winverbs_roce::cm::{
+    Answer, Connection, DATAGRAM_SPACE, LookupBody, LookupMessage, Phase, Question,
+};
+
+use super::incoming::Sender;
+use super::listen::Opening;
+use super::{Endpoint, Inner};
+use crate::ioctl::dispatch::{Pend, Serve, or_fail};
+use crate::{Driver, Provider};
+
+impl<P: Platform> Pend<P> for EndpointLookup {
+    /// No queue pair is moved, so this needs no worker.
+    fn begin(self, irql: &Passive, provider: &Provider<P>, mut request: Request<P>) {
+        let data = or_fail!(request, self.data.within(LOOKUP_DATA));
+        let endpoint = or_fail!(request, provider.objects.endpoint(self.endpoint));
+        let tag = provider.new_tag();
+        request.set_tag(tag);
+        endpoint.owner.park(request);
+        if let Err(status) = ask(irql, &provider.driver, &endpoint, data, tag) {
+            endpoint.owner.complete_each(status, |label| label.tag == tag);
+        }
+    }
+}
+
+fn ask<P: Platform>(
+    irql: &Passive,
+    driver: &Driver<P>,
+    endpoint: &Shared<Endpoint<P>>,
+    data: &[u8],
+    tag: u64,
+) -> Result<(), Status> {
+    let path = endpoint.inner.lock().path(DATAGRAM_SPACE)?;
+    if path.peer.ip().is_multicast() {
+        return Err(Status::INVALID_PARAMETER);
+    }
+    let route = path.route(irql, driver)?;
+    let question = Question {
+        source: path.local.ip(),
+        source_port: path.local.port(),
+        destination: path.peer.ip(),
+        pkey: path.pkey,
+        data: core::array::from_fn(|index| data.get(index).copied().unwrap_or(0)),
+    };
+    Endpoint::with_new_id(driver, endpoint, |id, timer| {
+        endpoint.update(irql, driver, |inner, now| {
+            inner.begin_link(timer, route, Connection::ask(now, id, path.peer.port(), question))?;
+            inner.awaiting = Some(tag);
+            Ok(())
+        })
+    })
+}
+
+impl<P: Platform> Serve<P> for EndpointAnswer {
+    fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
+        let data = self.data.within(ANSWER_DATA)?;
+        if !(2..1 << 24).contains(&self.qp_number) {
+            return Err(Status::INVALID_PARAMETER);
+        }
+        let answer =
+            Answer { status: Answer::FOUND, qp: self.qp_number, qkey: DATAGRAM_QKEY, data };
+        provider.objects.endpoint(self.endpoint)?.update(irql, &provider.driver, |inner, _| {
+            inner.link()?.connection.answer(answer).map_err(|_| Status::NOT_SUPPORTED)?;
+            Ok(Nothing {})
+        })
+    }
+}
+
+/// The error is the counter of the reason for dropping the packet.
+#[inline(never)]
+pub(super) fn handle_message<P: Platform>(
+    irql: &Passive,
+    driver: &Driver<P>,
+    (flow, pkey): (&Flow, u16),
+    bytes: &[u8],
+) -> Result<(), Counter> {
+    let message = LookupMessage::parse(bytes).map_err(|_| Counter::Malformed)?;
+    let sender = Sender { irql, driver, flow, pkey, id: message.asker, bytes };
+    match &message.body {
+        LookupBody::Question(question) => {
+            let mut registry = driver.connections.lock();
+            registry.expire(driver.host.now());
+            if registry.requests.contains(&(flow.source, message.asker)) {
+                return Ok(());
+            }
+            drop(registry);
+            let service = message.service.filter(|(space, _)| *space == DATAGRAM_SPACE);
+            let addresses = [question.destination, question.source];
+            if let Some(found) = sender.find_listener(service, addresses, question.pkey)?
+                && sender.queue(found, message.transaction, Opening::Lookup(*question))?
+            {
+                return Ok(());
+            }
+            sender.send(&message.answer(Answer::refusal(Answer::NO_SERVICE, &[])).encode())
+        }
+        LookupBody::Answer(answer) => {
+            let Some(endpoint) = driver.connections.lock().connection(message.asker) else {
+                return Ok(());
+            };
+            sender.check_peer_of(&endpoint)?;
+            endpoint.update(irql, driver, |inner, _| inner.take_answer(&message, answer));
+            Ok(())
+        }
+    }
+}
+
+impl<P: Platform> Inner<P> {
+    fn take_answer(&mut self, message: &LookupMessage<'_>, answer: &Answer<'_>) {
+        let is_datagram = self.space == DATAGRAM_SPACE;
+        let Ok(link) = self.link() else { return };
+        let connection = &mut link.connection;
+        let is_awaited =
+            connection.phase() == Phase::RequestSent && connection.local_id() == message.asker;
+        if !(is_datagram && is_awaited) {
+            return;
+        }
+        connection.abort();
+        self.peer_data = PrivateData::new(answer.data).unwrap_or_default();
+        if answer.status == Answer::FOUND {
+            (self.qp.peer_qp, self.peer_qkey) = (answer.qp, answer.qkey);
+            self.answer_with(Status::SUCCESS);
+        } else {
+            self.reject_reason = answer.status.into();
+            self.abort(Status::CONNECTION_REFUSED);
+        }
+    }
+}

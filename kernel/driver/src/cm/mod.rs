@@ -1,0 +1,401 @@
+//! Endpoints: the application's side of the connection manager.
+
+mod address;
+mod attempt;
+mod connect;
+mod death;
+mod disconnect;
+mod gate;
+mod incoming;
+mod internal;
+mod listen;
+mod lookup;
+mod ports;
+mod registry;
+
+use core::net::{Ipv4Addr, SocketAddr};
+
+use winverbs_abi::{
+    Access, Created, EndpointCreate, EndpointDisconnect, EndpointDisconnectNotify,
+    EndpointEndNotify, EndpointInfo, EndpointQuery, EndpointState, Ioctl, PrivateData,
+    QpAttributes, Status, limits,
+};
+use winverbs_framework::network::Route;
+use winverbs_framework::{Instant, IoQueue, Label, Lock, Passive, Platform, Shared, Timer, heap};
+use winverbs_roce::cm::{self, CONNECTION_SPACE, Connection, DATAGRAM_SPACE, Event, Offer, Phase};
+
+use crate::device::adapter::Adapter;
+use crate::ioctl::dispatch::Serve;
+use crate::ioctl::driver::Socket;
+use crate::ioctl::objects::Object;
+use crate::{Driver, Provider};
+pub(crate) use connect::work_on;
+pub(crate) use death::handle_departure;
+pub(crate) use incoming::{
+    handle_first_packet, handle_message, handle_timer, handle_undelivered, release_held,
+};
+use internal::Owner;
+pub(crate) use internal::{Doorway, Progress};
+use ports::{Binding, Claim};
+use registry::PeerKey;
+pub(crate) use registry::Registry;
+
+pub(crate) struct Endpoint<P: Platform> {
+    owner: Owner<P>,
+    inner: Lock<P, Inner<P>>,
+}
+
+struct Inner<P: Platform> {
+    stage: Stage<P>,
+    is_destroyed: bool,
+    /// The tag of the connect or accept that has not yet sent its message. Clearing it cancels
+    /// that request, wherever it is.
+    busy_with: Option<u64>,
+    /// The tag of the connect or accept that waits for the peer.
+    awaiting: Option<u64>,
+    /// The request that `update` is to complete.
+    answer: Option<(u64, Status)>,
+    /// Why the endpoint has ended, if not by a disconnect.
+    failure: Option<Status>,
+    /// The connection was established, and the application has not disconnected it.
+    may_disconnect: bool,
+    space: u8,
+    reuses_address: bool,
+    is_ipv6_only: bool,
+    binding: Option<Binding<P>>,
+    adapter: Option<Shared<Adapter<P>>>,
+    local: SocketAddr,
+    peer: SocketAddr,
+    pkey: u16,
+    qp: QpAttributes,
+    reject_reason: u16,
+    peer_qkey: u32,
+    peer_shares_receives: bool,
+    peer_data: PrivateData,
+}
+
+#[expect(clippy::large_enum_variant, reason = "a box would be one more allocation that can fail")]
+enum Stage<P: Platform> {
+    Idle,
+    Bound,
+    Resolved,
+    Listening,
+    Queued { listener: Shared<Endpoint<P>>, tag: u64 },
+    Linked(Link<P>),
+    Ended,
+}
+
+/// One attempt at a connection.
+struct Link<P: Platform> {
+    connection: Connection,
+    route: Shared<Route<Socket<P>>>,
+    timer: Timer,
+    /// On the passive side, what duplicates of the request are known by.
+    peer_key: Option<PeerKey>,
+    /// While the peer may repeat its request, which must not bounce if the listener has gone.
+    listener_claim: Option<Claim<P>>,
+    /// The request has gone to the instance, if any, that listens on every address.
+    has_tried_wildcard: bool,
+}
+
+impl<P: Platform> Endpoint<P> {
+    fn create(owner: Owner<P>) -> Result<Shared<Self>, Status> {
+        let nowhere = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
+        heap::share(Self {
+            owner,
+            inner: Lock::new(Inner {
+                stage: Stage::Idle,
+                is_destroyed: false,
+                busy_with: None,
+                awaiting: None,
+                answer: None,
+                failure: None,
+                may_disconnect: false,
+                space: CONNECTION_SPACE,
+                reuses_address: false,
+                is_ipv6_only: false,
+                binding: None,
+                adapter: None,
+                local: nowhere,
+                peer: nowhere,
+                pkey: 0,
+                qp: QpAttributes::default(),
+                reject_reason: 0,
+                peer_qkey: 0,
+                peer_shares_receives: false,
+                peer_data: PrivateData::default(),
+            }),
+        })
+    }
+
+    /// Applies a change under the lock. Then, unlocked, sends the message and completes the
+    /// requests that follow from it, in that order, since a completed caller may exit.
+    fn update<T>(
+        &self,
+        irql: &Passive,
+        driver: &Driver<P>,
+        change: impl FnOnce(&mut Inner<P>, Instant) -> T,
+    ) -> T {
+        let mut inner = self.inner.lock();
+        let result = change(&mut inner, driver.host.now());
+        let (mut outgoing, mut retired, pkey) = (None, None, inner.pkey);
+        if let Stage::Linked(link) = &mut inner.stage {
+            outgoing = link.connection.poll_transmit().map(|mad| (link.route.clone(), mad));
+            link.update_will(driver, pkey, outgoing.is_some());
+            driver.timers.set(&driver.host, &mut link.timer, link.connection.deadline());
+            if !matches!(link.connection.phase(), Phase::RequestReceived | Phase::ReplySent) {
+                link.listener_claim = None;
+            }
+            if link.connection.phase() == Phase::Closed {
+                driver.timers.destroy(&mut link.timer);
+                retired = Some((link.connection.local_id(), link.peer_key));
+                inner.stage = Stage::Ended;
+            }
+        }
+        if matches!(inner.stage, Stage::Ended) && inner.may_try_again() {
+            (inner.stage, inner.failure) = (Stage::Resolved, None);
+        }
+        let (answer, state) = (inner.answer.take(), inner.state());
+        let failure = inner.failure;
+        drop(inner);
+
+        if let Some((route, mad)) = outgoing {
+            driver.send_small(irql, &route, &cm::headers(pkey), &mad);
+        }
+        if let Some((id, peer_key)) = retired {
+            driver.connections.lock().retire(driver.host.now(), id, peer_key);
+        }
+        self.owner.ring(driver);
+        if let Some((tag, status)) = answer {
+            self.owner.complete_each(status, |label| label.tag == tag);
+        }
+        if matches!(state, EndpointState::PassiveDisconnect | EndpointState::Disconnected) {
+            let is_end_notify = |label: Label| label.code == EndpointEndNotify::CODE;
+            self.owner.complete_each(failure.unwrap_or(Status::SUCCESS), is_end_notify);
+            let ending = failure.filter(|failure| *failure == Status::DEVICE_REMOVED);
+            self.owner.complete_each(ending.unwrap_or(Status::SUCCESS), |label| {
+                label.code == EndpointDisconnectNotify::CODE
+                    || (label.code == EndpointDisconnect::CODE
+                        && state == EndpointState::Disconnected)
+            });
+        }
+        result
+    }
+
+    /// Ends the requests. The handshake goes on until a reject or the endpoint's end.
+    pub(crate) fn cancel(&self, provider: &Provider<P>) {
+        let busy_with = self.inner.lock().busy_with.take();
+        if let Some(request) = busy_with.and_then(|tag| provider.work.withdraw(|l| l.tag == tag)) {
+            request.complete(Status::CANCELLED);
+        }
+        self.end_requests(Status::CANCELLED);
+    }
+
+    /// A connection that is still disconnecting keeps the endpoint until it has done so.
+    #[inline(never)]
+    pub(crate) fn destroy(&self, irql: &Passive, provider: &Provider<P>) {
+        self.inner.lock().is_destroyed = true;
+        self.cancel(provider);
+        // The ACK must not arrive after the disconnect request, which has the peer flush its work.
+        let qp = self.inner.lock().link().map(|link| link.connection.local_qp());
+        if let Some(qp) = qp.ok().and_then(|number| provider.driver.find_qp(number)) {
+            qp.hurry_ack(irql, &provider.driver);
+        }
+        self.shut_down(irql, &provider.driver, |inner, now| {
+            if let Stage::Linked(link) = &mut inner.stage {
+                link.connection.abandon(now);
+            }
+        });
+    }
+
+    #[inline(never)]
+    pub(crate) fn handle_adapter_change(&self, irql: &Passive, driver: &Driver<P>) {
+        let inner = self.inner.lock();
+        let has_lost_address =
+            inner.adapter.as_ref().is_some_and(|adapter| !adapter.has_address(inner.local.ip()));
+        drop(inner);
+        if !has_lost_address {
+            return self.refresh_sockets(irql, driver);
+        }
+        self.shut_down(irql, driver, |inner, _| inner.abort(Status::DEVICE_REMOVED));
+        self.end_requests(Status::DEVICE_REMOVED);
+    }
+
+    pub(crate) fn say_goodbye(&self, irql: &Passive, driver: &Driver<P>) {
+        self.stop_listening(irql, driver);
+        let mut inner = self.inner.lock();
+        let pkey = inner.pkey;
+        let Stage::Linked(link) = &mut inner.stage else { return };
+        link.connection.abandon(driver.host.now());
+        let (route, mad) = (link.route.clone(), link.connection.poll_transmit());
+        drop(inner);
+        if let Some(mad) = mad {
+            driver.send_small(irql, &route, &cm::headers(pkey), &mad);
+        }
+    }
+
+    /// Gives up the port and the listener or the place in one, and has `end_link` end any link.
+    fn shut_down(
+        &self,
+        irql: &Passive,
+        driver: &Driver<P>,
+        end_link: impl FnOnce(&mut Inner<P>, Instant),
+    ) {
+        self.stop_listening(irql, driver);
+        let (binding, earlier) = self.update(irql, driver, |inner, now| {
+            end_link(inner, now);
+            let is_linked = matches!(inner.stage, Stage::Linked(_));
+            let earlier = (!is_linked).then(|| core::mem::replace(&mut inner.stage, Stage::Ended));
+            let place = match earlier {
+                Some(Stage::Queued { listener, tag }) => Some((listener, tag)),
+                _ => None,
+            };
+            (inner.binding.take(), place)
+        });
+        if let Some((listener, tag)) = earlier {
+            listener.owner.complete_each(Status::CANCELLED, |label| label.tag == tag);
+        }
+        if let Some(binding) = binding {
+            binding.release(driver);
+        }
+    }
+
+    fn end_requests(&self, status: Status) {
+        while let Some(request) = self.owner.take(|_| true) {
+            self.release_spare_of(&request);
+            request.complete(status);
+        }
+    }
+
+    /// For a request that was forwarded just now, and that destruction may have missed.
+    fn end_requests_if_destroyed(&self) {
+        if self.inner.lock().is_destroyed {
+            self.end_requests(Status::CANCELLED);
+        }
+    }
+}
+
+impl<P: Platform> Inner<P> {
+    fn state(&self) -> EndpointState {
+        match &self.stage {
+            Stage::Idle => EndpointState::Idle,
+            Stage::Bound => EndpointState::AddressBound,
+            Stage::Resolved => EndpointState::RouteResolved,
+            Stage::Listening => EndpointState::Listening,
+            Stage::Queued { .. } => EndpointState::Queued,
+            Stage::Ended => EndpointState::Disconnected,
+            Stage::Linked(link) => match link.connection.phase() {
+                Phase::RequestSent | Phase::ReplyReceived => EndpointState::ActiveConnect,
+                Phase::RequestReceived | Phase::ReplySent => EndpointState::PassiveConnect,
+                Phase::Established => EndpointState::Connected,
+                Phase::DisconnectSent => EndpointState::ActiveDisconnect,
+                Phase::DisconnectReceived => EndpointState::PassiveDisconnect,
+                Phase::Closed => EndpointState::Disconnected,
+            },
+        }
+    }
+
+    /// The status for a call that the state does not allow. It names the cause if there is one.
+    fn refusal(&self) -> Status {
+        self.failure.unwrap_or(Status::NOT_SUPPORTED)
+    }
+
+    fn link(&mut self) -> Result<&mut Link<P>, Status> {
+        let refusal = self.refusal();
+        match &mut self.stage {
+            Stage::Linked(link) => Ok(link),
+            _ => Err(refusal),
+        }
+    }
+
+    /// A request that found nobody to answer it can be made again.
+    fn may_try_again(&self) -> bool {
+        let is_unanswered = self.binding.is_some() && self.qp.peer_qp == 0;
+        let is_final =
+            |failure| matches!(failure, Status::CONNECTION_REFUSED | Status::DEVICE_REMOVED);
+        is_unanswered
+            && !self.is_destroyed
+            && self.failure.is_some_and(|failure| !is_final(failure))
+    }
+
+    fn answer_with(&mut self, status: Status) {
+        self.answer = self.awaiting.take().map(|tag| (tag, status));
+    }
+
+    fn abort(&mut self, cause: Status) {
+        if let Stage::Linked(link) = &mut self.stage {
+            link.connection.abort();
+        }
+        self.failure = Some(cause);
+        self.answer_with(cause);
+    }
+
+    fn apply(&mut self, event: Event<'_>) {
+        match event {
+            Event::Replied(reply) => {
+                self.take_offer(&reply.offer, reply.data);
+                self.answer_with(Status::SUCCESS);
+            }
+            Event::Rejected(reject) => {
+                self.reject_reason = reject.reason;
+                self.peer_data = PrivateData::new(reject.data).unwrap_or_default();
+                self.abort(Status::CONNECTION_REFUSED);
+            }
+            Event::Established | Event::PeerDisconnected => {
+                self.may_disconnect = true;
+                self.answer_with(Status::SUCCESS);
+            }
+            Event::Closed | Event::TimedOut(Phase::DisconnectSent) => {}
+            Event::TimedOut(_) => {
+                self.failure = Some(Status::IO_TIMEOUT);
+                self.answer_with(Status::IO_TIMEOUT);
+            }
+        }
+    }
+
+    fn take_offer(&mut self, offer: &Offer, data: &[u8]) {
+        self.qp.peer_qp = offer.qp;
+        self.qp.send_psn = offer.psn.value();
+        self.qp.rnr_retry_count = offer.rnr_retry_count;
+        self.set_depths(offer.initiator_depth, offer.responder_resources);
+        self.peer_data = PrivateData::new(data).unwrap_or_default();
+    }
+
+    /// As on Linux, the peer may always write, and may read and do atomics if it has resources here.
+    fn set_depths(&mut self, responder_resources: u8, initiator_depth: u8) {
+        self.qp.responder_resources = responder_resources.min(limits::READ_DEPTH);
+        self.qp.initiator_depth = initiator_depth.min(limits::READ_DEPTH);
+        let mut access = Access::REMOTE_WRITE;
+        access.set(Access::REMOTE_READ | Access::REMOTE_ATOMIC, responder_resources > 0);
+        self.qp.access = access.bits();
+    }
+}
+
+impl<P: Platform> Serve<P> for EndpointCreate {
+    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<Created, Status> {
+        let (queue, objects) = (IoQueue::new(&provider.session)?, provider.objects.clone());
+        let endpoint = Endpoint::create(Owner::Provider { queue, objects })?;
+        Ok(Created { handle: provider.objects.insert([], |_| Ok(Object::Endpoint(endpoint)))? })
+    }
+}
+
+impl<P: Platform> Serve<P> for EndpointQuery {
+    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<EndpointInfo, Status> {
+        let endpoint = provider.objects.endpoint(self.endpoint)?;
+        let inner = endpoint.inner.lock();
+        Ok(EndpointInfo {
+            device_guid: inner.adapter.as_ref().map_or(0, |adapter| adapter.info.guid),
+            local: inner.local.into(),
+            peer: inner.peer.into(),
+            qp: inner.qp,
+            pkey: inner.pkey,
+            reject_reason: inner.reject_reason,
+            state: inner.state() as u8,
+            reserved: [0; _],
+            is_datagram: (inner.space == DATAGRAM_SPACE).into(),
+            peer_shares_receives: inner.peer_shares_receives.into(),
+            peer_qkey: inner.peer_qkey,
+            data: inner.peer_data,
+        })
+    }
+}

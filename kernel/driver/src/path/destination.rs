@@ -1,0 +1,190 @@
+//! The window that all queue pairs to one peer share, since they share its socket buffer.
+
+use alloc::collections::VecDeque;
+use core::ops::Deref;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+
+use winverbs_abi::Status;
+use winverbs_framework::heap::{self, Map};
+use winverbs_framework::network::{Flow, Route};
+use winverbs_framework::{Lock, Platform, Shared};
+use winverbs_roce::Mtu;
+use winverbs_roce::rc::{Allowance, Feedback};
+
+use crate::ioctl::driver::Socket;
+use crate::path::pacing::Pacer;
+
+const MIN_WINDOW_PACKETS: u32 = 8;
+/// The window grows by one packet for this many acknowledged.
+const ACKS_PER_GROWTH: u32 = 8;
+
+pub(crate) struct Destination<P: Platform> {
+    pub(crate) route: Route<Socket<P>>,
+    /// For unreliable packets, which the window does not count.
+    pub(crate) pacer: Lock<P, Pacer>,
+    /// In bytes. Threads may overshoot by a batch each; the window is no hard limit.
+    window: AtomicU32,
+    in_flight: AtomicU32,
+    /// Queue pairs that the window has stopped, by number, oldest first.
+    waiters: Lock<P, VecDeque<u32>>,
+    waiter_count: AtomicUsize,
+    is_gone: AtomicBool,
+}
+
+/// What a socket buffer charges for a packet: its headers push it into an allocation of twice the
+/// MTU, and its descriptor counts too.
+fn cost(mtu: Mtu) -> u32 {
+    2 * mtu.bytes() + 512
+}
+
+impl<P: Platform> Destination<P> {
+    /// The peer was a process on this machine, and has ended.
+    pub(crate) fn is_gone(&self) -> bool {
+        self.is_gone.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn is_source_of(&self, flow: &Flow) -> bool {
+        (flow.source, flow.destination) == (self.route.flow.destination, self.route.flow.source)
+    }
+
+    /// The size of a read's pieces: enough of them to fill the window, and to overlap.
+    pub(crate) fn read_packets(&self, mtu: Mtu, initiator_depth: u8) -> u32 {
+        self.route.window_bytes.div_ceil(u32::from(initiator_depth.clamp(2, 4)) * cost(mtu))
+    }
+
+    /// A queue pair passes those that wait only when it is its turn.
+    #[inline]
+    pub(crate) fn allowance(&self, mtu: Mtu, has_turn: bool) -> Allowance {
+        let window = self.window.load(Relaxed);
+        let may_send = has_turn || self.waiter_count.load(Relaxed) == 0;
+        let room = if may_send { window.saturating_sub(self.in_flight.load(Relaxed)) } else { 0 };
+        Allowance { packets: room.div_ceil(cost(mtu)), ack_every: window / 4 / cost(mtu) }
+    }
+
+    /// Replaces what a queue pair was `charged` with what it has in flight now.
+    #[inline]
+    pub(crate) fn charge(&self, charged: &mut u32, packets: u32, mtu: Mtu) {
+        let change = packets.saturating_mul(cost(mtu)).wrapping_sub(*charged);
+        if change != 0 {
+            self.in_flight.fetch_add(change, SeqCst);
+            *charged = charged.wrapping_add(change);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn adapt(&self, feedback: Feedback, mtu: Mtu) {
+        let (old, most) = (self.window.load(Relaxed), self.route.window_bytes);
+        let new = match feedback.lost {
+            true => (old / 2).max(MIN_WINDOW_PACKETS * cost(mtu)),
+            false => old.saturating_add(feedback.acknowledged * (cost(mtu) / ACKS_PER_GROWTH)),
+        };
+        if new.min(most) != old {
+            self.window.store(new.min(most), Relaxed);
+        }
+    }
+
+    pub(crate) fn wait(&self, qp: u32) -> Result<(), Status> {
+        let mut waiters = self.waiters.lock();
+        heap::push_back(&mut waiters, qp)?;
+        self.waiter_count.store(waiters.len(), SeqCst);
+        Ok(())
+    }
+
+    /// Waits for a quarter of the window, so that turns are worth a batch.
+    #[inline]
+    pub(crate) fn has_turn_to_give(&self) -> bool {
+        self.waiter_count.load(SeqCst) != 0
+            && self.in_flight.load(SeqCst) <= self.window.load(Relaxed) / 4 * 3
+    }
+
+    pub(crate) fn next_turn(&self) -> Option<u32> {
+        if !self.has_turn_to_give() {
+            return None;
+        }
+        let mut waiters = self.waiters.lock();
+        let next = waiters.pop_front();
+        self.waiter_count.store(waiters.len(), SeqCst);
+        next
+    }
+}
+
+struct Entry<P: Platform> {
+    destination: Shared<Destination<P>>,
+    leases: usize,
+}
+
+pub(crate) struct Destinations<P: Platform>(Shared<Lock<P, Map<Flow, Entry<P>>>>);
+
+/// Keeps a destination in the table, and so its socket open.
+pub(crate) struct Lease<P: Platform> {
+    destination: Shared<Destination<P>>,
+    table: Destinations<P>,
+}
+
+/// A peer's packets need not come from the port that ours go to.
+fn key_of(flow: &Flow) -> Flow {
+    Flow { source_port: 0, destination_port: 0, ..*flow }
+}
+
+impl<P: Platform> Destinations<P> {
+    pub(crate) fn new(host: &P) -> Result<Self, Status> {
+        heap::share(Lock::new(Map::new(host.random()))).map(Self)
+    }
+
+    pub(crate) fn lease(&self, route: Route<Socket<P>>) -> Result<Lease<P>, Status> {
+        let (flow, mut table) = (key_of(&route.flow), self.0.lock());
+        if table.get(&flow).is_none_or(|entry| entry.destination.route.flow != route.flow) {
+            let destination = heap::share(Destination {
+                pacer: Lock::new(Pacer::new(route.window_bytes)),
+                window: AtomicU32::new(route.window_bytes),
+                in_flight: AtomicU32::new(0),
+                waiters: Lock::new(VecDeque::new()),
+                waiter_count: AtomicUsize::new(0),
+                is_gone: AtomicBool::new(false),
+                route,
+            })?;
+            table.insert(flow, Entry { destination, leases: 0 })?;
+        }
+        let entry = table.get_mut(&flow).ok_or(Status::INTERNAL_ERROR)?;
+        entry.leases += 1;
+        Ok(Lease { destination: entry.destination.clone(), table: Self(self.0.clone()) })
+    }
+
+    pub(crate) fn get(&self, flow: &Flow) -> Option<Shared<Destination<P>>> {
+        self.0.read().get(&key_of(flow)).map(|entry| entry.destination.clone())
+    }
+
+    /// A process that takes the dead one's place gets a new destination.
+    pub(crate) fn handle_closed_port(&self, flow: &Flow) {
+        let (key, mut table) = (key_of(flow), self.0.lock());
+        let is_closed = |route: &Route<_>| route.is_local && route.flow == *flow;
+        if table.get(&key).is_some_and(|entry| is_closed(&entry.destination.route))
+            && let Some(entry) = table.remove(&key)
+        {
+            entry.destination.is_gone.store(true, Relaxed);
+        }
+    }
+}
+
+impl<P: Platform> Deref for Lease<P> {
+    type Target = Shared<Destination<P>>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.destination
+    }
+}
+
+impl<P: Platform> Drop for Lease<P> {
+    fn drop(&mut self) {
+        let (flow, mut table) = (&key_of(&self.route.flow), self.table.0.lock());
+        let ours = |entry: &&mut Entry<P>| Shared::ptr_eq(&entry.destination, &self.destination);
+        if let Some(entry) = table.get_mut(flow).filter(ours) {
+            entry.leases -= 1;
+            if entry.leases == 0 {
+                table.remove(flow);
+            }
+        }
+    }
+}
