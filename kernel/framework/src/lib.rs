@@ -28,7 +28,7 @@ mod work_queue;
 
 pub use handles::HandleTable;
 pub use heap::Shared;
-pub use lock::{Guard, Lock, RawLock, ReadGuard, Turn};
+pub use lock::{Guard, Lock, RawLock, ReadGuard, TryLock};
 pub use pin::Pin;
 pub use platform::{HostQueue, HostRequest, Label, Opener, Passive, Platform, Session};
 pub use quota::{Account, Accounted, Charge, Resource};

@@ -112,15 +112,15 @@ impl<P: Platform, T> Drop for ReadGuard<'_, P, T> {
 
 /// Something that one thread at a time may use, and that nobody waits for. Unlike a [`Lock`] it
 /// leaves IRQL alone, so it may be held while sending or completing.
-pub struct Turn<T>(spin::mutex::SpinMutex<T>);
+pub struct TryLock<T>(spin::mutex::SpinMutex<T>);
 
-impl<T> Turn<T> {
+impl<T> TryLock<T> {
     pub const fn new(value: T) -> Self {
         Self(spin::mutex::SpinMutex::new(value))
     }
 
     #[inline]
-    pub fn try_take(&self) -> Option<impl DerefMut<Target = T>> {
+    pub fn try_lock(&self) -> Option<impl DerefMut<Target = T>> {
         self.0.try_lock()
     }
 }

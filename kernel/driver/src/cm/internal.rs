@@ -1,5 +1,5 @@
 //! Endpoints that the driver itself owns. They take no requests: each change rings the owner's
-//! alarm, and the owner then looks at them from the engine.
+//! timer, and the owner then looks at them from the engine.
 
 use core::net::{IpAddr, SocketAddr};
 
@@ -13,7 +13,7 @@ use super::ports::Binding;
 use super::{Endpoint, Stage};
 use crate::Driver;
 use crate::device::adapter::Adapter;
-use crate::device::timer::Alarm;
+use crate::device::timer::SharedTimer;
 use crate::ioctl::driver::Socket;
 use crate::ioctl::objects::Objects;
 use crate::qp::Qp;
@@ -28,7 +28,7 @@ pub(super) enum Owner<P: Platform> {
         /// Where a listener finds its spares.
         objects: Shared<Objects<P>>,
     },
-    Driver(Shared<Alarm<P>>),
+    Driver(Shared<SharedTimer<P>>),
 }
 
 impl<P: Platform> Owner<P> {
@@ -66,8 +66,8 @@ impl<P: Platform> Owner<P> {
     }
 
     pub(super) fn ring(&self, driver: &Driver<P>) {
-        if let Self::Driver(alarm) = self {
-            alarm.ring(driver);
+        if let Self::Driver(timer) = self {
+            timer.fire_now(driver);
         }
     }
 }
@@ -107,8 +107,8 @@ pub(crate) enum Progress {
 }
 
 impl<P: Platform> Endpoint<P> {
-    pub(crate) fn for_driver(alarm: &Shared<Alarm<P>>) -> Result<Shared<Self>, Status> {
-        Self::create(Owner::Driver(alarm.clone()))
+    pub(crate) fn for_driver(timer: &Shared<SharedTimer<P>>) -> Result<Shared<Self>, Status> {
+        Self::create(Owner::Driver(timer.clone()))
     }
 
     /// Callable under a lock. On a loopback address it serves this machine alone.
@@ -150,8 +150,8 @@ impl<P: Platform> Endpoint<P> {
     ) -> Result<Option<Shared<Self>>, Status> {
         let mut registry = driver.connections.lock();
         let key = listener.listener_key().ok().filter(|key| registry.has_waiting(*key));
-        let (Some(key), Owner::Driver(alarm)) = (key, &listener.owner) else { return Ok(None) };
-        let spare = Self::for_driver(alarm)?;
+        let (Some(key), Owner::Driver(timer)) = (key, &listener.owner) else { return Ok(None) };
+        let spare = Self::for_driver(timer)?;
         spare.inner.lock().stage = Stage::Queued { listener: listener.clone(), tag: ONLY_TAG };
         registry.hand_over(driver, key, &spare).map(|()| Some(spare))
     }

@@ -15,7 +15,7 @@ use super::gate::Gate;
 use super::listen::Listener;
 use super::ports::Ports;
 use crate::Driver;
-use crate::engine::Wake;
+use crate::engine::TimerOwner;
 
 /// How long a late copy of a request is known for what it is.
 const TIME_WAIT: Duration = Duration::from_secs(4);
@@ -78,7 +78,7 @@ impl<P: Platform> Registry<P> {
             }
         };
         self.connections.reserve()?;
-        let timer = driver.timers.create(Wake::Connection { id })?;
+        let timer = driver.timers.create(TimerOwner::Connection { id })?;
         self.connections.insert(id, endpoint.clone()).map(|()| (id, timer))
     }
 

@@ -4,17 +4,17 @@ use winverbs_abi::Status;
 use winverbs_framework::{Instant, Lock, Platform, Timer};
 
 use crate::Driver;
-use crate::engine::Wake;
+use crate::engine::TimerOwner;
 
 /// Setting it is possible under any lock, and does nothing before its start or after its stop.
-pub(crate) struct Alarm<P: Platform>(Lock<P, Timer>);
+pub(crate) struct SharedTimer<P: Platform>(Lock<P, Timer>);
 
-impl<P: Platform> Alarm<P> {
+impl<P: Platform> SharedTimer<P> {
     pub(crate) fn new() -> Self {
         Self(Lock::new(Timer::UNREGISTERED))
     }
 
-    pub(crate) fn start(&self, driver: &Driver<P>, owner: Wake) -> Result<(), Status> {
+    pub(crate) fn start(&self, driver: &Driver<P>, owner: TimerOwner) -> Result<(), Status> {
         driver.timers.create(owner).map(|timer| *self.0.lock() = timer)
     }
 
@@ -26,7 +26,7 @@ impl<P: Platform> Alarm<P> {
         driver.timers.set(&driver.host, &mut self.0.lock(), due);
     }
 
-    pub(crate) fn ring(&self, driver: &Driver<P>) {
+    pub(crate) fn fire_now(&self, driver: &Driver<P>) {
         self.set(driver, driver.host.now());
     }
 

@@ -16,7 +16,7 @@ const TIMERS_PER_STEP: usize = 64;
 
 /// The owner of a timer.
 #[derive(Clone, Copy)]
-pub(crate) enum Wake {
+pub(crate) enum TimerOwner {
     Qp { number: u32 },
     Connection { id: u32 },
     Rds { id: u32 },
@@ -39,13 +39,13 @@ impl<P: Platform> Driver<P> {
         for owner in core::iter::from_fn(|| self.timers.pop_due(now)).take(TIMERS_PER_STEP) {
             worked = true;
             match owner {
-                Wake::Qp { number } => {
+                TimerOwner::Qp { number } => {
                     if let Some(qp) = self.find_qp(number) {
                         qp.handle_timer(irql, self, now);
                     }
                 }
-                Wake::Connection { id } => crate::cm::handle_timer(irql, self, id),
-                Wake::Rds { id } => self.rds.handle_timer(irql, self, id),
+                TimerOwner::Connection { id } => crate::cm::handle_timer(irql, self, id),
+                TimerOwner::Rds { id } => self.rds.handle_timer(irql, self, id),
             }
         }
         worked
@@ -62,7 +62,7 @@ impl<P: Platform> Driver<P> {
 
     /// The first half of a [`step`](Self::step), which reads no clock while nothing arrives.
     pub fn receive(&self, irql: &Passive) -> bool {
-        let Some(turn) = self.receiving.try_take() else { return false };
+        let Some(turn) = self.receiving.try_lock() else { return false };
         let mut run = Run { irql, driver: self, qp: None, has_proof: false };
         let worked = self.host.network().receive(irql, &mut |arrival| match arrival {
             Arrival::Datagrams { flow, bytes, segment_bytes } => {

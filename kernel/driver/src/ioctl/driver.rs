@@ -8,18 +8,18 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use winverbs_abi::{Counter, Status, limits};
 use winverbs_framework::network::{Interface, MAX_BATCH_BYTES, Network, Route};
 use winverbs_framework::{
-    Account, HandleTable, Lock, Opener, Passive, Platform, Shared, Timers, Turn, heap,
+    Account, HandleTable, Lock, Opener, Passive, Platform, Shared, Timers, TryLock, heap,
 };
 use winverbs_roce::wire::{Batch, Headers};
 
 use crate::cm::Registry;
 use crate::device::adapter::Adapter;
 use crate::device::counters::Counters;
-use crate::engine::Wake;
+use crate::engine::TimerOwner;
 use crate::ioctl::objects::{Object, Objects};
 use crate::path::destination::Destinations;
 use crate::path::multicast::Groups;
-use crate::path::pacing::Census;
+use crate::path::pacing::SenderCount;
 use crate::qp::QpTable;
 use crate::rds::Rds;
 
@@ -39,14 +39,14 @@ pub struct Driver<P: Platform> {
     pub(crate) connections: Lock<P, Registry<P>>,
     pub(crate) destinations: Destinations<P>,
     pub(crate) rds: Rds<P>,
-    pub(crate) timers: Timers<P, Wake>,
+    pub(crate) timers: Timers<P, TimerOwner>,
     pub(crate) groups: Lock<P, Groups<P>>,
-    pub(crate) senders: Lock<P, Census>,
+    pub(crate) senders: Lock<P, SenderCount>,
     pub(crate) counters: Shared<Counters>,
     pub(crate) writes_received: AtomicU64,
     /// One thread receives at a time, which keeps packets in order.
-    pub(crate) receiving: Turn<()>,
-    batch_buffers: Vec<Turn<Vec<u8>>>,
+    pub(crate) receiving: TryLock<()>,
+    batch_buffers: Vec<TryLock<Vec<u8>>>,
     first_pkeys: Vec<u16>,
 }
 
@@ -61,7 +61,7 @@ impl<P: Platform> Driver<P> {
     pub fn with_pkeys(host: P, pkeys: Vec<u16>) -> Result<Shared<Self>, Status> {
         let mut batch_buffers = Vec::new();
         for _ in 0..(host.processors() + 1).min(MAX_BATCH_BUFFERS) {
-            heap::push(&mut batch_buffers, Turn::new(heap::filled(0, MAX_BATCH_BYTES)?))?;
+            heap::push(&mut batch_buffers, TryLock::new(heap::filled(0, MAX_BATCH_BYTES)?))?;
         }
         heap::share(Self {
             account: Account::for_machine(&host)?,
@@ -73,10 +73,10 @@ impl<P: Platform> Driver<P> {
             rds: Rds::new()?,
             timers: Timers::default(),
             groups: Lock::new(Groups::new(&host)),
-            senders: Lock::new(Census::default()),
+            senders: Lock::new(SenderCount::default()),
             counters: heap::share(Counters::default())?,
             writes_received: AtomicU64::new(0),
-            receiving: Turn::new(()),
+            receiving: TryLock::new(()),
             batch_buffers,
             first_pkeys: pkeys,
             host,
@@ -194,7 +194,7 @@ impl<P: Platform> Driver<P> {
     pub(crate) fn take_batch_buffer(&self, qp: u32) -> Option<impl DerefMut<Target = Vec<u8>>> {
         let buffers = &self.batch_buffers;
         let preferred = qp as usize % buffers.len().max(1);
-        buffers.iter().skip(preferred).chain(buffers).find_map(|buffer| buffer.try_take())
+        buffers.iter().skip(preferred).chain(buffers).find_map(|buffer| buffer.try_lock())
     }
 
     /// A packet that the network refuses counts as lost.

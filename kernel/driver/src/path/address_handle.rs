@@ -16,14 +16,14 @@ use crate::path::destination::Lease;
 use crate::{Driver, Provider};
 
 /// How unreliable packets get to one instance of the driver, or to another machine.
-pub(crate) struct Way<P: Platform> {
+pub(crate) struct DatagramPath<P: Platform> {
     pub(crate) destination: Lease<P>,
     pub(crate) addresses: Envelope,
     /// The peer is on this machine, so the packets wait for room in its socket.
     pub(crate) is_paced: bool,
 }
 
-impl<P: Platform> Way<P> {
+impl<P: Platform> DatagramPath<P> {
     pub(crate) fn find(
         irql: &Passive,
         driver: &Driver<P>,
@@ -50,22 +50,22 @@ pub(crate) struct AddressHandle<P: Platform> {
     pub(crate) pd: Handle,
     interface: u32,
     /// To another machine this is the only way; on this one it leads to this instance.
-    first: Shared<Way<P>>,
+    first: Shared<DatagramPath<P>>,
     own_instance: u8,
     /// Found as they are needed, since only a queue pair's number tells its instance.
-    to_other_instances: Lock<P, Vec<WayTo<P>>>,
+    to_other_instances: Lock<P, Vec<PathTo<P>>>,
 }
 
 /// An instance, and the way to it.
-type WayTo<P> = (u8, Shared<Way<P>>);
+type PathTo<P> = (u8, Shared<DatagramPath<P>>);
 
 /// One provider's address handles, for queue pairs to read under their locks.
 pub(crate) type AddressHandles<P> = Lock<P, Map<Handle, Shared<AddressHandle<P>>>>;
 
 impl<P: Platform> AddressHandle<P> {
-    /// `None` until [`find_way`](Self::find_way) has been called.
+    /// `None` until [`find_path`](Self::find_path) has been called.
     #[inline]
-    pub(crate) fn way(&self, instance: u8) -> Option<Shared<Way<P>>> {
+    pub(crate) fn way(&self, instance: u8) -> Option<Shared<DatagramPath<P>>> {
         if !self.first.destination.route.is_local || [0, instance].contains(&self.own_instance) {
             return Some(self.first.clone());
         }
@@ -74,13 +74,13 @@ impl<P: Platform> AddressHandle<P> {
         (!way.destination.is_gone()).then(|| way.clone())
     }
 
-    pub(crate) fn find_way(
+    pub(crate) fn find_path(
         &self,
         irql: &Passive,
         driver: &Driver<P>,
         instance: u8,
     ) -> Result<(), Status> {
-        let way = Way::find(irql, driver, self.interface, self.first.addresses, instance)?;
+        let way = DatagramPath::find(irql, driver, self.interface, self.first.addresses, instance)?;
         let mut ways = self.to_other_instances.lock();
         ways.retain(|(known, _)| *known != instance);
         heap::push(&mut ways, (instance, way))
@@ -100,7 +100,7 @@ impl<P: Platform> Serve<P> for AhCreate {
         let address = heap::share(AddressHandle {
             pd: self.pd,
             interface,
-            first: Way::find(irql, driver, interface, addresses, own_instance)?,
+            first: DatagramPath::find(irql, driver, interface, addresses, own_instance)?,
             own_instance,
             to_other_instances: Lock::new(Vec::new()),
         })?;

@@ -106,12 +106,12 @@ impl Pacer {
 
 /// The receiver's side: the instances that have asked in this period, and in the one before.
 #[derive(Default)]
-pub(crate) struct Census {
+pub(crate) struct SenderCount {
     periods: [[u64; 4]; 2],
     period_ends: Instant,
 }
 
-impl Census {
+impl SenderCount {
     fn count_with(&mut self, now: Instant, instance: u8) -> u8 {
         let [current, earlier] = &mut self.periods;
         if self.period_ends <= now {

@@ -23,7 +23,7 @@ use winverbs_roce::rc::{SendWork, Transport};
 
 use crate::device::adapter::Adapter;
 use crate::device::counters::QpCounters;
-use crate::engine::Wake;
+use crate::engine::TimerOwner;
 use crate::ioctl::dispatch::Serve;
 use crate::ioctl::objects::Object;
 use crate::memory::keys::Domain;
@@ -175,7 +175,7 @@ impl<P: Platform> Qp<P> {
             awaiting_first_packet: None,
         });
         let qp = heap::share(Self { number, handle, adapter, kind, owner, inner })?;
-        qp.inner.lock().timer = driver.timers.create(Wake::Qp { number })?;
+        qp.inner.lock().timer = driver.timers.create(TimerOwner::Qp { number })?;
         // `free_number` has reserved the room.
         table.qps.insert(number, qp.clone()).map(|()| qp)
     }

@@ -18,7 +18,7 @@ use crate::rds::Node;
 
 const REFUSED: WorkStatus = WorkStatus::LocalProtection;
 
-pub(super) struct Lane<P: Platform> {
+pub(super) struct RdsQueues<P: Platform> {
     pub(super) counters: QpCounters<P>,
     node: Shared<Node<P>>,
     link: LinkId,
@@ -33,13 +33,13 @@ impl<P: Platform> Qp<P> {
         link: LinkId,
     ) -> Result<Shared<Self>, Status> {
         let counters = QpCounters::new(adapter.clone(), driver.counters.clone());
-        let supply = Supply::Rds(Lane { counters, node: node.clone(), link });
+        let supply = Supply::Rds(RdsQueues { counters, node: node.clone(), link });
         let identity = (Handle::NONE, adapter.clone(), QpKind::Reliable);
         Self::enrol(driver, identity, Owner::Rds(node.clone()), supply)
     }
 }
 
-impl<P: Platform> Lane<P> {
+impl<P: Platform> RdsQueues<P> {
     /// Whatever work was at fault has been completed by now.
     pub(super) fn configure(&self, state: QpState) {
         if matches!(state, QpState::Error | QpState::Reset) {
@@ -56,7 +56,7 @@ fn own(ticket: &Ticket) -> Result<winverbs_rds::Ticket, WorkStatus> {
     }
 }
 
-impl<P: Platform> WorkQueues for Lane<P> {
+impl<P: Platform> WorkQueues for RdsQueues<P> {
     type Ticket = Ticket;
 
     fn next_send(&mut self) -> Option<SendWork<Ticket>> {

@@ -6,7 +6,7 @@ use winverbs_framework::Platform;
 use winverbs_roce::rc::{Received, SendWork, WorkQueues, WorkResult};
 use winverbs_roce::wire::{Payload, Reth, Room};
 
-use super::rds_queues::Lane;
+use super::rds_queues::RdsQueues;
 use super::rings::Queues;
 use super::segments::Ticket;
 use crate::device::counters::QpCounters;
@@ -14,7 +14,7 @@ use crate::device::counters::QpCounters;
 #[expect(clippy::large_enum_variant, reason = "a box would be one more allocation that can fail")]
 pub(super) enum Supply<P: Platform> {
     Rings(Queues<P>),
-    Rds(Lane<P>),
+    Rds(RdsQueues<P>),
 }
 
 impl<P: Platform> Supply<P> {
@@ -30,7 +30,7 @@ impl<P: Platform> Supply<P> {
     pub(super) fn counters(&mut self) -> &mut QpCounters<P> {
         match self {
             Self::Rings(queues) => &mut queues.counters,
-            Self::Rds(lane) => &mut lane.counters,
+            Self::Rds(rds) => &mut rds.counters,
         }
     }
 
@@ -42,7 +42,7 @@ impl<P: Platform> Supply<P> {
     pub(super) fn configure(&mut self, state: QpState, attributes: &QpAttributes) {
         match self {
             Self::Rings(queues) => queues.configure(state, attributes),
-            Self::Rds(lane) => lane.configure(state),
+            Self::Rds(rds) => rds.configure(state),
         }
     }
 }
@@ -53,7 +53,7 @@ macro_rules! pass_on {
         fn $name(&mut self, $($argument: $type),*) $(-> $result)? {
             match self {
                 Self::Rings(queues) => queues.$name($($argument),*),
-                Self::Rds(lane) => lane.$name($($argument),*),
+                Self::Rds(rds) => rds.$name($($argument),*),
             }
         }
     )*};
@@ -89,7 +89,7 @@ impl<P: Platform> WorkQueues for Supply<P> {
     fn next_send(&mut self) -> Option<SendWork<Ticket>> {
         match self {
             Self::Rings(queues) => queues.next_send(),
-            Self::Rds(lane) => lane.next_send(),
+            Self::Rds(rds) => rds.next_send(),
         }
     }
 
@@ -97,7 +97,7 @@ impl<P: Platform> WorkQueues for Supply<P> {
     fn send_depth(&self) -> usize {
         match self {
             Self::Rings(queues) => queues.send_depth(),
-            Self::Rds(lane) => lane.send_depth(),
+            Self::Rds(rds) => rds.send_depth(),
         }
     }
 
@@ -105,7 +105,7 @@ impl<P: Platform> WorkQueues for Supply<P> {
     fn allows(&self, right: Access) -> bool {
         match self {
             Self::Rings(queues) => queues.allows(right),
-            Self::Rds(lane) => lane.allows(right),
+            Self::Rds(rds) => rds.allows(right),
         }
     }
 }

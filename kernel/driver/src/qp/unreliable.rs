@@ -17,7 +17,7 @@ use super::transmit::{Arrived, BATCH_BUDGET};
 use super::{Inner, Owner, Qp};
 use crate::Driver;
 use crate::ioctl::driver::Socket;
-use crate::path::address_handle::{AddressHandle, Way};
+use crate::path::address_handle::{AddressHandle, DatagramPath};
 use crate::path::pacing::Pacer;
 
 /// In a send's queue key, this stands for the queue pair's own. Only the privileged may own one.
@@ -34,7 +34,7 @@ pub(super) enum Peer<P: Platform> {
     One {
         receiver: Receiver,
         mtu: Mtu,
-        way: Shared<Way<P>>,
+        way: Shared<DatagramPath<P>>,
     },
     /// The sockets let other machines reach the queue pair.
     Anyone {
@@ -46,11 +46,11 @@ pub(super) enum Peer<P: Platform> {
 enum Next<'a, P: Platform> {
     /// The batch may be empty. The question follows it.
     Send {
-        way: Shared<Way<P>>,
+        way: Shared<DatagramPath<P>>,
         batch: Batch<'a>,
         question: Option<u64>,
     },
-    FindWay(Shared<AddressHandle<P>>, u8),
+    FindPath(Shared<AddressHandle<P>>, u8),
     Again,
     RestUntil(Instant),
 }
@@ -74,7 +74,7 @@ impl<P: Platform> Qp<P> {
         let (mtu, source) = (self.path_mtu(attributes)?, self.local_address(attributes)?);
         let addresses = Envelope { source, destination: attributes.peer_gid.address() };
         let instance = (attributes.peer_qp >> 16) as u8;
-        let way = Way::find(irql, driver, self.adapter.interface, addresses, instance)?;
+        let way = DatagramPath::find(irql, driver, self.adapter.interface, addresses, instance)?;
         let receiver = Receiver::new(Psn::new(attributes.receive_psn));
         Ok(Unreliable { sender: None, peer: Peer::One { receiver, mtu, way } })
     }
@@ -186,7 +186,7 @@ impl<P: Platform> Qp<P> {
                     return Next::Again;
                 };
                 let Some(way) = address.way(instance) else {
-                    return Next::FindWay(address, instance);
+                    return Next::FindPath(address, instance);
                 };
                 let envelope = way.envelope();
                 (way, self.adapter.mtu(), envelope)
@@ -254,7 +254,7 @@ fn carry_out<P: Platform>(
             question.into_iter().for_each(|sent| driver.ask_for_tally(irql, route, sent));
             Ok(())
         }
-        Next::FindWay(address, instance) => address.find_way(irql, driver, instance),
+        Next::FindPath(address, instance) => address.find_path(irql, driver, instance),
         Next::Again | Next::RestUntil(_) => Ok(()),
     }
 }

@@ -21,13 +21,13 @@ const PAUSE: Duration = Duration::from_millis(1);
 /// About 0.5 s, so a peer that has died is noticed within five.
 const ACK_TIMEOUT: u8 = 17;
 
-pub(super) struct Link<P: Platform> {
+pub(super) struct RdsLink<P: Platform> {
     id: LinkId,
     qp: Shared<Qp<P>>,
     endpoint: Shared<Endpoint<P>>,
 }
 
-impl<P: Platform> Link<P> {
+impl<P: Platform> RdsLink<P> {
     /// The queue pair goes first, so that the ACK or NAK that it owes leaves before the farewell.
     fn end(&self, irql: &Passive, driver: &Driver<P>) {
         self.qp.destroy(irql, driver);
@@ -42,7 +42,7 @@ impl<P: Platform> State<P> {
     }
 
     /// Takes the link, unless the node has ended.
-    fn adopt(&mut self, link: Link<P>) -> Result<(), Status> {
+    fn adopt(&mut self, link: RdsLink<P>) -> Result<(), Status> {
         self.links.try_reserve(1).map_err(heap::exhausted)?;
         if self.has_ended {
             return Err(Status::CANCELLED);
@@ -56,9 +56,9 @@ impl<P: Platform> State<P> {
 impl<P: Platform> Node<P> {
     /// Brings the links in line with the protocol, and the protocol with the endpoints.
     pub(super) fn serve(&self, irql: &Passive, driver: &Driver<P>, own: &Shared<Self>) {
-        self.alarm.fired();
-        let Some(_turn) = self.serving.try_take() else {
-            return self.alarm.set(driver, driver.host.now() + PAUSE);
+        self.timer.fired();
+        let Some(_turn) = self.serving.try_lock() else {
+            return self.timer.set(driver, driver.host.now() + PAUSE);
         };
         self.for_each_link(|link| self.follow_endpoint(irql, driver, link));
         self.answer_requests(irql, driver, own);
@@ -66,7 +66,7 @@ impl<P: Platform> Node<P> {
         self.make_requests(irql, driver, own);
         let deadline =
             apart(|| self.change(driver, |state| state.protocol.serve(driver.host.now())));
-        self.alarm.set(driver, deadline);
+        self.timer.set(driver, deadline);
         self.end_stale_links(irql, driver);
         self.for_each_link(|link| {
             if self.state.lock().protocol.has_work(link.id) {
@@ -101,8 +101,8 @@ impl<P: Platform> Node<P> {
     }
 
     /// Holds no lock during a visit.
-    fn for_each_link(&self, mut visit: impl FnMut(&Link<P>)) {
-        let copy = |Link { id, qp, endpoint }: &Link<P>| Link {
+    fn for_each_link(&self, mut visit: impl FnMut(&RdsLink<P>)) {
+        let copy = |RdsLink { id, qp, endpoint }: &RdsLink<P>| RdsLink {
             id: *id,
             qp: qp.clone(),
             endpoint: endpoint.clone(),
@@ -128,7 +128,7 @@ impl<P: Platform> Node<P> {
     }
 
     #[inline(never)]
-    fn follow_endpoint(&self, irql: &Passive, driver: &Driver<P>, link: &Link<P>) {
+    fn follow_endpoint(&self, irql: &Passive, driver: &Driver<P>, link: &RdsLink<P>) {
         let mut progress = link.endpoint.progress();
         if progress == Progress::Replied {
             let (_, data) = link.endpoint.peer();
@@ -152,7 +152,7 @@ impl<P: Platform> Node<P> {
             let endpoint = match Endpoint::take_request(&self.listener, driver) {
                 Ok(Some(endpoint)) => endpoint,
                 Ok(None) => return,
-                Err(_) => return self.alarm.set(driver, driver.host.now() + PAUSE),
+                Err(_) => return self.timer.set(driver, driver.host.now() + PAUSE),
             };
             let (peer, data) = endpoint.peer();
             let attempt = self.state.lock().protocol.handle_request(peer, &data.bytes);
@@ -164,7 +164,7 @@ impl<P: Platform> Node<P> {
             self.end_stale_links(irql, driver);
             self.begin_link(irql, driver, own, &attempt, Some(endpoint));
         }
-        self.alarm.ring(driver);
+        self.timer.fire_now(driver);
     }
 
     #[inline(never)]
@@ -194,10 +194,10 @@ impl<P: Platform> Node<P> {
                 ConnectParameters { mtu: mtu.unwrap_or(Mtu::MIN).bytes() as u16, data, ..terms() };
             let endpoint = match &incoming {
                 Some(endpoint) => endpoint.clone(),
-                None => Endpoint::for_driver(&self.alarm)?,
+                None => Endpoint::for_driver(&self.timer)?,
             };
             let qp = Qp::for_rds(driver, &self.adapter, own, id)?;
-            let link = Link { id, qp: qp.clone(), endpoint: endpoint.clone() };
+            let link = RdsLink { id, qp: qp.clone(), endpoint: endpoint.clone() };
             let adopted = self.state.lock().adopt(link);
             adopted.inspect_err(|_| unwanted = Some(qp.clone()))?;
             if incoming.is_none() {

@@ -12,16 +12,16 @@ use core::net::IpAddr;
 
 use winverbs_abi::{RdsReady, Status, limits};
 use winverbs_framework::heap::{self, Map};
-use winverbs_framework::{Lock, Passive, Pin, Platform, Shared, Turn};
+use winverbs_framework::{Lock, Passive, Pin, Platform, Shared, TryLock};
 use winverbs_rds::{Options, Quotas, SocketId, wire};
 
 use crate::Driver;
 use crate::cm::{Doorway, Endpoint};
 use crate::device::adapter::Adapter;
-use crate::device::timer::Alarm;
-use crate::engine::Wake;
+use crate::device::timer::SharedTimer;
+use crate::engine::TimerOwner;
 use crate::queue::waiters::Waiters;
-use links::Link;
+use links::RdsLink;
 use memory::Piece;
 pub(crate) use socket::RdsSocket;
 
@@ -41,8 +41,8 @@ pub(crate) struct Node<P: Platform> {
     address: IpAddr,
     adapter: Shared<Adapter<P>>,
     listener: Shared<Endpoint<P>>,
-    alarm: Shared<Alarm<P>>,
-    serving: Turn<()>,
+    timer: Shared<SharedTimer<P>>,
+    serving: TryLock<()>,
     pub(crate) state: Lock<P, State<P>>,
 }
 
@@ -51,7 +51,7 @@ pub(crate) struct State<P: Platform> {
     /// By port.
     waiters: Map<u16, Shared<Waiters<P>>>,
     /// Sorted by their ids.
-    links: Vec<Link<P>>,
+    links: Vec<RdsLink<P>>,
     has_ended: bool,
 }
 
@@ -128,14 +128,14 @@ impl<P: Platform> Rds<P> {
         let id = nodes.last_id.checked_add(1).filter(|_| nodes.all.len() < limits::RDS_ADDRESSES);
         let id = id.ok_or(Status::RDS_SOCKET_LIMIT)?;
         nodes.all.try_reserve(1).map_err(heap::exhausted)?;
-        let alarm = heap::share(Alarm::new())?;
+        let timer = heap::share(SharedTimer::new())?;
         let node = heap::share(Node {
             id,
             address,
             adapter,
-            listener: Endpoint::for_driver(&alarm)?,
-            alarm,
-            serving: Turn::new(()),
+            listener: Endpoint::for_driver(&timer)?,
+            timer,
+            serving: TryLock::new(()),
             state: Lock::new(State {
                 protocol: winverbs_rds::Node::new(address, self.quotas.clone())?,
                 waiters: Map::new(driver.host.random()),
@@ -143,9 +143,9 @@ impl<P: Platform> Rds<P> {
                 has_ended: false,
             }),
         })?;
-        node.alarm.start(driver, Wake::Rds { id })?;
+        node.timer.start(driver, TimerOwner::Rds { id })?;
         let listening = Endpoint::listen_at(&node.listener, driver, doorway);
-        listening.map_err(taken_by_another_process).inspect_err(|_| node.alarm.stop(driver))?;
+        listening.map_err(taken_by_another_process).inspect_err(|_| node.timer.stop(driver))?;
         nodes.last_id = id;
         #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
         nodes.all.push(node.clone());
@@ -170,7 +170,7 @@ impl<P: Platform> Rds<P> {
         nodes.all.retain(|other| other.id != node.id);
         node.listener.leave_doorway(driver);
         drop(nodes);
-        node.alarm.stop(driver);
+        node.timer.stop(driver);
         node.end_links(irql, driver);
     }
 }
@@ -196,7 +196,7 @@ impl<P: Platform> Node<P> {
         let mut state = self.state.lock();
         let result = change(&mut state);
         if let Some(wait) = state.protocol.poll_service() {
-            self.alarm.set(driver, driver.host.now() + wait);
+            self.timer.set(driver, driver.host.now() + wait);
         }
         while let Some((id, ready)) = state.protocol.poll_woken() {
             let waiters = state.waiters.get(&id.port).cloned();

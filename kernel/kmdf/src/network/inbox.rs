@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 
 use winverbs_abi::Status;
 use winverbs_framework::network::{Arrival, Flow};
-use winverbs_framework::{Shared, Turn, heap};
+use winverbs_framework::{Shared, TryLock, heap};
 
 use crate::engine::Alarm;
 use crate::host::Lock;
@@ -16,7 +16,7 @@ const ARRIVALS: usize = 4096;
 pub(super) struct Inbox {
     filling: Lock<Tray>,
     /// The engine swaps the trays, and reads this one with no lock held.
-    draining: Turn<Tray>,
+    draining: TryLock<Tray>,
     alarm: Shared<Alarm>,
 }
 
@@ -43,7 +43,7 @@ impl Tray {
 
 impl Inbox {
     pub(super) fn new(alarm: &Shared<Alarm>) -> Result<Shared<Self>, Status> {
-        let (filling, draining) = (Lock::new(Tray::new()?), Turn::new(Tray::new()?));
+        let (filling, draining) = (Lock::new(Tray::new()?), TryLock::new(Tray::new()?));
         heap::share(Self { filling, draining, alarm: alarm.clone() })
     }
 
@@ -80,7 +80,7 @@ impl Inbox {
     }
 
     pub(super) fn drain(&self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
-        let Some(mut tray) = self.draining.try_take() else { return false };
+        let Some(mut tray) = self.draining.try_lock() else { return false };
         tray.bytes.clear();
         tray.arrivals.clear();
         core::mem::swap(&mut *tray, &mut *self.filling.lock());
