@@ -4,11 +4,11 @@ use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
 use super::local;
-use super::peers::Greeting;
-use crate::sys::{self, Door, SharedMemory, Stream};
+use super::peers::ControlMessage;
+use crate::sys::{self, ControlAddress, SharedMemory, Stream};
 
 /// One that takes longer is stopped, or starved.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Answer {
     pub(crate) slot: u8,
@@ -26,12 +26,13 @@ pub(super) fn ask_all(own: u8) -> Vec<Answer> {
         bytes,
     };
     let ask = |slot| {
-        let stream = Stream::connect(Door::Instance(slot)).ok().filter(Stream::is_own_user)?;
-        stream.send_note(Greeting::Question.note(), None).ok().map(|()| (slot, stream))
+        let stream =
+            Stream::connect(ControlAddress::Instance(slot)).ok().filter(Stream::is_own_user)?;
+        stream.send_message(ControlMessage::Question.note(), None).ok().map(|()| (slot, stream))
     };
     let mut asked: Vec<_> = local::SLOTS.filter(|slot| *slot != own).filter_map(ask).collect();
     let (start, mut answers) = (Instant::now(), Vec::new());
-    while let Some(left) = PATIENCE.checked_sub(start.elapsed()).filter(|_| !asked.is_empty()) {
+    while let Some(left) = TIMEOUT.checked_sub(start.elapsed()).filter(|_| !asked.is_empty()) {
         let streams: Vec<_> = asked.iter().map(|(_, stream)| stream.watched()).collect();
         sys::wait_for_any(&streams, Some(left));
         asked.retain(|one| match read_answer(&one.1) {
@@ -47,12 +48,14 @@ pub(super) fn ask_all(own: u8) -> Vec<Answer> {
 }
 
 fn read_answer(stream: &Stream) -> Result<Vec<u8>, ErrorKind> {
-    let (note, ticket) = stream.receive_note().map_err(|error| error.kind())?;
-    let (Some(Greeting::Answer { bytes }), Some(ticket)) = (Greeting::parse(note), ticket) else {
+    let (note, handle) = stream.receive_message().map_err(|error| error.kind())?;
+    let (Some(ControlMessage::Answer { bytes }), Some(handle)) =
+        (ControlMessage::parse(note), handle)
+    else {
         return Err(ErrorKind::InvalidData);
     };
     let memory =
-        SharedMemory::open(&ticket, (bytes as usize).max(1)).map_err(|error| error.kind())?;
+        SharedMemory::open(&handle, (bytes as usize).max(1)).map_err(|error| error.kind())?;
     let mut answer = vec![0; bytes as usize];
     memory.span().copy_out(0, &mut answer).map_err(|_| ErrorKind::InvalidData)?;
     Ok(answer)

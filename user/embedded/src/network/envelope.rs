@@ -34,14 +34,14 @@ struct Header {
 pub(super) const HEADER_BYTES: usize = size_of::<Header>();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Envelope<'a> {
+pub(super) struct Relayed<'a> {
     pub(super) kind: Kind,
     pub(super) flow: Flow,
     pub(super) bytes: &'a [u8],
     pub(super) segment_bytes: usize,
 }
 
-impl<'a> Envelope<'a> {
+impl<'a> Relayed<'a> {
     #[inline]
     pub(super) fn parse(datagram: &'a [u8]) -> Option<Self> {
         let (header, bytes) = Header::try_ref_from_prefix(datagram).ok()?;

@@ -2,8 +2,8 @@
 
 use winverbs_framework::network::MAX_BATCH_BYTES;
 
-use super::envelope::Envelope;
-use super::peers::Greeting;
+use super::envelope::Relayed;
+use super::peers::ControlMessage;
 use super::relay::addressee;
 use super::ring::{MEMORY_BYTES, RECORDS_AT, Reader};
 use crate::sys::SharedMemory;
@@ -12,23 +12,23 @@ use crate::sys::SharedMemory;
 #[cfg_attr(not(fuzzing), expect(unreachable_pub, reason = "only a fuzzing build exports it"))]
 pub fn parse(bytes: &[u8]) -> usize {
     addressee(bytes);
-    if let Some(envelope) = Envelope::parse(bytes) {
+    if let Some(envelope) = Relayed::parse(bytes) {
         addressee(envelope.bytes);
         let mut again = Vec::new();
         envelope.emit(&mut again);
-        assert_eq!(Envelope::parse(&again), Some(envelope));
+        assert_eq!(Relayed::parse(&again), Some(envelope));
     }
-    if let Some(greeting) = bytes.first_chunk().and_then(|note| Greeting::parse(*note)) {
-        assert_eq!(Greeting::parse(greeting.note()), Some(greeting));
+    if let Some(message) = bytes.first_chunk().and_then(|note| ControlMessage::parse(*note)) {
+        assert_eq!(ControlMessage::parse(message.note()), Some(message));
     }
     // Making the memory is slow, so only bytes that begin with a new ring's stamp are a ring.
     if bytes.starts_with(&[0; 8]) { read_ring(bytes) } else { 0 }
 }
 
 fn read_ring(bytes: &[u8]) -> usize {
-    let (memory, ticket) = SharedMemory::create(MEMORY_BYTES).unwrap();
+    let (memory, handle) = SharedMemory::create(MEMORY_BYTES).unwrap();
     memory.span().copy_in(RECORDS_AT, bytes).unwrap();
-    let reader = Reader::open(&ticket).unwrap();
+    let reader = Reader::open(&handle).unwrap();
     let next = || {
         let read = reader.read(|batch, record| {
             assert!(batch.length() <= MAX_BATCH_BYTES && record.segment_bytes != 0);

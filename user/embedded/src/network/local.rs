@@ -21,9 +21,9 @@ pub(super) fn slot(slot: u8) -> IpAddr {
 }
 
 /// The lock on a service, and where requests for it go.
-pub(super) fn mailbox(service: Service) -> IpAddr {
+pub(super) fn claim_address(service: Service) -> IpAddr {
     let number = match service.address {
-        address if address.is_unspecified() => return gate(service),
+        address if address.is_unspecified() => return wildcard_address(service),
         // Offset so that 127.0.0.1 to 127.0.0.88 and ::1 all differ.
         IpAddr::V4(address) => address.to_bits().wrapping_sub(127 << 24).into(),
         IpAddr::V6(address) => address.to_bits() - 1,
@@ -33,7 +33,7 @@ pub(super) fn mailbox(service: Service) -> IpAddr {
 
 /// The mailbox of the port on every address. Holders of the port on one address bind it shared,
 /// so they exclude a wildcard, and it them, but not each other.
-pub(super) fn gate(service: Service) -> IpAddr {
+pub(super) fn wildcard_address(service: Service) -> IpAddr {
     in_space(service, 0)
 }
 
@@ -56,6 +56,6 @@ mod tests {
         let services = addresses.flat_map(|address| {
             [CONNECTION_SPACE, 0x11].map(|space| Service { space, address, port: 7471 })
         });
-        assert_eq!(services.map(mailbox).collect::<HashSet<_>>().len(), 90 * 2);
+        assert_eq!(services.map(claim_address).collect::<HashSet<_>>().len(), 90 * 2);
     }
 }

@@ -43,32 +43,32 @@ use crate::OpenError;
 use crate::faults::{Injector, Plan};
 use crate::host::{Embedded, passive};
 use crate::settings::{self, Settings};
-use crate::sys::{self, Poller, Sharing, Udp, Welcome, Woken};
+use crate::sys::{self, AcceptsMemory, Poller, Sharing, Udp, Woken};
 use capture::{Capture, Direction};
-use news::News;
-use peers::Outlet;
+use news::PeerEvents;
+use peers::OutboundRing;
 use receive::Receiver;
 pub(crate) use receive::was_quick;
 use sockets::{Lease, Purpose, Sockets};
-use steward::{Share, Steward};
-use visitors::Visitors;
-use wills::Will;
+use steward::{AddressShare, ControlThread};
+use visitors::InboundStreams;
+use wills::DisconnectOnExit;
 
 const MAX_LOCAL_WINDOW_BYTES: usize = 4 << 20;
 
 pub(crate) struct Network {
     instance: u8,
     /// Present if this instance uses shared memory. It goes before the slot that it names.
-    welcome: Option<Welcome>,
+    accepts_memory: Option<AcceptsMemory>,
     /// Until the steward's thread takes them.
-    visitors: Mutex<Option<Visitors>>,
+    visitors: Mutex<Option<InboundStreams>>,
     /// Carries all between this instance and others on the machine that no ring does.
     slot: Udp,
     local_window_bytes: u32,
     sockets: Arc<Sockets>,
     poller: Arc<Poller>,
-    steward: Arc<Steward>,
-    news: Arc<News>,
+    steward: Arc<ControlThread>,
+    news: Arc<PeerEvents>,
     own_addresses: RwLock<Vec<IpAddr>>,
     receiver: Mutex<Receiver>,
     has_streamed: AtomicBool,
@@ -77,33 +77,34 @@ pub(crate) struct Network {
 }
 
 pub(crate) struct Socket {
-    way: Way,
+    link: Link,
     interface: u32,
 }
 
-enum Way {
+enum Link {
     Slot,
-    Memory(Arc<Outlet>),
-    Outside(Share),
+    Memory(Arc<OutboundRing>),
+    Outside(AddressShare),
     Group(Lease),
 }
 
 impl Network {
     pub(crate) fn new(random: u64, settings: &Settings) -> Result<Self, OpenError> {
         let capture = settings.capture.as_deref().map(open_capture).transpose()?;
-        let slot::Slot { number: instance, socket: slot, door } = slot::take(random)?;
+        let slot::Slot { number: instance, socket: slot, listener } = slot::take(random)?;
         let poller = Arc::new(Poller::new().map_err(status_of)?);
-        let (sockets, news) = (Sockets::new(poller.clone()), News::new(poller.clone()));
+        let (sockets, news) = (Sockets::new(poller.clone()), PeerEvents::new(poller.clone()));
         // Peers on this machine are granted the buffer that we are.
         let window = slot.receive_buffer_bytes().min(MAX_LOCAL_WINDOW_BYTES);
-        let shares_memory = settings.shares_memory && door.is_some();
+        let shares_memory = settings.shares_memory && listener.is_some();
         Ok(Self {
             instance,
-            welcome: shares_memory.then(|| Welcome::post(instance).ok()).flatten(),
-            visitors: Mutex::new(Some(Visitors::new(instance, door))),
+            accepts_memory: shares_memory.then(|| AcceptsMemory::announce(instance).ok()).flatten(),
+            visitors: Mutex::new(Some(InboundStreams::new(instance, listener))),
             slot,
             local_window_bytes: (window as u32).max(REMOTE_WINDOW_BYTES),
-            steward: Steward::new(instance, sockets.clone(), news.clone()).map_err(status_of)?,
+            steward: ControlThread::new(instance, sockets.clone(), news.clone())
+                .map_err(status_of)?,
             sockets,
             poller,
             news,
@@ -128,7 +129,7 @@ impl Network {
     /// Ends the current or the next wait of each of the instance's threads.
     pub(crate) fn interrupt(&self) {
         self.poller.interrupt();
-        self.steward.bell.ring();
+        self.steward.wakeup.signal();
     }
 
     pub(crate) fn ask_others(&self) -> Vec<census::Answer> {
@@ -176,28 +177,28 @@ impl Network {
     }
 
     #[inline]
-    fn udp_of<'a>(&'a self, way: &'a Way) -> &'a Udp {
-        match way {
-            Way::Slot | Way::Memory(_) => &self.slot,
-            Way::Outside(share) => share.sender().udp(),
-            Way::Group(lease) => lease.udp(),
+    fn udp_of<'a>(&'a self, link: &'a Link) -> &'a Udp {
+        match link {
+            Link::Slot | Link::Memory(_) => &self.slot,
+            Link::Outside(share) => share.sender().udp(),
+            Link::Group(lease) => lease.udp(),
         }
     }
 
     fn local_route(&self, interface: u32, recipient: Recipient) -> Route<Socket> {
-        let (flow, outlet) = match recipient {
+        let (flow, ring) = match recipient {
             Recipient::Instance(slot) => {
-                let peer = self.steward.reach(slot, self.welcome.is_some());
+                let peer = self.steward.reach(slot, self.accepts_memory.is_some());
                 peer.unwrap_or((peers::udp_flow(self.instance, slot), None))
             }
             Recipient::Claimant(service) => {
-                let destination = local::mailbox(service);
+                let destination = local::claim_address(service);
                 (Flow { destination, ..peers::udp_flow(self.instance, 0) }, None)
             }
         };
         let window_bytes =
-            if outlet.is_some() { ring::WINDOW_BYTES } else { self.local_window_bytes };
-        let socket = Socket { way: outlet.map_or(Way::Slot, Way::Memory), interface };
+            if ring.is_some() { ring::WINDOW_BYTES } else { self.local_window_bytes };
+        let socket = Socket { link: ring.map_or(Link::Slot, Link::Memory), interface };
         Route { socket, flow, window_bytes, is_local: true }
     }
 }
@@ -266,8 +267,8 @@ impl network::Network for Network {
             return Ok(self.local_route(interface, recipient));
         } else if peer.is_multicast() {
             sys::probe_group(interface, source, peer).map_err(|_| Status::NETWORK_UNREACHABLE)?;
-            let lease = self.sockets.lease(Purpose::Announcer { interface, source });
-            Socket { way: Way::Group(lease.map_err(status_of)?), interface }
+            let lease = self.sockets.lease(Purpose::MulticastSender { interface, source });
+            Socket { link: Link::Group(lease.map_err(status_of)?), interface }
         } else {
             probe_route(
                 on_interface(source, 0, interface),
@@ -275,7 +276,7 @@ impl network::Network for Network {
             )?;
             self.open(irql, interface, source)?
         };
-        let source_port = self.udp_of(&socket.way).address().port();
+        let source_port = self.udp_of(&socket.link).address().port();
         let flow = Flow { source, destination: peer, source_port, destination_port: UDP_PORT };
         Ok(Route { socket, flow, window_bytes: REMOTE_WINDOW_BYTES, is_local })
     }
@@ -283,7 +284,7 @@ impl network::Network for Network {
     fn open(&self, _: &Passive, interface: u32, address: IpAddr) -> Result<Socket, Status> {
         let share = || self.steward.share(on_interface(address, UDP_PORT, interface), interface);
         let share = (!address.is_loopback()).then(share).transpose().map_err(status_of_sharing)?;
-        Ok(Socket { way: share.map_or(Way::Slot, Way::Outside), interface })
+        Ok(Socket { link: share.map_or(Link::Slot, Link::Outside), interface })
     }
 
     fn join(
@@ -295,22 +296,28 @@ impl network::Network for Network {
     ) -> Result<Socket, Status> {
         sys::probe_group(interface, address, group).map_err(|_| Status::NETWORK_UNREACHABLE)?;
         let lease = self.sockets.lease(Purpose::Member { interface, address, group });
-        Ok(Socket { way: Way::Group(lease.map_err(status_of_sharing)?), interface })
+        Ok(Socket { link: Link::Group(lease.map_err(status_of_sharing)?), interface })
     }
 
     fn claim(&self, _: &Passive, service: Service) -> Result<Self::Claim, Status> {
         let lease = |ip, sharing| {
             self.sockets.lease(Purpose::Bound(SocketAddr::new(ip, UDP_PORT), sharing))
         };
-        let gate = || lease(local::gate(service), Sharing::Shared);
-        let gate = (!service.address.is_unspecified()).then(gate).transpose().map_err(status_of)?;
-        Ok((lease(local::mailbox(service), Sharing::Exclusive).map_err(status_of)?, gate))
+        let wildcard_address = || lease(local::wildcard_address(service), Sharing::Shared);
+        let wildcard_address = (!service.address.is_unspecified())
+            .then(wildcard_address)
+            .transpose()
+            .map_err(status_of)?;
+        Ok((
+            lease(local::claim_address(service), Sharing::Exclusive).map_err(status_of)?,
+            wildcard_address,
+        ))
     }
 
     fn bequeath(&self, route: &Route<Socket>, connection: u32, farewell: Option<Farewell<'_>>) {
-        if let Way::Outside(share) = &route.socket.way {
+        if let Link::Outside(share) = &route.socket.link {
             let will = |it: Farewell<'_>| {
-                Will::new(connection, route.flow.destination, it.pkey, *it.message)
+                DisconnectOnExit::new(connection, route.flow.destination, it.pkey, *it.message)
             };
             share.bequeath(connection, farewell.map(will));
         }
@@ -318,9 +325,9 @@ impl network::Network for Network {
 
     #[inline]
     fn max_segments(&self, route: &Route<Socket>) -> usize {
-        match &route.socket.way {
-            Way::Memory(_) => usize::MAX,
-            way => self.udp_of(way).max_segments(),
+        match &route.socket.link {
+            Link::Memory(_) => usize::MAX,
+            link => self.udp_of(link).max_segments(),
         }
     }
 
@@ -332,13 +339,13 @@ impl network::Network for Network {
         bytes: &[u8],
         segment_bytes: usize,
     ) -> Result<(), Status> {
-        if let Way::Memory(outlet) = &route.socket.way {
-            if outlet.has_ended.load(Relaxed) {
+        if let Link::Memory(ring) = &route.socket.link {
+            if ring.has_ended.load(Relaxed) {
                 // For a connection that began just as the death was being reported.
                 self.news.add_departures([route.flow]);
                 return Err(Status::PORT_UNREACHABLE);
             }
-            if outlet.copy_in(bytes, segment_bytes).ok_or(Status::INSUFFICIENT_RESOURCES)? {
+            if ring.copy_in(bytes, segment_bytes).ok_or(Status::INSUFFICIENT_RESOURCES)? {
                 self.wake_peer(irql, route);
             }
             return Ok(());
@@ -347,7 +354,7 @@ impl network::Network for Network {
             capture.record(Direction::Sent, &route.flow, bytes, segment_bytes);
         }
         let to = on_interface(route.flow.destination, UDP_PORT, route.socket.interface);
-        self.udp_of(&route.socket.way).send(to, bytes, segment_bytes).map_err(status_of)
+        self.udp_of(&route.socket.link).send(to, bytes, segment_bytes).map_err(status_of)
     }
 
     #[inline]
@@ -356,7 +363,7 @@ impl network::Network for Network {
         route: &Route<Socket>,
         build: &mut dyn FnMut(Span<'_>) -> (usize, usize),
     ) -> Option<bool> {
-        if let Way::Memory(outlet) = &route.socket.way { outlet.build(build) } else { None }
+        if let Link::Memory(ring) = &route.socket.link { ring.build(build) } else { None }
     }
 
     /// The reader sleeps on its sockets. If they have no room for this, it is about to wake.

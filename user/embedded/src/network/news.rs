@@ -7,26 +7,26 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use parking_lot::Mutex;
 use winverbs_framework::network::Flow;
 
-use super::peers::Inlet;
+use super::peers::InboundRing;
 use crate::sys::Poller;
 
-pub(super) struct News {
+pub(super) struct PeerEvents {
     is_unread: AtomicBool,
     /// The engine's thread counts on the rings' writers to wake it.
     has_sleeper: AtomicBool,
-    inlets: Mutex<Vec<Arc<Inlet>>>,
+    inbound_rings: Mutex<Vec<Arc<InboundRing>>>,
     departures: Mutex<Vec<Flow>>,
     poller: Arc<Poller>,
 }
 
-impl News {
+impl PeerEvents {
     pub(super) fn new(poller: Arc<Poller>) -> Arc<Self> {
-        let (is_unread, has_sleeper, inlets, departures) = Default::default();
-        Arc::new(Self { is_unread, has_sleeper, inlets, departures, poller })
+        let (is_unread, has_sleeper, inbound_rings, departures) = Default::default();
+        Arc::new(Self { is_unread, has_sleeper, inbound_rings, departures, poller })
     }
 
-    pub(super) fn add_inlet(&self, inlet: Arc<Inlet>) {
-        self.inlets.lock().push(inlet);
+    pub(super) fn add_ring(&self, ring: Arc<InboundRing>) {
+        self.inbound_rings.lock().push(ring);
         self.announce();
     }
 
@@ -56,22 +56,27 @@ impl News {
     }
 
     /// Replaces `inlets` with the rings that may yet have records, and adds to `departures`.
-    pub(super) fn read(&self, inlets: &mut Vec<Arc<Inlet>>, departures: &mut Vec<Flow>) {
+    pub(super) fn read(
+        &self,
+        inbound_rings: &mut Vec<Arc<InboundRing>>,
+        departures: &mut Vec<Flow>,
+    ) {
         self.is_unread.swap(false, SeqCst);
         // First, since a ring is added before its writer's departure.
         departures.append(&mut self.departures.lock());
-        let mut all = self.inlets.lock();
-        all.retain(|inlet| {
-            let is_spent = inlet.has_ended.load(SeqCst) && !inlet.reader.has_record();
-            !is_spent && !inlet.is_corrupt.load(SeqCst)
+        let mut all = self.inbound_rings.lock();
+        all.retain(|ring| {
+            let is_spent = ring.has_ended.load(SeqCst) && !ring.reader.has_record();
+            !is_spent && !ring.is_corrupt.load(SeqCst)
         });
-        inlets.clone_from(&all);
+        inbound_rings.clone_from(&all);
     }
 
     /// Has every ring's writer wake this process. False if there is something to receive already.
     pub(super) fn begin_sleep(&self) -> bool {
         self.has_sleeper.store(true, SeqCst);
-        !self.is_unread.load(SeqCst) && self.inlets.lock().iter().all(|one| one.reader.may_sleep())
+        !self.is_unread.load(SeqCst)
+            && self.inbound_rings.lock().iter().all(|one| one.reader.may_sleep())
     }
 
     pub(super) fn end_sleep(&self) {
@@ -81,7 +86,7 @@ impl News {
     /// A writer wakes a sleeper only once. Whoever else may have taken that datagram, or emptied a
     /// socket that had no room for it, must pass the call on.
     pub(super) fn pass_on_waking(&self) {
-        if self.has_sleeper.load(SeqCst) && !self.inlets.lock().is_empty() {
+        if self.has_sleeper.load(SeqCst) && !self.inbound_rings.lock().is_empty() {
             self.poller.interrupt();
         }
     }

@@ -13,12 +13,12 @@ use winverbs_roce::wire::Batch;
 use winverbs_roce::{UDP_PORT, cm};
 
 use super::sockets::{Lease, Purpose, Sockets};
-use super::steward::Entrance;
-use super::wills::{Partner, Will};
+use super::steward::ControlListener;
+use super::wills::{DisconnectOnExit, Sharer};
 use crate::crc32;
-use crate::sys::{Door, Listener, Sharing, Stream, Watched};
+use crate::sys::{ControlAddress, Listener, Sharing, Stream, Watched};
 
-pub(super) struct Seat {
+pub(super) struct OutsideAddress {
     /// With RoCE's port.
     address: SocketAddr,
     interface: u32,
@@ -27,8 +27,8 @@ pub(super) struct Seat {
     pub(super) sender: Arc<Lease>,
     role: Role,
     /// The holder, or else all others. The first keeps this instance's wills.
-    partners: Vec<Partner>,
-    wills: HashMap<u32, Will>,
+    sharers: Vec<Sharer>,
+    wills: HashMap<u32, DisconnectOnExit>,
 }
 
 /// The port closes before the door, so that it is free for whoever wins the door.
@@ -36,27 +36,27 @@ enum Role {
     /// Without a door where the system forbids streams.
     Holder {
         port: Arc<Lease>,
-        door: Option<Entrance>,
+        listener: Option<ControlListener>,
     },
-    Guest,
+    Client,
     /// The address is changing hands, or another program has taken it.
     Waiting,
 }
 
 /// `AddrInUse` means that the port's holder is no instance, or is one in the act of dying.
-fn find_role(sockets: &Arc<Sockets>, address: SocketAddr) -> io::Result<(Role, Option<Partner>)> {
-    let door = match Listener::bind(Door::Address(address)) {
+fn find_role(sockets: &Arc<Sockets>, address: SocketAddr) -> io::Result<(Role, Option<Sharer>)> {
+    let listener = match Listener::bind(ControlAddress::Address(address)) {
         Err(error) if error.kind() == ErrorKind::AddrInUse => {
-            let holder = Stream::connect(Door::Address(address)).ok().map(Partner::new);
-            return Ok((if holder.is_some() { Role::Guest } else { Role::Waiting }, holder));
+            let holder = Stream::connect(ControlAddress::Address(address)).ok().map(Sharer::new);
+            return Ok((if holder.is_some() { Role::Client } else { Role::Waiting }, holder));
         }
-        door => door.ok().map(Entrance::new),
+        listener => listener.ok().map(ControlListener::new),
     };
     let port = sockets.lease(Purpose::Bound(address, Sharing::Exclusive))?.into();
-    Ok((Role::Holder { port, door }, None))
+    Ok((Role::Holder { port, listener }, None))
 }
 
-impl Seat {
+impl OutsideAddress {
     pub(super) fn take(
         sockets: &Arc<Sockets>,
         address: SocketAddr,
@@ -70,55 +70,56 @@ impl Seat {
                 sockets.lease(Purpose::Bound(any_port, Sharing::Exclusive))?.into()
             }
         };
-        let partners = holder.into_iter().collect();
-        Ok(Self { address, interface, users: 0, sender, role, partners, wills: HashMap::new() })
+        let sharers = holder.into_iter().collect();
+        Ok(Self { address, interface, users: 0, sender, role, sharers, wills: HashMap::new() })
     }
 
     /// Tells whether the steward has to finish the job.
-    pub(super) fn bequeath(&mut self, connection: u32, will: Option<Will>) -> bool {
+    pub(super) fn bequeath(&mut self, connection: u32, will: Option<DisconnectOnExit>) -> bool {
         let earlier = match will {
             Some(will) => self.wills.insert(connection, will),
             None => self.wills.remove(&connection),
         };
-        let executor = self.partners.first_mut().filter(|_| earlier.or(will).is_some());
-        executor.is_some_and(|executor| {
-            executor.note_change(connection);
-            !executor.tell(&self.wills)
+        let keeper = self.sharers.first_mut().filter(|_| earlier.or(will).is_some());
+        keeper.is_some_and(|keeper| {
+            keeper.note_change(connection);
+            !keeper.tell(&self.wills)
         })
     }
 
     pub(super) fn watched(&self) -> impl Iterator<Item = Watched> {
-        let door = match &self.role {
-            Role::Holder { door: Some(door), .. } => door.watched(),
+        let listener = match &self.role {
+            Role::Holder { listener: Some(listener), .. } => listener.watched(),
             _ => None,
         };
-        self.partners.iter().map(|partner| partner.stream.watched()).chain(door)
+        self.sharers.iter().map(|sharer| sharer.stream.watched()).chain(listener)
     }
 
     /// Tells whether it wants another turn soon, even if nothing happens.
     pub(super) fn attend(&mut self, sockets: &Arc<Sockets>, ready: &[Watched]) -> bool {
-        let executor = self.partners.first().map(|partner| partner.stream.watched());
-        let has_gone = |one: &mut Partner| ready.contains(&one.stream.watched()) && !one.hear();
-        let gone: Vec<_> = self.partners.extract_if(.., has_gone).collect();
+        let keeper = self.sharers.first().map(|sharer| sharer.stream.watched());
+        let has_gone = |one: &mut Sharer| ready.contains(&one.stream.watched()) && !one.hear();
+        let gone: Vec<_> = self.sharers.extract_if(.., has_gone).collect();
         let mut is_unsettled = false;
         match &mut self.role {
-            Role::Holder { door: Some(door), .. } => {
-                self.partners.extend(door.admit(self.partners.len()).into_iter().map(Partner::new));
-                is_unsettled = door.watched().is_none();
+            Role::Holder { listener: Some(listener), .. } => {
+                self.sharers
+                    .extend(listener.admit(self.sharers.len()).into_iter().map(Sharer::new));
+                is_unsettled = listener.watched().is_none();
             }
-            Role::Guest | Role::Waiting if self.partners.is_empty() => {
+            Role::Client | Role::Waiting if self.sharers.is_empty() => {
                 let (role, holder) =
                     find_role(sockets, self.address).unwrap_or((Role::Waiting, None));
                 is_unsettled = matches!(role, Role::Waiting);
                 self.role = role;
-                self.partners.extend(holder);
+                self.sharers.extend(holder);
             }
             _ => {}
         }
         // After the race for the port, so that the answers find it open.
-        gone.iter().flat_map(|partner| partner.wills.values()).for_each(|will| self.execute(will));
-        if let Some(first) = self.partners.first_mut() {
-            if Some(first.stream.watched()) != executor {
+        gone.iter().flat_map(|sharer| sharer.wills.values()).for_each(|will| self.execute(will));
+        if let Some(first) = self.sharers.first_mut() {
+            if Some(first.stream.watched()) != keeper {
                 self.wills.keys().for_each(|connection| first.note_change(*connection));
             }
             is_unsettled |= !first.tell(&self.wills);
@@ -127,7 +128,7 @@ impl Seat {
     }
 
     /// Nobody is left to repeat it, or to hear of a failure.
-    fn execute(&self, will: &Will) {
+    fn execute(&self, will: &DisconnectOnExit) {
         let (udp, mut buffer) = (self.sender.udp(), [0; 512]);
         let flow = Flow {
             source: self.address.ip(),

@@ -16,14 +16,14 @@ use winverbs_roce::UDP_PORT;
 use super::local;
 use super::ring::{Reader, Record, Writer};
 use super::stores::Stores;
-use crate::sys::{self, Door, Note, Stream, Welcome};
+use crate::sys::{self, AcceptsMemory, ControlAddress, ControlBytes, Stream};
 
 /// Changes with the ring's layout and the notes' meaning.
 const VERSION: u8 = 1;
 
 /// The first message on a stream to an instance, which one that only watches for its death omits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Greeting {
+pub(super) enum ControlMessage {
     Ring {
         slot: u8,
     },
@@ -34,8 +34,8 @@ pub(super) enum Greeting {
     },
 }
 
-impl Greeting {
-    pub(super) fn note(self) -> Note {
+impl ControlMessage {
+    pub(super) fn note(self) -> ControlBytes {
         let (kind, value) = match self {
             Self::Ring { slot } => (1, slot.into()),
             Self::Question => (2, 0),
@@ -45,7 +45,7 @@ impl Greeting {
         [VERSION, kind, 0, 0, a, b, c, d]
     }
 
-    pub(super) fn parse(note: Note) -> Option<Self> {
+    pub(super) fn parse(note: ControlBytes) -> Option<Self> {
         match note {
             [VERSION, 1, 0, 0, slot, 0, 0, 0] => Some(Self::Ring { slot }),
             [VERSION, 2, ..] => Some(Self::Question),
@@ -58,20 +58,20 @@ impl Greeting {
 }
 
 /// An instance that this one sends to.
-pub(super) struct Peer {
+pub(super) struct OutboundStream {
     pub(super) stream: Stream,
     pub(super) flow: Flow,
-    pub(super) outlet: Option<Arc<Outlet>>,
+    pub(super) ring: Option<Arc<OutboundRing>>,
 }
 
 /// The ring to a peer.
-pub(super) struct Outlet {
+pub(super) struct OutboundRing {
     writer: Mutex<(Writer, Stores)>,
     pub(super) has_ended: AtomicBool,
 }
 
 /// Each returns `None` if the ring is too full, and else whether its reader must be woken.
-impl Outlet {
+impl OutboundRing {
     #[inline]
     pub(super) fn copy_in(&self, bytes: &[u8], segment_bytes: usize) -> Option<bool> {
         let (writer, _) = &mut *self.writer.lock();
@@ -93,7 +93,7 @@ impl Outlet {
 }
 
 /// The ring from a peer.
-pub(super) struct Inlet {
+pub(super) struct InboundRing {
     pub(super) reader: Reader,
     pub(super) flow: Flow,
     /// What it holds is the last.
@@ -111,25 +111,26 @@ pub(super) fn memory_flow(from: u8, to: u8, serial: u16) -> Flow {
     Flow { source_port: serial, destination_port: Flow::MEMORY_PORT, ..udp_flow(from, to) }
 }
 
-impl Peer {
+impl OutboundStream {
     /// `None` if the slot has no door. With a `ring_serial`, memory is used where it can be.
     pub(super) fn meet(own: u8, slot: u8, ring_serial: Option<u16>) -> Option<Self> {
-        let stream = Stream::connect(Door::Instance(slot)).ok()?;
-        let serial = ring_serial.filter(|_| stream.is_own_user() && Welcome::is_posted(slot));
+        let stream = Stream::connect(ControlAddress::Instance(slot)).ok()?;
+        let serial =
+            ring_serial.filter(|_| stream.is_own_user() && AcceptsMemory::is_announced(slot));
         let ring = serial.and_then(|serial| {
-            let (writer, ticket) = Writer::create(crate::host::random()).ok()?;
-            stream.send_note(Greeting::Ring { slot: own }.note(), Some(&ticket)).ok()?;
+            let (writer, handle) = Writer::create(crate::host::random()).ok()?;
+            stream.send_message(ControlMessage::Ring { slot: own }.note(), Some(&handle)).ok()?;
             let writer = Mutex::new((writer, Stores::default()));
-            let outlet = Outlet { writer, has_ended: AtomicBool::new(false) };
-            Some((memory_flow(own, slot, serial), Some(Arc::new(outlet))))
+            let ring = OutboundRing { writer, has_ended: AtomicBool::new(false) };
+            Some((memory_flow(own, slot, serial), Some(Arc::new(ring))))
         });
-        let (flow, outlet) = ring.unwrap_or((udp_flow(own, slot), None));
-        Some(Self { stream, flow, outlet })
+        let (flow, ring) = ring.unwrap_or((udp_flow(own, slot), None));
+        Some(Self { stream, flow, ring })
     }
 
     /// Returns the flow that led to it.
     pub(super) fn part(self) -> Flow {
-        self.outlet.inspect(|outlet| outlet.has_ended.store(true, SeqCst));
+        self.ring.inspect(|ring| ring.has_ended.store(true, SeqCst));
         self.flow
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use winverbs_framework::network::{Arrival, Flow, MAX_BATCH_BYTES};
 
 use super::Network;
-use super::peers::Inlet;
+use super::peers::InboundRing;
 use super::relay::Relay;
 use super::ring::Record;
 use crate::sys::{Inbox, Ready, Udp};
@@ -48,7 +48,7 @@ pub(super) struct Receiver {
     /// The last read found small datagrams, so more are likely. Otherwise asking for several
     /// would cost a failed attempt, or push a batch out of the cache before it is used.
     expects_many: bool,
-    inlets: Vec<Arc<Inlet>>,
+    inbound_rings: Vec<Arc<InboundRing>>,
     /// The last look at the rings found a record. Otherwise the one that comes is likely to be
     /// alone, and looking for another would wait for a line in the writer's cache.
     are_rings_busy: bool,
@@ -74,10 +74,10 @@ impl Receiver {
 
     #[inline]
     pub(super) fn receive(&mut self, network: &Network, deliver: Deliver<'_>) -> bool {
-        let has_news = network.news.is_unread();
-        let is_quick = !has_news && self.ready.is_empty() && self.skips_left > 0;
+        let has_events = network.news.is_unread();
+        let is_quick = !has_events && self.ready.is_empty() && self.skips_left > 0;
         WAS_QUICK.set(is_quick);
-        if has_news {
+        if has_events {
             return self.read_everything(network, deliver);
         }
         let from_rings = self.read_rings(network, deliver);
@@ -90,7 +90,7 @@ impl Receiver {
 
     #[cold]
     fn read_everything(&mut self, network: &Network, deliver: Deliver<'_>) -> bool {
-        network.news.read(&mut self.inlets, &mut self.departures);
+        network.news.read(&mut self.inbound_rings, &mut self.departures);
         self.ready.clear();
         self.note_readable(network, !network.sockets.is_empty());
         let found = self.read_rings(network, deliver) | self.read_sockets(network, deliver);
@@ -110,10 +110,10 @@ impl Receiver {
     #[inline]
     fn read_rings(&mut self, network: &Network, deliver: Deliver<'_>) -> bool {
         let (mut found, records) = (false, if self.are_rings_busy { RECORDS_PER_TURN } else { 1 });
-        for inlet in self.inlets.iter().filter(|inlet| inlet.reader.has_record()) {
+        for ring in self.inbound_rings.iter().filter(|ring| ring.reader.has_record()) {
             found = true;
             self.copy.resize(MAX_BATCH_BYTES, 0);
-            let is_stream = read_ring(network, inlet, records, &mut self.copy, deliver);
+            let is_stream = read_ring(network, ring, records, &mut self.copy, deliver);
             network.note_arrival(is_stream);
             if is_stream {
                 self.skips_left /= 2;
@@ -124,7 +124,8 @@ impl Receiver {
     }
 
     fn read_sockets(&mut self, network: &Network, deliver: Deliver<'_>) -> bool {
-        let skips = if self.inlets.is_empty() { 0 } else { self.vain_looks / VAIN_LOOKS_PER_SKIP };
+        let skips =
+            if self.inbound_rings.is_empty() { 0 } else { self.vain_looks / VAIN_LOOKS_PER_SKIP };
         self.skips_left = skips.min(MOST_SKIPS);
         self.vain_looks = self.vain_looks.saturating_add(1);
         self.polls = self.polls.saturating_add(1 + self.skips_left);
@@ -181,19 +182,19 @@ impl Receiver {
 #[inline]
 fn read_ring(
     network: &Network,
-    inlet: &Inlet,
+    ring: &InboundRing,
     records: usize,
     copy: &mut [u8],
     deliver: Deliver<'_>,
 ) -> bool {
     let mut total = 0;
     for _ in 0..records {
-        let read = inlet.reader.read(|batch, Record { length, segment_bytes, is_in_place }| {
+        let read = ring.reader.read(|batch, Record { length, segment_bytes, is_in_place }| {
             let bytes = &mut copy[..length];
             if is_in_place {
-                deliver(Arrival::Shared { flow: inlet.flow, batch, segment_bytes });
+                deliver(Arrival::Shared { flow: ring.flow, batch, segment_bytes });
             } else if batch.copy_out(0, bytes).is_ok() {
-                deliver(Arrival::Datagrams { flow: inlet.flow, bytes, segment_bytes });
+                deliver(Arrival::Datagrams { flow: ring.flow, bytes, segment_bytes });
             }
         });
         match read {
@@ -201,9 +202,9 @@ fn read_ring(
             Ok(Some(length)) if total + length < BYTES_PER_TURN => total += length,
             Ok(_) => break,
             Err(_) => {
-                inlet.is_corrupt.store(true, SeqCst);
+                ring.is_corrupt.store(true, SeqCst);
                 network.news.mark_unread();
-                network.steward.bell.ring();
+                network.steward.wakeup.signal();
                 break;
             }
         }

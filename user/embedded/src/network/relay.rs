@@ -11,7 +11,7 @@ use winverbs_roce::UDP_PORT;
 use winverbs_roce::cm::GSI_QP;
 
 use super::capture::Direction;
-use super::envelope::{self, Envelope, Kind};
+use super::envelope::{self, Kind, Relayed};
 use super::sockets::Purpose;
 use super::{Network, local};
 use crate::sys::Sharing;
@@ -102,7 +102,7 @@ impl Relay {
             }
             other => return deliver(other),
         };
-        let packets = Envelope { kind: Kind::Packets, flow, bytes, segment_bytes };
+        let packets = Relayed { kind: Kind::Packets, flow, bytes, segment_bytes };
         let is_local = flow.source.is_loopback() && flow.destination.is_loopback();
         if flow.destination_port != UDP_PORT {
             // The socket is one that only sends.
@@ -111,13 +111,13 @@ impl Relay {
         } else if socket.ip().is_unspecified() {
             if is_local && !bytes.is_empty() {
                 let bytes = &bytes[..bytes.len().min(QUOTED_BYTES)];
-                self.send(network, flow.source, Envelope { kind: Kind::Bounced, bytes, ..packets });
+                self.send(network, flow.source, Relayed { kind: Kind::Bounced, bytes, ..packets });
             }
         } else if !flow.destination.is_loopback() {
             self.distribute(network, packets, deliver);
-        } else if is_local && Envelope::parse(bytes).is_some() {
+        } else if is_local && Relayed::parse(bytes).is_some() {
             // Windows may coalesce datagrams that were sent one by one.
-            for envelope in bytes.chunks(segment_bytes).filter_map(Envelope::parse) {
+            for envelope in bytes.chunks(segment_bytes).filter_map(Relayed::parse) {
                 self.unwrap(network, flow.source, envelope, deliver);
             }
         } else {
@@ -126,7 +126,7 @@ impl Relay {
     }
 
     /// Splits a batch into runs with one addressee.
-    fn distribute(&mut self, network: &Network, batch: Envelope<'_>, deliver: Deliver<'_>) {
+    fn distribute(&mut self, network: &Network, batch: Relayed<'_>, deliver: Deliver<'_>) {
         let mut rest = batch.bytes;
         while let Some(first) = rest.chunks(batch.segment_bytes).next() {
             let named = addressee(first);
@@ -143,7 +143,7 @@ impl Relay {
             let alike = rest.chunks(batch.segment_bytes).take_while(|one| addressee(one) == named);
             let bytes;
             (bytes, rest) = rest.split_at(alike.take(most.max(1)).map(<[u8]>::len).sum());
-            let run = Envelope { kind, bytes, ..batch };
+            let run = Relayed { kind, bytes, ..batch };
             match named.and_then(|named| self.locate(network, &batch.flow, named)) {
                 Some(place) if place != local::slot(network.instance) => {
                     self.send(network, place, run)
@@ -160,22 +160,24 @@ impl Relay {
             }
             Addressee::Taker { sender } => {
                 let request = self.request((flow.source, sender))?;
-                return request.taken_by.or(Some(local::mailbox(request.service)));
+                return request.taken_by.or(Some(local::claim_address(request.service)));
             }
             Addressee::Service { space, port, sender } => {
                 (Service { space, address: flow.destination, port }, (flow.source, sender))
             }
         };
         if let Some(known) = self.request(sender).filter(|known| known.service == service) {
-            return known.taken_by.or(Some(local::mailbox(service)));
+            return known.taken_by.or(Some(local::claim_address(service)));
         }
-        let is_ours = [local::mailbox(service), local::gate(service)].into_iter().any(|place| {
-            network.sockets.has(Purpose::Bound((place, UDP_PORT).into(), Sharing::Exclusive))
-        });
+        let is_ours = [local::claim_address(service), local::wildcard_address(service)]
+            .into_iter()
+            .any(|place| {
+                network.sockets.has(Purpose::Bound((place, UDP_PORT).into(), Sharing::Exclusive))
+            });
         let taken_by = is_ours.then(|| local::slot(network.instance));
         self.requests.truncate(REQUESTS_KEPT - 1);
         self.requests.push_front(Request { sender, service, taken_by });
-        taken_by.or(Some(local::mailbox(service)))
+        taken_by.or(Some(local::claim_address(service)))
     }
 
     fn request(&mut self, sender: (IpAddr, u32)) -> Option<&mut Request> {
@@ -186,7 +188,7 @@ impl Relay {
         &mut self,
         network: &Network,
         from: IpAddr,
-        envelope: Envelope<'_>,
+        envelope: Relayed<'_>,
         deliver: Deliver<'_>,
     ) {
         match (envelope.kind, addressee(envelope.bytes)) {
@@ -207,7 +209,7 @@ impl Relay {
             (Kind::Taken, _) => {}
             (_, named) => {
                 if let Some(Addressee::Service { .. }) = named {
-                    self.send(network, from, Envelope { kind: Kind::Taken, ..envelope });
+                    self.send(network, from, Relayed { kind: Kind::Taken, ..envelope });
                 }
                 keep(network, envelope, deliver);
             }
@@ -224,7 +226,7 @@ impl Relay {
         cause: Status,
         deliver: Deliver<'_>,
     ) {
-        let relayed = Envelope::parse(bytes).filter(|_| flow.destination.is_loopback());
+        let relayed = Relayed::parse(bytes).filter(|_| flow.destination.is_loopback());
         let Some(message) = relayed.filter(|envelope| envelope.kind == Kind::Message) else {
             return deliver(Arrival::Undelivered { flow, bytes, cause });
         };
@@ -237,16 +239,16 @@ impl Relay {
             }
             _ => None,
         };
-        match service.filter(|service| local::mailbox(*service) == flow.destination) {
-            Some(service) if local::gate(service) != flow.destination => {
-                self.send(network, local::gate(service), message);
+        match service.filter(|service| local::claim_address(*service) == flow.destination) {
+            Some(service) if local::wildcard_address(service) != flow.destination => {
+                self.send(network, local::wildcard_address(service), message);
             }
             _ => keep(network, message, deliver),
         }
     }
 
     /// What the system refuses is lost, as it may be on any network.
-    fn send(&mut self, network: &Network, to: IpAddr, envelope: Envelope<'_>) {
+    fn send(&mut self, network: &Network, to: IpAddr, envelope: Relayed<'_>) {
         envelope.emit(&mut self.datagram);
         let _ = network.slot.send((to, UDP_PORT).into(), &self.datagram, self.datagram.len());
     }
@@ -254,8 +256,8 @@ impl Relay {
 
 /// Gives packets to this instance's driver.
 #[inline]
-fn keep(network: &Network, packets: Envelope<'_>, deliver: Deliver<'_>) {
-    let Envelope { flow, bytes, segment_bytes, .. } = packets;
+fn keep(network: &Network, packets: Relayed<'_>, deliver: Deliver<'_>) {
+    let Relayed { flow, bytes, segment_bytes, .. } = packets;
     // What an instance sends to itself is in the capture already.
     if let Some(capture) = &network.capture
         && flow.source != local::slot(network.instance)

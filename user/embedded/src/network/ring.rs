@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use winverbs_abi::Span;
 use winverbs_framework::network::MAX_BATCH_BYTES;
 
-use crate::sys::{SharedMemory, Ticket};
+use crate::sys::{MemoryHandle, SharedMemory};
 
 /// What is in flight each way, with the answers to reads, fits in a ring.
 pub(super) const WINDOW_BYTES: u32 = 768 << 10;
@@ -97,12 +97,12 @@ fn after(position: u64, length: usize) -> u64 {
 }
 
 impl Writer {
-    pub(super) fn create(random: u64) -> io::Result<(Self, Ticket)> {
-        let (memory, ticket) = SharedMemory::create(MEMORY_BYTES)?;
+    pub(super) fn create(random: u64) -> io::Result<(Self, MemoryHandle)> {
+        let (memory, handle) = SharedMemory::create(MEMORY_BYTES)?;
         // Odd, so that no stamp is the zero of new memory.
         let ring = Ring { memory, first_stamp: random | 1 };
         ring.double_word(FIRST_STAMP_AT).store(ring.first_stamp, SeqCst);
-        Ok((Self { ring, position: 0, consumed: 0 }, ticket))
+        Ok((Self { ring, position: 0, consumed: 0 }, handle))
     }
 
     /// Where a record of up to `length` bytes goes, unless the ring is too full.
@@ -136,8 +136,8 @@ impl Writer {
 }
 
 impl Reader {
-    pub(super) fn open(ticket: &Ticket) -> io::Result<Self> {
-        let mut ring = Ring { memory: SharedMemory::open(ticket, MEMORY_BYTES)?, first_stamp: 0 };
+    pub(super) fn open(handle: &MemoryHandle) -> io::Result<Self> {
+        let mut ring = Ring { memory: SharedMemory::open(handle, MEMORY_BYTES)?, first_stamp: 0 };
         ring.first_stamp = ring.double_word(FIRST_STAMP_AT).load(SeqCst);
         Ok(Self { ring, position: AtomicU64::new(0) })
     }
@@ -187,8 +187,8 @@ mod tests {
     use super::*;
 
     fn pair() -> (Writer, Reader) {
-        let (writer, ticket) = Writer::create(u64::MAX - 1000).unwrap();
-        (writer, Reader::open(&ticket).unwrap())
+        let (writer, handle) = Writer::create(u64::MAX - 1000).unwrap();
+        (writer, Reader::open(&handle).unwrap())
     }
 
     fn write(writer: &mut Writer, bytes: &[u8]) -> Option<bool> {

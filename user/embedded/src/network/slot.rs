@@ -7,28 +7,30 @@ use winverbs_abi::Status;
 use winverbs_roce::UDP_PORT;
 
 use super::{local, probe_route, status_of};
-use crate::sys::{Door, Listener, Sharing, Udp};
+use crate::sys::{ControlAddress, Listener, Sharing, Udp};
 
 pub(super) struct Slot {
     pub(super) number: u8,
     pub(super) socket: Udp,
     /// Absent where the system forbids streams.
-    pub(super) door: Option<Listener>,
+    pub(super) listener: Option<Listener>,
 }
 
 /// A slot picked at `random` is unlikely to be one whose last owner still has peers.
 pub(super) fn take(random: u64) -> Result<Slot, Status> {
     let bind = |ip| Udp::bind(SocketAddr::new(ip, UDP_PORT), Sharing::Exclusive);
-    let (count, mut doorless) = (local::SLOTS.len(), None);
+    let (count, mut without_listener) = (local::SLOTS.len(), None);
     for number in local::SLOTS.cycle().skip(random as usize % count).take(count) {
         match bind(local::slot(number)) {
-            Ok(socket) if has_loopback() => match Listener::bind(Door::Instance(number)) {
-                // Its last owner is still dying, or another program has the door.
-                Err(error) if error.kind() == ErrorKind::AddrInUse => {
-                    doorless = Some(Slot { number, socket, door: None });
+            Ok(socket) if has_loopback() => {
+                match Listener::bind(ControlAddress::Instance(number)) {
+                    // Its last owner is still dying, or another program has the door.
+                    Err(error) if error.kind() == ErrorKind::AddrInUse => {
+                        without_listener = Some(Slot { number, socket, listener: None });
+                    }
+                    listener => return Ok(Slot { number, socket, listener: listener.ok() }),
                 }
-                door => return Ok(Slot { number, socket, door: door.ok() }),
-            },
+            }
             Err(error) if error.kind() == ErrorKind::AddrInUse => {}
             Err(error) if error.kind() != ErrorKind::AddrNotAvailable => {
                 return Err(status_of(error));
@@ -36,7 +38,7 @@ pub(super) fn take(random: u64) -> Result<Slot, Status> {
             _ => return Err(Status::LOOPBACK_DOWN),
         }
     }
-    doorless.ok_or_else(|| match bind(local::UNUSED.into()) {
+    without_listener.ok_or_else(|| match bind(local::UNUSED.into()) {
         Ok(_) => Status::TOO_MANY_PROCESSES,
         Err(_) => Status::ROCE_PORT_IN_USE,
     })

@@ -20,7 +20,7 @@ pub(super) enum Purpose {
         group: IpAddr,
     },
     /// Sends to multicast groups, from a port that the system picks.
-    Announcer {
+    MulticastSender {
         interface: u32,
         source: IpAddr,
     },
@@ -52,7 +52,7 @@ impl Purpose {
         match self {
             Self::Bound(address, sharing) => Udp::bind(address, sharing),
             Self::Member { interface, address, group } => Udp::join(interface, address, group),
-            Self::Announcer { interface, source } => Udp::announce(interface, source),
+            Self::MulticastSender { interface, source } => Udp::announce(interface, source),
         }
     }
 

@@ -12,13 +12,13 @@ use parking_lot::Mutex;
 use winverbs_framework::network::Flow;
 
 use super::local;
-use super::news::News;
-use super::outside::Seat;
-use super::peers::{Outlet, Peer, has_ended};
+use super::news::PeerEvents;
+use super::outside::OutsideAddress;
+use super::peers::{OutboundRing, OutboundStream, has_ended};
 use super::sockets::{Lease, Sockets};
-use super::visitors::Visitors;
-use super::wills::Will;
-use crate::sys::{self, Bell, Listener, Stream, Watched};
+use super::visitors::InboundStreams;
+use super::wills::DisconnectOnExit;
+use crate::sys::{self, Listener, Stream, Wakeup, Watched};
 
 /// The wait before something that has failed is tried again doubles from the first to the second.
 const RETRY_TIMES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_secs(1));
@@ -26,41 +26,41 @@ const RETRY_TIMES: (Duration, Duration) = (Duration::from_millis(1), Duration::f
 const ATTEMPTS_AT_A_HELD_PORT: u32 = 20;
 const PAUSE_AT_A_HELD_PORT: Duration = Duration::from_millis(5);
 /// Beyond this, streams wait at the door, so that no other user can take all our descriptors.
-const MOST_STREAMS_PER_DOOR: usize = 320;
+const MOST_STREAMS_PER_LISTENER: usize = 320;
 
-pub(super) struct Steward {
+pub(super) struct ControlThread {
     instance: u8,
     state: Mutex<State>,
     /// Held by the thread while it waits on streams, which must stay open meanwhile. It is taken
     /// after `state`.
     waiting: Mutex<()>,
-    pub(super) bell: Bell,
+    pub(super) wakeup: Wakeup,
     sockets: Arc<Sockets>,
-    news: Arc<News>,
+    news: Arc<PeerEvents>,
 }
 
 #[derive(Default)]
 struct State {
-    peers: HashMap<u8, Peer>,
-    seats: HashMap<SocketAddr, Seat>,
+    peers: HashMap<u8, OutboundStream>,
+    addresses: HashMap<SocketAddr, OutsideAddress>,
     rings_made: u16,
 }
 
 /// Keeps this instance at an outside address.
-pub(super) struct Share {
+pub(super) struct AddressShare {
     /// Present until the drop.
     sender: Option<Arc<Lease>>,
     address: SocketAddr,
-    steward: Arc<Steward>,
+    steward: Arc<ControlThread>,
 }
 
 /// A listener, which is left alone for a while if it cannot admit those who wait.
-pub(super) struct Entrance {
+pub(super) struct ControlListener {
     listener: Listener,
     is_blocked: bool,
 }
 
-impl Entrance {
+impl ControlListener {
     pub(super) fn new(listener: Listener) -> Self {
         Self { listener, is_blocked: false }
     }
@@ -68,7 +68,8 @@ impl Entrance {
     pub(super) fn admit(&mut self, inside: usize) -> Vec<Stream> {
         let mut admitted = Vec::new();
         self.is_blocked = loop {
-            match (inside + admitted.len() < MOST_STREAMS_PER_DOOR).then(|| self.listener.accept())
+            match (inside + admitted.len() < MOST_STREAMS_PER_LISTENER)
+                .then(|| self.listener.accept())
             {
                 Some(Ok(stream)) => admitted.push(stream),
                 Some(Err(error)) => break error.kind() != ErrorKind::WouldBlock,
@@ -83,14 +84,14 @@ impl Entrance {
     }
 }
 
-impl Steward {
+impl ControlThread {
     pub(super) fn new(
         instance: u8,
         sockets: Arc<Sockets>,
-        news: Arc<News>,
+        news: Arc<PeerEvents>,
     ) -> io::Result<Arc<Self>> {
         let (state, waiting) = Default::default();
-        Ok(Arc::new(Self { instance, state, waiting, bell: Bell::new()?, sockets, news }))
+        Ok(Arc::new(Self { instance, state, waiting, wakeup: Wakeup::new()?, sockets, news }))
     }
 
     /// The way to the instance in a slot, whose death is watched for from now on.
@@ -98,24 +99,27 @@ impl Steward {
         &self,
         slot: u8,
         shares_memory: bool,
-    ) -> Option<(Flow, Option<Arc<Outlet>>)> {
+    ) -> Option<(Flow, Option<Arc<OutboundRing>>)> {
         let state = &mut *self.state.lock();
         // The slot may have a new owner already.
         if state.peers.get(&slot).is_some_and(|peer| has_ended(&peer.stream)) {
             self.pause_thread();
-            self.news.add_departures(state.peers.remove(&slot).map(Peer::part));
+            self.news.add_departures(state.peers.remove(&slot).map(OutboundStream::part));
         }
         let peer = match state.peers.entry(slot) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
                 state.rings_made = state.rings_made.wrapping_add(1);
-                let peer =
-                    Peer::meet(self.instance, slot, shares_memory.then_some(state.rings_made))?;
-                self.bell.ring();
+                let peer = OutboundStream::meet(
+                    self.instance,
+                    slot,
+                    shares_memory.then_some(state.rings_made),
+                )?;
+                self.wakeup.signal();
                 place.insert(peer)
             }
         };
-        Some((peer.flow, peer.outlet.clone()))
+        Some((peer.flow, peer.ring.clone()))
     }
 
     /// `AddrInUse` means that some other program holds the port.
@@ -123,7 +127,7 @@ impl Steward {
         self: &Arc<Self>,
         address: SocketAddr,
         interface: u32,
-    ) -> io::Result<Share> {
+    ) -> io::Result<AddressShare> {
         for _ in 1..ATTEMPTS_AT_A_HELD_PORT {
             match self.try_share(address, interface) {
                 Err(error) if error.kind() == ErrorKind::AddrInUse => {
@@ -135,30 +139,35 @@ impl Steward {
         self.try_share(address, interface)
     }
 
-    fn try_share(self: &Arc<Self>, address: SocketAddr, interface: u32) -> io::Result<Share> {
+    fn try_share(
+        self: &Arc<Self>,
+        address: SocketAddr,
+        interface: u32,
+    ) -> io::Result<AddressShare> {
         let mut state = self.state.lock();
-        let seat = match state.seats.entry(address) {
+        let outside = match state.addresses.entry(address) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
-                let seat = place.insert(Seat::take(&self.sockets, address, interface)?);
-                self.bell.ring();
-                seat
+                let outside =
+                    place.insert(OutsideAddress::take(&self.sockets, address, interface)?);
+                self.wakeup.signal();
+                outside
             }
         };
-        seat.users += 1;
-        Ok(Share { sender: Some(seat.sender.clone()), address, steward: self.clone() })
+        outside.users += 1;
+        Ok(AddressShare { sender: Some(outside.sender.clone()), address, steward: self.clone() })
     }
 
     /// On return the thread waits on no stream, until the caller lets go of `state`.
     fn pause_thread(&self) {
-        self.bell.ring();
+        self.wakeup.signal();
         drop(self.waiting.lock());
     }
 
     /// The thread's body. `status` describes this instance to another of the same user.
     pub(super) fn run(
         &self,
-        mut visitors: Visitors,
+        mut visitors: InboundStreams,
         is_stopping: &AtomicBool,
         status: &dyn Fn() -> Vec<u8>,
     ) {
@@ -175,50 +184,55 @@ impl Steward {
             });
             self.news.add_departures(gone.map(|(_, peer)| peer.part()));
             let mut is_unsettled = visitors.is_blocked();
-            for seat in state.seats.values_mut() {
-                is_unsettled |= seat.attend(&self.sockets, &ready);
+            for outside in state.addresses.values_mut() {
+                is_unsettled |= outside.attend(&self.sockets, &ready);
             }
             let longer = retry_time.map_or(RETRY_TIMES.0, |time| RETRY_TIMES.1.min(time * 2));
             retry_time = is_unsettled.then_some(longer);
         }
     }
 
-    fn wait(&self, visitors: &Visitors, timeout: Option<Duration>) -> Vec<Watched> {
+    fn wait(&self, visitors: &InboundStreams, timeout: Option<Duration>) -> Vec<Watched> {
         let state = self.state.lock();
         let peers = state.peers.values().map(|peer| peer.stream.watched());
-        let mut all: Vec<_> = peers.chain(state.seats.values().flat_map(Seat::watched)).collect();
-        all.extend(visitors.watched().chain([self.bell.watched()]));
+        let mut all: Vec<_> =
+            peers.chain(state.addresses.values().flat_map(OutsideAddress::watched)).collect();
+        all.extend(visitors.watched().chain([self.wakeup.watched()]));
         let _waiting = self.waiting.lock();
         drop(state);
         let ready = sys::wait_for_any(&all, timeout);
-        self.bell.silence();
+        self.wakeup.clear();
         ready
     }
 }
 
-impl Share {
+impl AddressShare {
     #[inline]
     pub(super) fn sender(&self) -> &Lease {
         self.sender.as_ref().expect("the share has not been dropped")
     }
 
-    pub(super) fn bequeath(&self, connection: u32, will: Option<Will>) {
+    pub(super) fn bequeath(&self, connection: u32, will: Option<DisconnectOnExit>) {
         let mut state = self.steward.state.lock();
-        if state.seats.get_mut(&self.address).is_some_and(|seat| seat.bequeath(connection, will)) {
-            self.steward.bell.ring();
+        if state
+            .addresses
+            .get_mut(&self.address)
+            .is_some_and(|outside| outside.bequeath(connection, will))
+        {
+            self.steward.wakeup.signal();
         }
     }
 }
 
-impl Drop for Share {
+impl Drop for AddressShare {
     fn drop(&mut self) {
         let mut state = self.steward.state.lock();
         self.sender = None;
-        if let Entry::Occupied(mut seat) = state.seats.entry(self.address) {
-            seat.get_mut().users -= 1;
-            if seat.get().users == 0 {
+        if let Entry::Occupied(mut outside) = state.addresses.entry(self.address) {
+            outside.get_mut().users -= 1;
+            if outside.get().users == 0 {
                 self.steward.pause_thread();
-                seat.remove();
+                outside.remove();
             }
         }
     }

@@ -72,7 +72,7 @@ fn an_envelope_counts_only_from_this_machine() {
     let (network, mut datagram) = (network(), Vec::new());
     let inner = Flow { source: [192, 0, 2, 9].into(), ..peers::udp_flow(1, 2) };
     let (kind, bytes) = (envelope::Kind::Packets, &b"inside"[..]);
-    envelope::Envelope { kind, flow: inner, bytes, segment_bytes: 6 }.emit(&mut datagram);
+    envelope::Relayed { kind, flow: inner, bytes, segment_bytes: 6 }.emit(&mut datagram);
     let local = peers::udp_flow(1, network.instance);
     let remote =
         Flow { source: [192, 0, 2, 1].into(), destination: [192, 0, 2, 2].into(), ..local };

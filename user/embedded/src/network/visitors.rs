@@ -5,102 +5,107 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::news::News;
-use super::peers::{Greeting, Inlet, has_ended, memory_flow};
+use super::news::PeerEvents;
+use super::peers::{ControlMessage, InboundRing, has_ended, memory_flow};
 use super::ring::Reader;
-use super::steward::Entrance;
+use super::steward::ControlListener;
 use crate::sys::{Listener, SharedMemory, Stream, Watched};
 
-pub(super) struct Visitors {
+pub(super) struct InboundStreams {
     instance: u8,
     /// Absent where the system forbids streams.
-    door: Option<Entrance>,
-    all: Vec<Visitor>,
+    listener: Option<ControlListener>,
+    all: Vec<InboundStream>,
 }
 
 /// Closing its stream tells it that this instance has died.
-struct Visitor {
+struct InboundStream {
     stream: Stream,
-    errand: Errand,
+    purpose: Purpose,
 }
 
-enum Errand {
+enum Purpose {
     Unknown,
-    Sends(Arc<Inlet>),
+    Sends(Arc<InboundRing>),
     Asked { _answer: SharedMemory },
 }
 
-impl Visitors {
-    pub(super) fn new(instance: u8, door: Option<Listener>) -> Self {
-        Self { instance, door: door.map(Entrance::new), all: Vec::new() }
+impl InboundStreams {
+    pub(super) fn new(instance: u8, listener: Option<Listener>) -> Self {
+        Self { instance, listener: listener.map(ControlListener::new), all: Vec::new() }
     }
 
     pub(super) fn watched(&self) -> impl Iterator<Item = Watched> {
-        let door = self.door.as_ref().and_then(Entrance::watched);
-        self.all.iter().map(|visitor| visitor.stream.watched()).chain(door)
+        let listener = self.listener.as_ref().and_then(ControlListener::watched);
+        self.all.iter().map(|inbound| inbound.stream.watched()).chain(listener)
     }
 
     pub(super) fn is_blocked(&self) -> bool {
-        self.door.as_ref().is_some_and(|door| door.watched().is_none())
+        self.listener.as_ref().is_some_and(|listener| listener.watched().is_none())
     }
 
     /// Returns the slots, as addresses, of those that it has turned out for a corrupt ring.
     pub(super) fn attend(
         &mut self,
         ready: &[Watched],
-        news: &News,
+        news: &PeerEvents,
         status: &dyn Fn() -> Vec<u8>,
     ) -> Vec<IpAddr> {
         let (known, mut corrupt, mut place) = (self.all.len(), Vec::new(), 0);
-        let new = self.door.iter_mut().flat_map(|door| door.admit(known));
-        self.all.extend(new.map(|stream| Visitor { stream, errand: Errand::Unknown }));
-        self.all.retain_mut(|visitor| {
+        let new = self.listener.iter_mut().flat_map(|listener| listener.admit(known));
+        self.all.extend(new.map(|stream| InboundStream { stream, purpose: Purpose::Unknown }));
+        self.all.retain_mut(|inbound| {
             place += 1;
-            let has_spoken = place > known || ready.contains(&visitor.stream.watched());
-            match &visitor.errand {
-                Errand::Sends(inlet) if inlet.is_corrupt.load(SeqCst) => {
-                    corrupt.push(inlet.flow.source);
+            let has_spoken = place > known || ready.contains(&inbound.stream.watched());
+            match &inbound.purpose {
+                Purpose::Sends(ring) if ring.is_corrupt.load(SeqCst) => {
+                    corrupt.push(ring.flow.source);
                     false
                 }
                 _ if !has_spoken => true,
-                Errand::Unknown => visitor.hear(self.instance, news, status).is_some(),
-                _ if !has_ended(&visitor.stream) => true,
-                Errand::Sends(inlet) => {
-                    inlet.has_ended.store(true, SeqCst);
+                Purpose::Unknown => inbound.hear(self.instance, news, status).is_some(),
+                _ if !has_ended(&inbound.stream) => true,
+                Purpose::Sends(ring) => {
+                    ring.has_ended.store(true, SeqCst);
                     news.announce();
                     false
                 }
-                Errand::Asked { .. } => false,
+                Purpose::Asked { .. } => false,
             }
         });
         corrupt
     }
 }
 
-impl Visitor {
+impl InboundStream {
     /// `None` turns the visitor out.
-    fn hear(&mut self, instance: u8, news: &News, status: &dyn Fn() -> Vec<u8>) -> Option<()> {
-        let (note, ticket) = match self.stream.receive_note() {
+    fn hear(
+        &mut self,
+        instance: u8,
+        news: &PeerEvents,
+        status: &dyn Fn() -> Vec<u8>,
+    ) -> Option<()> {
+        let (note, handle) = match self.stream.receive_message() {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Some(()),
             result => result.ok().filter(|_| self.stream.is_own_user())?,
         };
-        self.errand = match Greeting::parse(note)? {
-            Greeting::Ring { slot } => {
-                let (reader, flow) = (Reader::open(&ticket?).ok()?, memory_flow(slot, instance, 0));
+        self.purpose = match ControlMessage::parse(note)? {
+            ControlMessage::Ring { slot } => {
+                let (reader, flow) = (Reader::open(&handle?).ok()?, memory_flow(slot, instance, 0));
                 let (has_ended, is_corrupt) = Default::default();
-                let inlet = Arc::new(Inlet { reader, flow, has_ended, is_corrupt });
-                news.add_inlet(inlet.clone());
-                Errand::Sends(inlet)
+                let ring = Arc::new(InboundRing { reader, flow, has_ended, is_corrupt });
+                news.add_ring(ring.clone());
+                Purpose::Sends(ring)
             }
-            Greeting::Question => {
+            ControlMessage::Question => {
                 let status = status();
-                let (answer, ticket) = SharedMemory::create(status.len().max(1)).ok()?;
+                let (answer, handle) = SharedMemory::create(status.len().max(1)).ok()?;
                 answer.span().copy_in(0, &status).ok()?;
-                let note = Greeting::Answer { bytes: status.len().try_into().ok()? }.note();
-                self.stream.send_note(note, Some(&ticket)).ok()?;
-                Errand::Asked { _answer: answer }
+                let note = ControlMessage::Answer { bytes: status.len().try_into().ok()? }.note();
+                self.stream.send_message(note, Some(&handle)).ok()?;
+                Purpose::Asked { _answer: answer }
             }
-            Greeting::Answer { .. } => return None,
+            ControlMessage::Answer { .. } => return None,
         };
         Some(())
     }

@@ -16,7 +16,7 @@ const READS_PER_TURN: usize = 256;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Will {
+pub(super) struct DisconnectOnExit {
     connection: u32,
     pub(super) pkey: u16,
     /// Zero withdraws the connection's will.
@@ -25,7 +25,7 @@ pub(super) struct Will {
     pub(super) message: Mad,
 }
 
-impl Will {
+impl DisconnectOnExit {
     pub(super) fn new(connection: u32, peer: IpAddr, pkey: u16, message: Mad) -> Self {
         Self { connection, pkey, is_present: 1, peer: Gid::from(peer).bytes, message }
     }
@@ -36,20 +36,27 @@ impl Will {
 }
 
 /// Another instance on the same outside address: the holder, or one that it relays for.
-pub(super) struct Partner {
+pub(super) struct Sharer {
     pub(super) stream: Stream,
-    pub(super) wills: HashMap<u32, Will>,
-    incoming: Will,
+    pub(super) wills: HashMap<u32, DisconnectOnExit>,
+    incoming: DisconnectOnExit,
     incoming_bytes: usize,
     /// Our connections of whose wills it has old news. It may be stopped, so nothing waits for it.
     untold: BTreeSet<u32>,
     outgoing: Vec<u8>,
 }
 
-impl Partner {
+impl Sharer {
     pub(super) fn new(stream: Stream) -> Self {
         let (wills, untold, outgoing) = Default::default();
-        Self { stream, wills, incoming: Will::new_zeroed(), incoming_bytes: 0, untold, outgoing }
+        Self {
+            stream,
+            wills,
+            incoming: DisconnectOnExit::new_zeroed(),
+            incoming_bytes: 0,
+            untold,
+            outgoing,
+        }
     }
 
     pub(super) fn note_change(&mut self, connection: u32) {
@@ -57,11 +64,11 @@ impl Partner {
     }
 
     /// Sends what the stream takes, and tells whether that was everything.
-    pub(super) fn tell(&mut self, own: &HashMap<u32, Will>) -> bool {
+    pub(super) fn tell(&mut self, own: &HashMap<u32, DisconnectOnExit>) -> bool {
         loop {
             if self.outgoing.is_empty() {
                 let Some(connection) = self.untold.pop_first() else { return true };
-                let withdrawal = Will { connection, ..Will::new_zeroed() };
+                let withdrawal = DisconnectOnExit { connection, ..DisconnectOnExit::new_zeroed() };
                 self.outgoing.extend(own.get(&connection).unwrap_or(&withdrawal).as_bytes());
             }
             let Ok(sent) = self.stream.send(&self.outgoing) else { return false };
@@ -75,7 +82,8 @@ impl Partner {
             match self.stream.receive(&mut self.incoming.as_mut_bytes()[self.incoming_bytes..]) {
                 Ok(0) => return false,
                 Ok(bytes) => {
-                    self.incoming_bytes = (self.incoming_bytes + bytes) % size_of::<Will>()
+                    self.incoming_bytes =
+                        (self.incoming_bytes + bytes) % size_of::<DisconnectOnExit>()
                 }
                 Err(error) => return error.kind() == ErrorKind::WouldBlock,
             }

@@ -29,14 +29,14 @@ pub(crate) enum Sharing {
 
 /// Where an instance takes streams.
 #[derive(Clone, Copy)]
-pub(crate) enum Door {
+pub(crate) enum ControlAddress {
     Instance(u8),
     /// That of the instance which holds RoCE's port on an outside address.
     Address(SocketAddr),
 }
 
 /// A first message on a stream, with which shared memory can travel.
-pub(crate) type Note = [u8; 8];
+pub(crate) type ControlBytes = [u8; 8];
 
 /// Why [`Poller::wait`] has returned, beyond a timeout or an interruption.
 pub(crate) struct Woken {

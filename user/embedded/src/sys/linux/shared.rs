@@ -11,7 +11,7 @@ use super::private::Private;
 use super::{checked, owned};
 
 /// What lets another process map the memory.
-pub(crate) struct Ticket(pub(super) Private<OwnedFd>);
+pub(crate) struct MemoryHandle(pub(super) Private<OwnedFd>);
 
 /// Invariant: `bytes` at `start` are mapped and writable, from a file that cannot shrink.
 pub(crate) struct SharedMemory {
@@ -25,7 +25,7 @@ unsafe impl Send for SharedMemory {}
 unsafe impl Sync for SharedMemory {}
 
 impl SharedMemory {
-    pub(crate) fn create(bytes: usize) -> io::Result<(Self, Ticket)> {
+    pub(crate) fn create(bytes: usize) -> io::Result<(Self, MemoryHandle)> {
         let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
         // SAFETY: the pointer is to one limit.
         checked(unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) })?;
@@ -44,12 +44,12 @@ impl SharedMemory {
             checked(libc::ftruncate(fd.as_raw_fd(), bytes as _))?;
             checked(libc::fcntl(fd.as_raw_fd(), libc::F_ADD_SEALS, seals))?;
         }
-        let ticket = Ticket(fd);
-        Self::open(&ticket, bytes).map(|memory| (memory, ticket))
+        let handle = MemoryHandle(fd);
+        Self::open(&handle, bytes).map(|memory| (memory, handle))
     }
 
-    pub(crate) fn open(ticket: &Ticket, bytes: usize) -> io::Result<Self> {
-        let fd = ticket.0.as_raw_fd();
+    pub(crate) fn open(handle: &MemoryHandle, bytes: usize) -> io::Result<Self> {
+        let fd = handle.0.as_raw_fd();
         // SAFETY: all zeros are a valid answer.
         let mut about: libc::stat = unsafe { std::mem::zeroed() };
         // SAFETY: the only pointer is to `about`.

@@ -8,8 +8,8 @@ use std::time::Duration;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::private::Private;
-use super::{Ticket, checked, owned};
-use crate::sys::{Door, Note};
+use super::{MemoryHandle, checked, owned};
+use crate::sys::{ControlAddress, ControlBytes};
 
 pub(crate) type Watched = RawFd;
 
@@ -25,7 +25,7 @@ pub(crate) struct Stream {
 }
 
 /// Tells others that an instance would like to be sent to through memory.
-pub(crate) struct Welcome {
+pub(crate) struct AcceptsMemory {
     _name: Private<Socket>,
 }
 
@@ -33,10 +33,10 @@ fn open(kind: Type) -> io::Result<Private<Socket>> {
     Private::open(|| Socket::new(Domain::UNIX, kind.nonblocking(), None))
 }
 
-fn name_of(door: Door) -> io::Result<SockAddr> {
-    SockAddr::unix(match door {
-        Door::Instance(slot) => format!("\0winverbs/instance/{slot}"),
-        Door::Address(address) => format!("\0winverbs/address/{address}"),
+fn name_of(address: ControlAddress) -> io::Result<SockAddr> {
+    SockAddr::unix(match address {
+        ControlAddress::Instance(slot) => format!("\0winverbs/instance/{slot}"),
+        ControlAddress::Address(address) => format!("\0winverbs/address/{address}"),
     })
 }
 
@@ -45,13 +45,13 @@ fn user() -> libc::uid_t {
     unsafe { libc::geteuid() }
 }
 
-impl Welcome {
-    pub(crate) fn post(slot: u8) -> io::Result<Self> {
+impl AcceptsMemory {
+    pub(crate) fn announce(slot: u8) -> io::Result<Self> {
         let socket = open(Type::DGRAM)?;
         socket.bind(&Self::name(slot)?).map(|()| Self { _name: socket })
     }
 
-    pub(crate) fn is_posted(slot: u8) -> bool {
+    pub(crate) fn is_announced(slot: u8) -> bool {
         open(Type::DGRAM).and_then(|probe| probe.connect(&Self::name(slot)?)).is_ok()
     }
 
@@ -61,9 +61,9 @@ impl Welcome {
 }
 
 impl Listener {
-    pub(crate) fn bind(door: Door) -> io::Result<Self> {
+    pub(crate) fn bind(address: ControlAddress) -> io::Result<Self> {
         let socket = open(Type::STREAM)?;
-        socket.bind(&name_of(door)?)?;
+        socket.bind(&name_of(address)?)?;
         socket.listen(libc::SOMAXCONN).map(|()| Self { socket, user: user() })
     }
 
@@ -100,9 +100,9 @@ impl Rights {
 
 impl Stream {
     /// It does not wait for the other end, which may be stopped.
-    pub(crate) fn connect(door: Door) -> io::Result<Self> {
+    pub(crate) fn connect(address: ControlAddress) -> io::Result<Self> {
         let socket = open(Type::STREAM)?;
-        socket.connect(&name_of(door)?).map(|()| Self { socket, user: user() })
+        socket.connect(&name_of(address)?).map(|()| Self { socket, user: user() })
     }
 
     pub(crate) fn is_own_user(&self) -> bool {
@@ -132,16 +132,20 @@ impl Stream {
         (&*self.socket).read(into)
     }
 
-    pub(crate) fn send_note(&self, mut note: Note, ticket: Option<&Ticket>) -> io::Result<()> {
-        let mut rights = ticket.map(|ticket| Rights::new(ticket.0.as_raw_fd()));
+    pub(crate) fn send_message(
+        &self,
+        mut note: ControlBytes,
+        handle: Option<&MemoryHandle>,
+    ) -> io::Result<()> {
+        let mut rights = handle.map(|handle| Rights::new(handle.0.as_raw_fd()));
         // SAFETY: the message points to buffers that outlive the call.
         let send =
             |message: &mut _| unsafe { libc::sendmsg(self.watched(), message, libc::MSG_NOSIGNAL) };
         exchange(&mut note, rights.as_mut(), send)
     }
 
-    pub(crate) fn receive_note(&self) -> io::Result<(Note, Option<Ticket>)> {
-        let (mut note, mut rights, mut result) = (Note::default(), Rights::new(-1), Ok(()));
+    pub(crate) fn receive_message(&self) -> io::Result<(ControlBytes, Option<MemoryHandle>)> {
+        let (mut note, mut rights, mut result) = (ControlBytes::default(), Rights::new(-1), Ok(()));
         let flags = libc::MSG_CMSG_CLOEXEC;
         // SAFETY: the message points to buffers that outlive the call.
         let receive = |message: &mut _| unsafe { libc::recvmsg(self.watched(), message, flags) };
@@ -150,7 +154,7 @@ impl Stream {
             // SAFETY: no other control message was asked for, so this is a new descriptor or -1.
             unsafe { owned(rights.fd) }
         });
-        result.map(|()| (note, fd.ok().map(Ticket)))
+        result.map(|()| (note, fd.ok().map(MemoryHandle)))
     }
 
     pub(crate) fn watched(&self) -> Watched {
@@ -160,7 +164,7 @@ impl Stream {
 
 /// Makes a call that must move the whole of a note.
 fn exchange(
-    note: &mut Note,
+    note: &mut ControlBytes,
     rights: Option<&mut Rights>,
     call: impl FnOnce(&mut libc::msghdr) -> isize,
 ) -> io::Result<()> {
@@ -172,26 +176,26 @@ fn exchange(
         message.msg_control = std::ptr::from_mut(rights).cast();
         message.msg_controllen = Rights::BYTES as _;
     }
-    let is_whole = checked(call(&mut message))? as usize == size_of::<Note>();
+    let is_whole = checked(call(&mut message))? as usize == size_of::<ControlBytes>();
     if is_whole { Ok(()) } else { Err(ErrorKind::UnexpectedEof.into()) }
 }
 
 /// Ends a wait for streams.
-pub(crate) struct Bell(Private<OwnedFd>);
+pub(crate) struct Wakeup(Private<OwnedFd>);
 
-impl Bell {
+impl Wakeup {
     pub(crate) fn new() -> io::Result<Self> {
         let flags = libc::EFD_CLOEXEC | libc::EFD_NONBLOCK;
         // SAFETY: the call takes no pointer, and on success returns a descriptor that nobody owns.
         Private::open(|| unsafe { owned(libc::eventfd(0, flags)) }).map(Self)
     }
 
-    pub(crate) fn ring(&self) {
+    pub(crate) fn signal(&self) {
         // SAFETY: the call takes no pointer.
         unsafe { libc::eventfd_write(self.watched(), 1) };
     }
 
-    pub(crate) fn silence(&self) {
+    pub(crate) fn clear(&self) {
         // SAFETY: the pointer is to one counter.
         unsafe { libc::eventfd_read(self.watched(), &mut 0) };
     }

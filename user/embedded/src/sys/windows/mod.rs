@@ -25,8 +25,8 @@ pub(crate) use interfaces::interfaces;
 pub(crate) use memory::is_accessible;
 pub(crate) use poller::Poller;
 pub(crate) use process::{prefer_prompt_wake_ups, set_process_hooks, spawn};
-pub(crate) use shared::{SharedMemory, Ticket, Welcome};
-pub(crate) use stream::{Bell, Listener, Stream, Watched, wait_for_any};
+pub(crate) use shared::{AcceptsMemory, MemoryHandle, SharedMemory};
+pub(crate) use stream::{Listener, Stream, Wakeup, Watched, wait_for_any};
 pub(crate) use udp::Udp;
 
 pub(crate) fn is_exhaustion(error: &io::Error) -> bool {

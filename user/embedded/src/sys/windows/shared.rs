@@ -27,7 +27,7 @@ use super::is_accessible;
 static USER: LazyLock<Option<String>> = LazyLock::new(find_user);
 
 /// What lets another process of this user map the memory, for as long as its maker keeps it.
-pub(crate) struct Ticket(pub(super) u128);
+pub(crate) struct MemoryHandle(pub(super) u128);
 
 /// Invariant: `bytes` at `start` are mapped, committed and writable.
 pub(crate) struct SharedMemory {
@@ -42,30 +42,30 @@ unsafe impl Send for SharedMemory {}
 unsafe impl Sync for SharedMemory {}
 
 /// Tells this user's other processes that an instance would like to be sent to through memory.
-pub(crate) struct Welcome {
+pub(crate) struct AcceptsMemory {
     _name: OwnedHandle,
 }
 
-impl Welcome {
-    pub(crate) fn post(slot: u8) -> io::Result<Self> {
+impl AcceptsMemory {
+    pub(crate) fn announce(slot: u8) -> io::Result<Self> {
         create_section(&format!("welcome-{slot}"), 1).map(|_name| Self { _name })
     }
 
-    pub(crate) fn is_posted(slot: u8) -> bool {
+    pub(crate) fn is_announced(slot: u8) -> bool {
         open_section(&format!("welcome-{slot}")).is_ok()
     }
 }
 
 impl SharedMemory {
-    pub(crate) fn create(bytes: usize) -> io::Result<(Self, Ticket)> {
+    pub(crate) fn create(bytes: usize) -> io::Result<(Self, MemoryHandle)> {
         let mut token = [0; 16];
         getrandom::fill(&mut token).map_err(|_| ErrorKind::Other)?;
-        let ticket = Ticket(u128::from_le_bytes(token));
-        Ok((Self::map(create_section(&ticket.name(), bytes)?, bytes)?, ticket))
+        let handle = MemoryHandle(u128::from_le_bytes(token));
+        Ok((Self::map(create_section(&handle.name(), bytes)?, bytes)?, handle))
     }
 
-    pub(crate) fn open(ticket: &Ticket, bytes: usize) -> io::Result<Self> {
-        Self::map(open_section(&ticket.name())?, bytes)
+    pub(crate) fn open(handle: &MemoryHandle, bytes: usize) -> io::Result<Self> {
+        Self::map(open_section(&handle.name())?, bytes)
     }
 
     fn map(section: OwnedHandle, bytes: usize) -> io::Result<Self> {
@@ -95,7 +95,7 @@ impl Drop for SharedMemory {
     }
 }
 
-impl Ticket {
+impl MemoryHandle {
     fn name(&self) -> String {
         format!("{:032x}", self.0)
     }

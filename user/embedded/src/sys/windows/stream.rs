@@ -12,13 +12,13 @@ use windows_sys::Win32::Networking::WinSock::{
 };
 use winverbs_roce::UDP_PORT;
 
-use super::Ticket;
+use super::MemoryHandle;
 use super::poller::{poll, watch_for};
-use crate::sys::{Door, Note};
+use crate::sys::{ControlAddress, ControlBytes};
 
 /// Loopback answers at once, whether or not the other process runs.
 const CONNECT_TIME: Duration = Duration::from_secs(1);
-const NOTE_AND_TICKET: usize = size_of::<Note>() + size_of::<u128>();
+const MESSAGE_AND_HANDLE: usize = size_of::<ControlBytes>() + size_of::<u128>();
 
 pub(crate) type Watched = SOCKET;
 
@@ -26,11 +26,11 @@ pub(crate) struct Listener(Socket);
 
 pub(crate) struct Stream(Socket);
 
-fn address_of(door: Door) -> SockAddr {
-    let ip = match door {
-        Door::Instance(slot) => Ipv4Addr::new(127, 71, 0, slot),
+fn address_of(address: ControlAddress) -> SockAddr {
+    let ip = match address {
+        ControlAddress::Instance(slot) => Ipv4Addr::new(127, 71, 0, slot),
         // The upper half of loopback. Two addresses of a machine meet with a chance of 2⁻²³.
-        Door::Address(address) => {
+        ControlAddress::Address(address) => {
             let [_, b, c, d] = crate::crc32(0, address.to_string().as_bytes()).to_be_bytes();
             Ipv4Addr::new(127, b | 0x80, c, d)
         }
@@ -39,10 +39,10 @@ fn address_of(door: Door) -> SockAddr {
 }
 
 impl Listener {
-    pub(crate) fn bind(door: Door) -> io::Result<Self> {
+    pub(crate) fn bind(address: ControlAddress) -> io::Result<Self> {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
         socket.set_nonblocking(true)?;
-        socket.bind(&address_of(door)).map_err(super::udp::as_in_use)?;
+        socket.bind(&address_of(address)).map_err(super::udp::as_in_use)?;
         socket.listen(SOMAXCONN as i32).map(|()| Self(socket))
     }
 
@@ -56,10 +56,10 @@ impl Listener {
 }
 
 impl Stream {
-    pub(crate) fn connect(door: Door) -> io::Result<Self> {
+    pub(crate) fn connect(address: ControlAddress) -> io::Result<Self> {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
         believe_first_refusal(&socket);
-        socket.connect_timeout(&address_of(door), CONNECT_TIME)?;
+        socket.connect_timeout(&address_of(address), CONNECT_TIME)?;
         Self::new(socket)
     }
 
@@ -86,19 +86,23 @@ impl Stream {
         (&self.0).read(into)
     }
 
-    pub(crate) fn send_note(&self, note: Note, ticket: Option<&Ticket>) -> io::Result<()> {
-        let token = ticket.map_or(0, |ticket| ticket.0);
+    pub(crate) fn send_message(
+        &self,
+        note: ControlBytes,
+        handle: Option<&MemoryHandle>,
+    ) -> io::Result<()> {
+        let token = handle.map_or(0, |handle| handle.0);
         whole(self.send(&[&note[..], &token.to_le_bytes()].concat())?)
     }
 
-    pub(crate) fn receive_note(&self) -> io::Result<(Note, Option<Ticket>)> {
-        let mut bytes = [0; NOTE_AND_TICKET];
+    pub(crate) fn receive_message(&self) -> io::Result<(ControlBytes, Option<MemoryHandle>)> {
+        let mut bytes = [0; MESSAGE_AND_HANDLE];
         whole(self.receive(&mut bytes)?)?;
-        let (note, token): (Note, [u8; 16]) = (
+        let (note, token): (ControlBytes, [u8; 16]) = (
             std::array::from_fn(|index| bytes[index]),
-            std::array::from_fn(|index| bytes[size_of::<Note>() + index]),
+            std::array::from_fn(|index| bytes[size_of::<ControlBytes>() + index]),
         );
-        Ok((note, Some(u128::from_le_bytes(token)).filter(|token| *token != 0).map(Ticket)))
+        Ok((note, Some(u128::from_le_bytes(token)).filter(|token| *token != 0).map(MemoryHandle)))
     }
 
     pub(crate) fn watched(&self) -> Watched {
@@ -108,7 +112,7 @@ impl Stream {
 
 /// A note is the first thing on its stream, and so travels in one piece.
 fn whole(bytes: usize) -> io::Result<()> {
-    if bytes == NOTE_AND_TICKET { Ok(()) } else { Err(ErrorKind::UnexpectedEof.into()) }
+    if bytes == MESSAGE_AND_HANDLE { Ok(()) } else { Err(ErrorKind::UnexpectedEof.into()) }
 }
 
 /// Windows otherwise asks a closed port again for two seconds. Before version 1709 this fails.
@@ -126,21 +130,21 @@ fn believe_first_refusal(socket: &Socket) {
 }
 
 /// Ends a wait for streams. It is a socket that talks to itself, as only sockets can be polled.
-pub(crate) struct Bell(UdpSocket);
+pub(crate) struct Wakeup(UdpSocket);
 
-impl Bell {
+impl Wakeup {
     pub(crate) fn new() -> io::Result<Self> {
         let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
         socket.connect((Ipv4Addr::LOCALHOST, socket.local_addr()?.port()))?;
         socket.set_nonblocking(true).map(|()| Self(socket))
     }
 
-    pub(crate) fn ring(&self) {
+    pub(crate) fn signal(&self) {
         // With a full buffer it is ringing already.
         let _ = self.0.send(&[0]);
     }
 
-    pub(crate) fn silence(&self) {
+    pub(crate) fn clear(&self) {
         while self.0.recv(&mut [0]).is_ok() {}
     }
 
