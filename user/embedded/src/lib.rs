@@ -3,22 +3,16 @@
 //! A [`File`] is what an open handle to the installed driver is. All files of a process share
 //! one instance of the driver, which ends with the last of them.
 
-mod courtesy;
-mod engine;
-pub mod faults;
-mod file;
-mod handover;
 mod host;
-mod instance;
-mod linger;
-mod network;
-mod overview;
+mod link;
+mod progress;
+mod relay;
+mod rendezvous;
 pub mod request;
-mod settings;
 mod sys;
-mod workers;
 
-pub use file::{Doorbell, File, OpenError};
-pub use host::{SleepingLock, crc32};
 #[cfg(fuzzing)]
-pub use network::hostile::parse as parse_hostile;
+pub use host::hostile::parse as parse_hostile;
+pub use host::{Doorbell, File, OpenError, SleepingLock};
+pub use link::faults;
+pub use sys::crc32;

@@ -1,9 +1,10 @@
 //! What differs between operating systems.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use socket2::{Domain, Socket, Type};
+use winverbs_abi::Status;
 use winverbs_framework::network::Flow;
 use winverbs_roce::UDP_PORT;
 
@@ -19,6 +20,9 @@ pub(crate) use windows::*;
 
 #[cfg(not(any(target_os = "linux", windows)))]
 compile_error!("the embedded host runs on Linux and Windows only");
+
+/// The first byte of a CM message that one instance relays to another.
+pub(crate) const RELAYED_MESSAGE: u8 = 0xE1;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Sharing {
@@ -93,7 +97,7 @@ fn join_group(socket: &Socket, interface: u32, address: IpAddr, group: IpAddr) -
     match (group, address) {
         (IpAddr::V4(group), IpAddr::V4(address)) => socket.join_multicast_v4(&group, &address),
         (IpAddr::V6(group), _) => socket.join_multicast_v6(&group, interface),
-        _ => Err(io::ErrorKind::AddrNotAvailable.into()),
+        _ => Err(ErrorKind::AddrNotAvailable.into()),
     }
 }
 
@@ -129,5 +133,30 @@ fn flow(source: SocketAddr, destination: SocketAddr) -> Flow {
         destination: destination.ip(),
         source_port: source.port(),
         destination_port: destination.port(),
+    }
+}
+
+/// Continues zlib's CRC-32.
+#[inline]
+pub fn crc32(crc: u32, bytes: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(crc);
+    hasher.update(bytes);
+    hasher.finalize()
+}
+
+pub(crate) fn random() -> u64 {
+    getrandom::u64().expect("the system's random source worked when the driver started")
+}
+
+pub(crate) fn status_of(error: io::Error) -> Status {
+    match error.kind() {
+        ErrorKind::AddrInUse => Status::ADDRESS_ALREADY_EXISTS,
+        ErrorKind::AddrNotAvailable => Status::INVALID_ADDRESS_COMPONENT,
+        ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset => Status::PORT_UNREACHABLE,
+        ErrorKind::HostUnreachable => Status::HOST_UNREACHABLE,
+        ErrorKind::NetworkUnreachable | ErrorKind::NetworkDown => Status::NETWORK_UNREACHABLE,
+        ErrorKind::PermissionDenied => Status::ACCESS_DENIED,
+        _ if is_exhaustion(&error) => Status::INSUFFICIENT_RESOURCES,
+        _ => Status::UNEXPECTED_NETWORK_ERROR,
     }
 }

@@ -31,7 +31,7 @@ fn address_of(address: ControlAddress) -> SockAddr {
         ControlAddress::Instance(slot) => Ipv4Addr::new(127, 71, 0, slot),
         // The upper half of loopback. Two addresses of a machine meet with a chance of 2⁻²³.
         ControlAddress::Address(address) => {
-            let [_, b, c, d] = crate::crc32(0, address.to_string().as_bytes()).to_be_bytes();
+            let [_, b, c, d] = crate::sys::crc32(0, address.to_string().as_bytes()).to_be_bytes();
             Ipv4Addr::new(127, b | 0x80, c, d)
         }
     };

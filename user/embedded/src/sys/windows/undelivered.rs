@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use winverbs_roce::cm;
 use winverbs_roce::wire::Headers;
 
-use crate::network::envelope::Kind;
+use crate::sys::RELAYED_MESSAGE;
 
 /// The whole of a relayed message, which may have another mailbox to try.
 const QUOTED_BYTES: usize = 320;
@@ -37,7 +37,7 @@ pub(super) struct Undelivered {
 }
 
 pub(super) fn is_cm_message(bytes: &[u8]) -> bool {
-    bytes.first() == Some(&(Kind::Message as u8))
+    bytes.first() == Some(&RELAYED_MESSAGE)
         || Headers::parse(bytes).is_ok_and(|(headers, ..)| cm::is_management(&headers))
 }
 

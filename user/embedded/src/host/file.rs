@@ -1,0 +1,188 @@
+//! An open handle to the embedded driver.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use winverbs_abi::{Handle, Ioctl, OverviewList, QpDoorbell, Status};
+use winverbs_driver::Provider;
+use winverbs_framework::Request;
+
+use super::instance::Instance;
+use super::overview;
+use super::platform::{Embedded, Session, passive};
+use crate::link::faults::Plan;
+use crate::progress::{courtesy, linger, receive};
+use crate::request::Operation;
+
+/// One provider. Dropping it cancels its requests and frees its objects.
+pub struct File {
+    provider: Arc<Provider<Embedded>>,
+    instance: Arc<Instance>,
+}
+
+/// Has the driver look at one queue pair's rings, on the caller's thread.
+pub struct Doorbell {
+    qp: winverbs_driver::Doorbell<Embedded>,
+    instance: Arc<Instance>,
+}
+
+impl Doorbell {
+    #[inline]
+    pub fn ring(&self) -> Result<(), Status> {
+        if self.instance.is_inherited() {
+            return Err(Status::FORKED);
+        }
+        self.qp.ring(&passive());
+        Ok(())
+    }
+}
+
+/// Why a file cannot be opened.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct OpenError {
+    pub status: Status,
+    /// What the status cannot say.
+    pub detail: Option<String>,
+}
+
+impl OpenError {
+    pub(crate) fn new(status: Status, detail: String) -> Self {
+        Self { status, detail: Some(detail) }
+    }
+}
+
+impl From<Status> for OpenError {
+    fn from(status: Status) -> Self {
+        Self { status, detail: None }
+    }
+}
+
+impl File {
+    pub fn open() -> Result<Self, Status> {
+        Self::open_or_explain().map_err(|error| error.status)
+    }
+
+    pub fn open_or_explain() -> Result<Self, OpenError> {
+        let instance = Instance::current()?;
+        // The process owns its instance, and so may administer it.
+        let provider = Arc::new(Provider::open(&instance.driver, Session::default(), true)?);
+        provider.session().provider.get_or_init(|| Arc::downgrade(&provider));
+        Ok(Self { provider, instance })
+    }
+
+    /// Makes an ioctl that never pends, and returns the length of its output.
+    #[inline]
+    pub fn call(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Status> {
+        self.check_own()?;
+        let mut call = || self.provider.call(&passive(), code, input, output);
+        match code {
+            QpDoorbell::CODE => self.ring_doorbell(call),
+            OverviewList::CODE => call()
+                .and_then(|length| overview::add_others(&self.instance.driver, output, length)),
+            _ => call(),
+        }
+    }
+
+    #[inline]
+    fn ring_doorbell(&self, ring: impl FnOnce() -> Result<usize, Status>) -> Result<usize, Status> {
+        let (driver, mut result) = (&self.instance.driver, Ok(0));
+        let poll = || {
+            driver.host().handover.promise_to_poll();
+            self.progress(true);
+            driver.writes_received()
+        };
+        if linger::around_post(driver.writes_received(), || result = ring(), poll) {
+            self.stop_polling();
+        }
+        result
+    }
+
+    /// A direct way to do what [`QpDoorbell`] does.
+    pub fn doorbell(&self, qp: Handle) -> Result<Doorbell, Status> {
+        self.check_own()?;
+        Ok(Doorbell { qp: self.provider.doorbell(qp)?, instance: self.instance.clone() })
+    }
+
+    /// Starts an ioctl that may pend.
+    ///
+    /// # Safety
+    /// If it locks pages, they must stay mapped with their rights until it completes.
+    pub unsafe fn submit(
+        &self,
+        code: u32,
+        input: &[u8],
+        output_capacity: usize,
+    ) -> Result<Arc<Operation>, Status> {
+        self.check_own()?;
+        let owner = Arc::downgrade(&self.provider);
+        // SAFETY: the caller makes the same promise.
+        let (operation, request) = unsafe { Operation::start(owner, code, input, output_capacity) };
+        self.provider.submit(&passive(), Request::new(request));
+        Ok(operation)
+    }
+
+    pub fn cancel(&self, operation: &Operation) {
+        match self.check_own() {
+            Ok(()) => operation.cancel(),
+            Err(status) => operation.abandon(status),
+        }
+    }
+
+    /// Does some of the driver's work on this thread, and tells whether there was any. A caller
+    /// that `will_poll_again` keeps the driver's own thread out of its way.
+    #[inline]
+    pub fn progress(&self, will_poll_again: bool) -> bool {
+        if self.instance.is_inherited() {
+            return false;
+        }
+        let (driver, host) = (&self.instance.driver, self.instance.driver.host());
+        if will_poll_again {
+            host.handover.note_poll();
+        }
+        let mut worked = host.workers.help() || driver.receive(&passive());
+        let was_quick = receive::was_quick();
+        if !was_quick {
+            worked |= driver.serve_deadlines(&passive());
+        }
+        courtesy::after_poll(worked, was_quick);
+        worked
+    }
+
+    /// The caller will not poll for a while, so the driver's own thread takes over at once.
+    pub fn stop_polling(&self) {
+        if !self.instance.is_inherited() {
+            self.instance.driver.host().handover.call_back();
+        }
+    }
+
+    /// Replaces the faults of the whole instance.
+    pub fn set_faults(&self, plan: Plan) {
+        if !self.instance.is_inherited() {
+            self.instance.driver.host().network.set_faults(plan);
+        }
+    }
+
+    /// Sleeps until the operation completes or the deadline passes.
+    pub fn wait(&self, operation: &Operation, deadline: Option<Instant>) {
+        if let Err(status) = self.check_own() {
+            return operation.abandon(status);
+        }
+        self.stop_polling();
+        operation.sleep_until_complete(deadline);
+    }
+
+    #[inline]
+    fn check_own(&self) -> Result<(), Status> {
+        if self.instance.is_inherited() { Err(Status::FORKED) } else { Ok(()) }
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        match self.check_own() {
+            Ok(()) => self.provider.close(&passive()),
+            Err(_) => std::mem::forget((self.provider.clone(), self.instance.clone())),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The process's one instance of the driver, and what exit and `fork` do to it.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Once, Weak};
+use std::thread::JoinHandle;
+
+use parking_lot::Mutex;
+use winverbs_abi::Status;
+use winverbs_driver::Driver;
+use winverbs_framework::Shared;
+
+use super::settings::Settings;
+use super::{Embedded, OpenError, overview, passive};
+use crate::progress::engine::Engine;
+use crate::progress::workers::join_unless_current;
+use crate::sys;
+
+static CURRENT: Mutex<Weak<Instance>> = Mutex::new(Weak::new());
+/// How many forks lie between this process and the one that loaded the library.
+static FORKS: AtomicU64 = AtomicU64::new(0);
+
+pub(crate) struct Instance {
+    pub(crate) driver: Shared<Driver<Embedded>>,
+    forks: u64,
+    is_stopping: Arc<AtomicBool>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Instance {
+    pub(crate) fn current() -> Result<Arc<Self>, OpenError> {
+        static HOOKS: Once = Once::new();
+        HOOKS.call_once(|| sys::set_process_hooks(at_exit, before_fork, in_parent, in_child));
+        let mut current = CURRENT.lock();
+        if let Some(instance) = current.upgrade() {
+            return Ok(instance);
+        }
+        let instance = Arc::new(Self::start()?);
+        *current = Arc::downgrade(&instance);
+        Ok(instance)
+    }
+
+    /// True in the child of a fork, where the instance has no threads and its sockets are
+    /// closed. It must then be neither used nor dropped.
+    #[inline]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.forks != FORKS.load(Relaxed)
+    }
+
+    fn start() -> Result<Self, OpenError> {
+        let settings = Settings::from_environment()?;
+        let driver = Driver::with_pkeys(Embedded::new(&settings)?, settings.pkeys)?;
+        driver.host().network.publish_interfaces(&driver)?;
+        let is_stopping = Arc::new(AtomicBool::new(false));
+        let engine = Engine::new(driver.clone(), is_stopping.clone());
+        let mut instance =
+            Self { driver, forks: FORKS.load(Relaxed), is_stopping, threads: vec![] };
+        let no_thread = |_| Status::INSUFFICIENT_RESOURCES;
+        instance.driver.host().workers.start().map_err(no_thread)?;
+        instance.threads.push(sys::spawn("winverbs-engine", || engine.run()).map_err(no_thread)?);
+        let (driver, is_stopping) = (instance.driver.clone(), instance.is_stopping.clone());
+        let control = move || {
+            driver.host().network.serve_control(&is_stopping, &|| overview::of_instance(&driver))
+        };
+        instance.threads.push(sys::spawn("winverbs-control", control).map_err(no_thread)?);
+        Ok(instance)
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        let host = self.driver.host();
+        self.is_stopping.store(true, SeqCst);
+        host.handover.call_back();
+        host.network.interrupt();
+        self.threads.drain(..).for_each(join_unless_current);
+        host.workers.stop();
+    }
+}
+
+extern "C" fn at_exit() {
+    let instance = CURRENT.lock().upgrade();
+    if let Some(instance) = instance {
+        instance.driver.say_goodbye(&passive());
+    }
+}
+
+extern "C" fn before_fork() {
+    std::mem::forget(CURRENT.lock());
+}
+
+extern "C" fn in_parent() {
+    // SAFETY: `before_fork` locked it on this thread and forgot the guard.
+    unsafe { CURRENT.force_unlock() };
+}
+
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, Relaxed);
+    in_parent();
+    *CURRENT.lock() = Weak::new();
+}

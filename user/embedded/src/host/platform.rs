@@ -1,0 +1,145 @@
+//! The framework's `Platform`, on `std`.
+
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::lock_api::RawRwLock;
+use winverbs_abi::Status;
+use winverbs_driver::Provider;
+use winverbs_framework::{Instant, Opener, Passive, Platform, RawLock};
+
+use super::OpenError;
+use super::network::Network;
+use super::settings::Settings;
+use crate::progress::handover::Handover;
+use crate::progress::workers::Workers;
+use crate::request::{Owner, Queue, Request};
+use crate::sys::{self, crc32, random};
+
+pub(crate) struct Embedded {
+    pub(crate) network: Network,
+    pub(crate) handover: Handover,
+    pub(crate) workers: Arc<Workers>,
+    processors: usize,
+}
+
+impl Embedded {
+    pub(crate) fn new(settings: &Settings) -> Result<Self, OpenError> {
+        getrandom::u64().map_err(|_| Status::INSUFFICIENT_RESOURCES)?;
+        let processors = std::thread::available_parallelism().map_or(1, usize::from);
+        let network = Network::new(random(), settings)?;
+        Ok(Self {
+            handover: Handover::new(network.poller().clone()),
+            network,
+            workers: Workers::new(processors),
+            processors,
+        })
+    }
+}
+
+pub(crate) fn passive() -> Passive {
+    // SAFETY: every thread of a process is at passive level.
+    unsafe { Passive::assume() }
+}
+
+impl Platform for Embedded {
+    type Lock = SleepingLock;
+    type Request = Request;
+    type Queue = Queue;
+    type Session = Session;
+    type Network = Network;
+
+    #[inline]
+    fn crc32(crc: u32, bytes: &[u8]) -> u32 {
+        crc32(crc, bytes)
+    }
+
+    #[inline]
+    fn now(&self) -> Instant {
+        Instant(sys::nanoseconds())
+    }
+
+    fn random(&self) -> u64 {
+        random()
+    }
+
+    fn processors(&self) -> usize {
+        self.processors
+    }
+
+    fn network(&self) -> &Network {
+        &self.network
+    }
+
+    fn wake_engine(&self, deadline: Instant) {
+        self.handover.wake_by(deadline);
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Session {
+    pub(crate) provider: OnceLock<Weak<Provider<Embedded>>>,
+}
+
+impl winverbs_framework::Session for Session {
+    type Queue = Queue;
+
+    fn create_queue(&self) -> Result<Queue, Status> {
+        Ok(Queue::default())
+    }
+
+    fn opener(&self) -> Opener {
+        super::overview::this_process()
+    }
+
+    fn schedule_worker(&self, worker: usize) {
+        let Some(provider) = self.provider.get().and_then(Weak::upgrade) else { return };
+        let host = provider.driver().host();
+        let for_job = provider.clone();
+        host.workers.push(Box::new(move || for_job.run_worker(&passive(), worker)));
+        // A polling caller takes the job sooner than a sleeping thread could.
+        if !host.handover.is_standing_by() {
+            host.workers.wake();
+        }
+    }
+}
+
+impl Owner for Provider<Embedded> {
+    fn cancelled(&self, request: Request) {
+        Provider::cancelled(self, winverbs_framework::Request::new(request));
+    }
+}
+
+pub struct SleepingLock(parking_lot::RawRwLock);
+
+impl Default for SleepingLock {
+    fn default() -> Self {
+        Self(RawRwLock::INIT)
+    }
+}
+
+// SAFETY: each call passes straight to a reader-writer lock.
+unsafe impl RawLock for SleepingLock {
+    type Held = ();
+
+    #[inline]
+    fn acquire(&self) {
+        self.0.lock_exclusive();
+    }
+
+    #[inline]
+    fn acquire_shared(&self) {
+        self.0.lock_shared();
+    }
+
+    #[inline]
+    unsafe fn release(&self, (): ()) {
+        // SAFETY: the caller holds the lock exclusively.
+        unsafe { self.0.unlock_exclusive() }
+    }
+
+    #[inline]
+    unsafe fn release_shared(&self, (): ()) {
+        // SAFETY: the caller holds the lock shared.
+        unsafe { self.0.unlock_shared() }
+    }
+}

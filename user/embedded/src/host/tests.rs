@@ -1,0 +1,134 @@
+//! Networks side by side, as those of several processes are.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use winverbs_abi::Status;
+use winverbs_framework::network::{Arrival, Flow, Network as _, Recipient, Service};
+use winverbs_roce::UDP_PORT;
+
+use super::network::Network;
+use super::passive;
+use super::settings::Settings;
+use crate::relay::Relay;
+use crate::relay::relayed::{Kind, Relayed};
+use crate::rendezvous::addresses::udp_flow;
+use crate::sys;
+
+fn network() -> Network {
+    Network::new(getrandom::u64().unwrap(), &Settings::default()).unwrap()
+}
+
+fn loopback() -> (u32, IpAddr) {
+    let all = sys::interfaces().unwrap();
+    (all.iter().find(|one| one.is_loopback).unwrap().index, Ipv4Addr::LOCALHOST.into())
+}
+
+/// The next datagram, or the cause for which one was not delivered.
+fn next(network: &Network) -> (Flow, Result<Vec<u8>, Status>) {
+    let (start, mut all) = (Instant::now(), Vec::new());
+    while all.is_empty() {
+        assert!(start.elapsed() < Duration::from_secs(60), "nothing arrives");
+        network.wait(true, Some(Duration::from_millis(100)));
+        network.receive(&passive(), &mut |arrival| match arrival {
+            // Under Wine these probe for a closed port.
+            Arrival::Datagrams { bytes: [], .. } => {}
+            Arrival::Datagrams { flow, bytes, .. } => all.push((flow, Ok(bytes.to_vec()))),
+            Arrival::Undelivered { flow, cause, .. } => all.push((flow, Err(cause))),
+            Arrival::Departed { .. } | Arrival::Shared { .. } => panic!("there is no such peer"),
+        });
+    }
+    assert_eq!(all.len(), 1, "{all:?}");
+    all.remove(0)
+}
+
+#[test]
+fn a_group_reaches_each_member_once_and_a_closed_port_is_still_reported() {
+    let ((interface, address), irql) = (loopback(), &passive());
+    let [_, b, c, d] = getrandom::u32().unwrap().to_ne_bytes();
+    let (group, networks) = (IpAddr::from([239, b, c, d]), [network(), network()]);
+    let join = |network: &Network| network.join(irql, interface, address, group).unwrap();
+    let _members = [&networks[0], &networks[0], &networks[1]].map(join);
+    let route = networks[0].route(irql, interface, address, group, Recipient::Instance(0)).unwrap();
+    assert!(!route.is_local && route.flow.source_port != UDP_PORT);
+    for message in [b"first", b"again"] {
+        networks[0].send(irql, &route, message, message.len()).unwrap();
+        for network in &networks {
+            assert_eq!(next(network), (route.flow, Ok(message.to_vec())));
+        }
+    }
+
+    let nobody = Recipient::Claimant(Service { space: 6, address, port: 1 });
+    let route = networks[1].route(irql, interface, address, address, nobody).unwrap();
+    networks[1].send(irql, &route, b"anyone?", 7).unwrap();
+    assert_eq!(next(&networks[1]), (route.flow, Err(Status::PORT_UNREACHABLE)));
+}
+
+/// A member of a group has such a socket on Windows.
+#[test]
+fn what_a_wildcard_socket_takes_from_a_closed_port_is_reported_to_its_sender() {
+    let (sender, member) = (network(), network());
+    let flow = udp_flow(sender.sources.udp.instance, 255);
+    let stray = Arrival::Datagrams { flow, bytes: b"anyone?", segment_bytes: 7 };
+    let everywhere = (Ipv4Addr::UNSPECIFIED, UDP_PORT).into();
+    Relay::default()
+        .sort(&member.sources.udp, everywhere, stray, &mut |_| panic!("it is not ours"));
+    assert_eq!(next(&sender), (flow, Err(Status::PORT_UNREACHABLE)));
+}
+
+#[test]
+fn a_relayed_datagram_counts_only_from_this_machine() {
+    let (network, mut datagram) = (network(), Vec::new());
+    let inner = Flow { source: [192, 0, 2, 9].into(), ..udp_flow(1, 2) };
+    let (kind, bytes) = (Kind::Packets, &b"inside"[..]);
+    Relayed { kind, flow: inner, bytes, segment_bytes: 6 }.emit(&mut datagram);
+    let local = udp_flow(1, network.sources.udp.instance);
+    let remote =
+        Flow { source: [192, 0, 2, 1].into(), destination: [192, 0, 2, 2].into(), ..local };
+    for (flow, expected) in [(local, inner), (remote, remote)] {
+        let (socket, mut seen) = ((flow.destination, UDP_PORT).into(), Vec::new());
+        let arrival = Arrival::Datagrams { flow, bytes: &datagram, segment_bytes: datagram.len() };
+        Relay::default().sort(
+            &network.sources.udp,
+            socket,
+            arrival,
+            &mut |arrival| match arrival {
+                Arrival::Datagrams { flow, .. } => seen.push(flow),
+                _ => panic!("only datagrams came"),
+            },
+        );
+        assert_eq!(seen, [expected]);
+    }
+}
+
+#[test]
+fn a_poller_that_takes_the_datagram_meant_to_wake_a_sleeper_wakes_it_instead() {
+    const HANG: Duration = Duration::from_secs(60);
+    let settings = Settings { shares_memory: true, ..Settings::default() };
+    let network = &Network::new(getrandom::u64().unwrap(), &settings).unwrap();
+    let route = network.local_route(0, Recipient::Instance(network.sources.udp.instance));
+    assert!(route.flow.is_in_memory());
+    let is_stopping = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| network.serve_control(&is_stopping, &Vec::new));
+        network.send(&passive(), &route, b"first", 5).unwrap();
+        let first = next(network).1;
+        is_stopping.store(true, Relaxed);
+        network.interrupt();
+        assert_eq!(first, Ok(b"first".to_vec()));
+    });
+    // The sleeper is about to enter its wait, with no interruption left over.
+    network.wait(true, Some(Duration::ZERO));
+    while network.receive(&passive(), &mut |_| {}) {}
+    assert!(network.sources.events.begin_sleep());
+
+    network.send(&passive(), &route, b"again", 5).unwrap();
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_millis(50) {
+        network.sources.events.mark_unread();
+        network.receive(&passive(), &mut |_| {});
+    }
+    network.sources.poller.wait(Some(&network.sources.udp.slot), Some(HANG));
+    assert!(start.elapsed() < HANG, "nothing wakes it, and so it never asks to be woken again");
+}

@@ -1,0 +1,254 @@
+//! Packets from one process to another, through memory that both can write at any moment.
+//!
+//! Each side keeps its own position, and checks whatever it reads of the other's. A record is a
+//! header and a batch of packets. It counts as written once the header's stamp matches its position,
+//! so a small message costs the reader one cache line. Stamps start at a random number, which keeps
+//! old payload from passing for one.
+
+use std::io;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+use winverbs_abi::Span;
+use winverbs_framework::network::MAX_BATCH_BYTES;
+
+use crate::sys::{MemoryHandle, SharedMemory};
+
+/// What is in flight each way, with the answers to reads, fits in a ring.
+pub(crate) const WINDOW_BYTES: u32 = 768 << 10;
+const CAPACITY: usize = 1 << 20;
+const LINE: usize = 64;
+/// The stamp, the length and the segment size.
+const HEADER_BYTES: usize = 16;
+
+/// A flag beside the sizes.
+const IN_PLACE: u64 = 1 << 63;
+
+const FIRST_STAMP_AT: usize = 0;
+const CONSUMED_AT: usize = 2 * LINE;
+const WANTS_WAKING_AT: usize = 4 * LINE;
+pub(crate) const RECORDS_AT: usize = 4096;
+/// A record that starts near the end runs on past it, and is never split.
+pub(crate) const MEMORY_BYTES: usize = RECORDS_AT + CAPACITY + (1 << 16);
+const _: () = assert!(HEADER_BYTES + MAX_BATCH_BYTES <= 1 << 16);
+
+struct Ring {
+    memory: SharedMemory,
+    first_stamp: u64,
+}
+
+pub(crate) struct Writer {
+    ring: Ring,
+    position: u64,
+    /// What the reader last said; asked again only when the room runs out.
+    consumed: u64,
+}
+
+pub(crate) struct Reader {
+    ring: Ring,
+    /// Only one thread reads at a time, but another may look.
+    position: AtomicU64,
+}
+
+/// A batch of packets.
+#[derive(Clone, Copy)]
+pub(crate) struct Record {
+    pub(crate) length: usize,
+    pub(crate) segment_bytes: usize,
+    /// Its packets may be large, and are meant to be placed from where they are.
+    pub(crate) is_in_place: bool,
+}
+
+/// The writer has put an impossible header in the ring.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Corrupt;
+
+impl Ring {
+    #[inline]
+    fn double_word(&self, offset: usize) -> &AtomicU64 {
+        self.memory.span().double_word(offset).expect("the offset is aligned and inside")
+    }
+
+    #[inline]
+    fn wants_waking(&self) -> &AtomicU32 {
+        self.memory.span().word(WANTS_WAKING_AT).expect("the offset is aligned and inside")
+    }
+
+    /// The stamp, the sizes, and room for the longest batch.
+    #[inline]
+    fn record(&self, position: u64) -> (&AtomicU64, &AtomicU64, Span<'_>) {
+        let offset = RECORDS_AT + position as usize % CAPACITY;
+        let room = self.memory.span().part(offset + HEADER_BYTES, MAX_BATCH_BYTES);
+        let room = room.expect("the memory goes on past the last record");
+        (self.double_word(offset), self.double_word(offset + 8), room)
+    }
+
+    #[inline]
+    fn stamp(&self, position: u64) -> u64 {
+        self.first_stamp.wrapping_add(position)
+    }
+}
+
+/// The position after a record of `length` bytes.
+#[inline]
+fn after(position: u64, length: usize) -> u64 {
+    let to_end = CAPACITY - position as usize % CAPACITY;
+    position + (HEADER_BYTES + length).next_multiple_of(LINE).min(to_end) as u64
+}
+
+impl Writer {
+    pub(crate) fn create(random: u64) -> io::Result<(Self, MemoryHandle)> {
+        let (memory, handle) = SharedMemory::create(MEMORY_BYTES)?;
+        // Odd, so that no stamp is the zero of new memory.
+        let ring = Ring { memory, first_stamp: random | 1 };
+        ring.double_word(FIRST_STAMP_AT).store(ring.first_stamp, SeqCst);
+        Ok((Self { ring, position: 0, consumed: 0 }, handle))
+    }
+
+    /// Where a record of up to `length` bytes goes, unless the ring is too full.
+    #[inline]
+    pub(crate) fn reserve(&mut self, length: usize) -> Option<Span<'_>> {
+        let end = after(self.position, length);
+        let fits = |consumed: u64| end.wrapping_sub(consumed) <= CAPACITY as u64;
+        if !fits(self.consumed) {
+            self.consumed = self.ring.double_word(CONSUMED_AT).load(Acquire);
+        }
+        self.ring.record(self.position).2.part(0, length).ok().filter(|_| fits(self.consumed))
+    }
+
+    /// Hands over the start of what was reserved, and tells whether the reader must be woken.
+    #[inline]
+    pub(crate) fn publish(
+        &mut self,
+        Record { length, segment_bytes, is_in_place }: Record,
+    ) -> bool {
+        let (stamp, sizes, _) = self.ring.record(self.position);
+        let flag = if is_in_place { IN_PLACE } else { 0 };
+        sizes.store(flag | (segment_bytes as u64) << 32 | length as u64, Relaxed);
+        // A plain store leaves with the others. A locked one would let the reader take the line
+        // away in between.
+        stamp.store(self.ring.stamp(self.position), Release);
+        fence(SeqCst);
+        self.position = after(self.position, length);
+        let wants_waking = self.ring.wants_waking();
+        wants_waking.load(SeqCst) != 0 && wants_waking.swap(0, SeqCst) != 0
+    }
+}
+
+impl Reader {
+    pub(crate) fn open(handle: &MemoryHandle) -> io::Result<Self> {
+        let mut ring = Ring { memory: SharedMemory::open(handle, MEMORY_BYTES)?, first_stamp: 0 };
+        ring.first_stamp = ring.double_word(FIRST_STAMP_AT).load(SeqCst);
+        Ok(Self { ring, position: AtomicU64::new(0) })
+    }
+
+    #[inline]
+    pub(crate) fn has_record(&self) -> bool {
+        let position = self.position.load(Relaxed);
+        self.ring.record(position).0.load(Acquire) == self.ring.stamp(position)
+    }
+
+    /// Lends the next batch, if there is one, and returns its length.
+    #[inline]
+    pub(crate) fn read(
+        &self,
+        take: impl FnOnce(Span<'_>, Record),
+    ) -> Result<Option<usize>, Corrupt> {
+        if !self.has_record() {
+            return Ok(None);
+        }
+        let position = self.position.load(Relaxed);
+        let (_, sizes, room) = self.ring.record(position);
+        let sizes = sizes.load(Relaxed);
+        let (length, segment_bytes) = (sizes as u32 as usize, ((sizes & !IN_PLACE) >> 32) as usize);
+        let record = Record { length, segment_bytes, is_in_place: sizes & IN_PLACE != 0 };
+        take(room.part(0, length).ok().filter(|_| segment_bytes != 0).ok_or(Corrupt)?, record);
+        let next = after(position, length);
+        self.position.store(next, Relaxed);
+        self.ring.double_word(CONSUMED_AT).store(next, Release);
+        Ok(Some(length))
+    }
+
+    /// Has the writer wake this process for its next record. False if one is there already.
+    pub(crate) fn may_sleep(&self) -> bool {
+        let wants_waking = self.ring.wants_waking();
+        if wants_waking.load(Relaxed) == 0 {
+            wants_waking.store(1, SeqCst);
+        }
+        fence(SeqCst);
+        !self.has_record()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    fn pair() -> (Writer, Reader) {
+        let (writer, handle) = Writer::create(u64::MAX - 1000).unwrap();
+        (writer, Reader::open(&handle).unwrap())
+    }
+
+    fn write(writer: &mut Writer, bytes: &[u8]) -> Option<bool> {
+        writer.reserve(bytes.len())?.copy_in(0, bytes).unwrap();
+        Some(writer.publish(Record { length: bytes.len(), segment_bytes: 1, is_in_place: false }))
+    }
+
+    fn read(reader: &Reader) -> Result<Option<Vec<u8>>, Corrupt> {
+        let mut bytes = Vec::new();
+        let length = reader.read(|batch, _| {
+            bytes.resize(batch.length(), 0);
+            batch.copy_out(0, &mut bytes).unwrap();
+        });
+        Ok(length?.map(|_| bytes))
+    }
+
+    #[test]
+    fn records_come_out_whole_and_in_order_and_a_full_ring_refuses() {
+        let ((mut writer, reader), mut random) = (pair(), fastrand::Rng::with_seed(1));
+        let (mut expected, mut refusals) = (VecDeque::new(), 0);
+        for step in 0..6000 {
+            if random.u8(..10) < if step % 1000 < 500 { 8 } else { 2 } {
+                let most = [64, MAX_BATCH_BYTES][random.usize(..2)];
+                let bytes = vec![random.u8(..); random.usize(..=most)];
+                match write(&mut writer, &bytes) {
+                    Some(_) => expected.push_back(bytes),
+                    None => refusals += 1,
+                }
+            } else {
+                assert_eq!(read(&reader), Ok(expected.pop_front()));
+            }
+        }
+        assert!(refusals > 100 && writer.position > 8 * CAPACITY as u64);
+    }
+
+    #[test]
+    fn a_sleeper_is_woken_once() {
+        let (mut writer, reader) = pair();
+        assert_eq!(write(&mut writer, b"awake"), Some(false));
+        assert!(!reader.may_sleep() && read(&reader).unwrap().is_some() && reader.may_sleep());
+        assert_eq!([b"1", b"2"].map(|bytes| write(&mut writer, bytes)), [Some(true), Some(false)]);
+    }
+
+    #[test]
+    fn scribbles_on_headers_and_indexes_keep_both_sides_in_bounds() {
+        let (mut random, mut found_corrupt) = (fastrand::Rng::with_seed(2), 0);
+        for _ in 0..100 {
+            let (mut writer, reader) = pair();
+            for _ in 0..100 {
+                write(&mut writer, &vec![0; random.usize(..=MAX_BATCH_BYTES)]);
+                let header = RECORDS_AT + reader.position.load(Relaxed) as usize % CAPACITY;
+                let places = [FIRST_STAMP_AT, CONSUMED_AT, WANTS_WAKING_AT, header + 8];
+                let junk = random.u64(..) & [u64::MAX, 0xFFFF_0000_FFFF][random.usize(..2)];
+                reader.ring.double_word(places[random.usize(..4)]).store(junk, SeqCst);
+                match read(&reader) {
+                    Ok(bytes) => assert!(bytes.unwrap_or_default().len() <= MAX_BATCH_BYTES),
+                    Err(Corrupt) => found_corrupt += 1,
+                }
+            }
+        }
+        assert!(found_corrupt > 100);
+    }
+}

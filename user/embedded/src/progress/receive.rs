@@ -1,0 +1,235 @@
+//! Which ring or socket to read next, at one system call or none for most polls.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use winverbs_framework::network::{Arrival, Flow, MAX_BATCH_BYTES};
+
+use crate::link::shm::InboundRing;
+use crate::link::shm::ring::Record;
+use crate::link::udp::UdpLink;
+use crate::relay::Relay;
+use crate::rendezvous::{PeerEvents, StreamWait};
+use crate::sys::{Inbox, Poller, Ready, Udp};
+
+/// The key of the instance's own socket, which is not among the leased ones.
+const SLOT: u64 = 0;
+/// A poller reads the socket that last had data, and asks about all of them this often.
+const POLLS_PER_SURVEY: u32 = 8;
+/// Arrivals of this size come from a bulk transfer.
+const STREAM_BYTES: usize = 16 << 10;
+/// A ring's turn ends after this many records or bytes, so that its writer soon has an ACK.
+const RECORDS_PER_TURN: usize = 16;
+const BYTES_PER_TURN: usize = 4 << 10;
+/// While there are rings, every so many looks at silent sockets add a poll between looks.
+const VAIN_LOOKS_PER_SKIP: u32 = 4;
+const MOST_SKIPS: u32 = 1024;
+/// A death is reported after what the dead had sent, but not put off for ever.
+const TURNS_BEFORE_DEPARTURES: u32 = 256;
+
+thread_local!(static WAS_QUICK: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread's last receive looked only at rings, which takes less than reading a clock.
+#[inline]
+pub(crate) fn was_quick() -> bool {
+    WAS_QUICK.take()
+}
+
+type Deliver<'a> = &'a mut dyn FnMut(Arrival<'_>);
+
+/// What a receiving thread reads from.
+pub(crate) struct Sources {
+    pub(crate) udp: UdpLink,
+    pub(crate) poller: Arc<Poller>,
+    pub(crate) events: Arc<PeerEvents>,
+    pub(crate) control_wait: Arc<StreamWait>,
+    pub(crate) has_streamed: AtomicBool,
+}
+
+#[derive(Default)]
+pub(crate) struct Receiver {
+    inbox: Inbox,
+    relay: Relay,
+    /// Sockets found readable and not yet read.
+    ready: Vec<Ready>,
+    recent: u64,
+    polls: u32,
+    /// The last read found small datagrams, so more are likely. Otherwise asking for several
+    /// would cost a failed attempt, or push a batch out of the cache before it is used.
+    expects_many: bool,
+    inbound_rings: Vec<Arc<InboundRing>>,
+    /// The last look at the rings found a record. Otherwise the one that comes is likely to be
+    /// alone, and looking for another would wait for a line in the writer's cache.
+    are_rings_busy: bool,
+    /// A batch from a ring, where its writer cannot change it.
+    copy: Vec<u8>,
+    vain_looks: u32,
+    skips_left: u32,
+    departures: Vec<Flow>,
+    turns_put_off: u32,
+}
+
+impl Receiver {
+    /// Has the next reads try the instance's own socket and, with `survey`, all that are readable.
+    pub(crate) fn note_readable(&mut self, sources: &Sources, survey: bool) {
+        if self.ready.is_empty() {
+            if survey {
+                sources.poller.survey(&mut self.ready);
+            }
+            self.ready.push(Ready { key: SLOT, has_error: false });
+            self.polls = 0;
+        }
+    }
+
+    #[inline]
+    pub(crate) fn receive(&mut self, sources: &Sources, deliver: Deliver<'_>) -> bool {
+        let has_events = sources.events.is_unread();
+        let is_quick = !has_events && self.ready.is_empty() && self.skips_left > 0;
+        WAS_QUICK.set(is_quick);
+        if has_events {
+            return self.read_everything(sources, deliver);
+        }
+        let from_rings = self.read_rings(sources, deliver);
+        if is_quick {
+            self.skips_left = self.skips_left.saturating_sub(1);
+            return from_rings;
+        }
+        self.read_sockets(sources, deliver) || from_rings
+    }
+
+    #[cold]
+    fn read_everything(&mut self, sources: &Sources, deliver: Deliver<'_>) -> bool {
+        sources.events.read(&mut self.inbound_rings, &mut self.departures);
+        self.ready.clear();
+        self.note_readable(sources, !sources.udp.sockets.is_empty());
+        let found = self.read_rings(sources, deliver) | self.read_sockets(sources, deliver);
+        if self.departures.is_empty() {
+            return found;
+        }
+        self.turns_put_off += 1;
+        if found && self.turns_put_off < TURNS_BEFORE_DEPARTURES {
+            sources.events.mark_unread();
+        } else {
+            self.turns_put_off = 0;
+            self.departures.drain(..).for_each(|flow| deliver(Arrival::Departed { flow }));
+        }
+        true
+    }
+
+    #[inline]
+    fn read_rings(&mut self, sources: &Sources, deliver: Deliver<'_>) -> bool {
+        let (mut found, records) = (false, if self.are_rings_busy { RECORDS_PER_TURN } else { 1 });
+        for ring in self.inbound_rings.iter().filter(|ring| ring.reader.has_record()) {
+            found = true;
+            self.copy.resize(MAX_BATCH_BYTES, 0);
+            let is_stream = read_ring(sources, ring, records, &mut self.copy, deliver);
+            sources.note_arrival(is_stream);
+            if is_stream {
+                self.skips_left /= 2;
+            }
+        }
+        self.are_rings_busy = found;
+        found
+    }
+
+    fn read_sockets(&mut self, sources: &Sources, deliver: Deliver<'_>) -> bool {
+        let skips =
+            if self.inbound_rings.is_empty() { 0 } else { self.vain_looks / VAIN_LOOKS_PER_SKIP };
+        self.skips_left = skips.min(MOST_SKIPS);
+        self.vain_looks = self.vain_looks.saturating_add(1);
+        self.polls = self.polls.saturating_add(1 + self.skips_left);
+        if self.polls >= POLLS_PER_SURVEY
+            && (self.recent != SLOT || !sources.udp.sockets.is_empty())
+        {
+            self.note_readable(sources, true);
+        }
+        if self.ready.is_empty() {
+            return self.read(sources, Ready { key: self.recent, has_error: false }, deliver);
+        }
+        // An empty socket must not end a survey, or the caller would conclude that all are.
+        while let Some(ready) = self.ready.pop() {
+            if self.read(sources, ready, deliver) {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn read(&mut self, sources: &Sources, from: Ready, deliver: Deliver<'_>) -> bool {
+        let mut read = |udp: &Udp| {
+            if from.has_error {
+                udp.note_error();
+            }
+            udp.receive(&mut self.inbox, self.expects_many).map(|bytes| (bytes, udp.address()))
+        };
+        let found = match from.key {
+            SLOT => Some(read(&sources.udp.slot)),
+            key => sources.udp.sockets.with(key, read),
+        };
+        if found.is_none() {
+            self.recent = SLOT;
+        }
+        let Some((bytes, socket)) = found.flatten() else {
+            self.expects_many = false;
+            return false;
+        };
+        self.expects_many = bytes / self.inbox.len().max(1) < STREAM_BYTES;
+        if from.key == SLOT {
+            sources.events.pass_on_waking();
+        }
+        // An empty datagram only wakes the reader of a ring.
+        if bytes != 0 {
+            (self.recent, self.vain_looks, self.skips_left) = (from.key, 0, 0);
+            sources.note_arrival(bytes >= STREAM_BYTES);
+        }
+        for arrival in self.inbox.arrivals() {
+            self.relay.sort(&sources.udp, socket, arrival, deliver);
+        }
+        true
+    }
+}
+
+/// Tells whether the last record came from a bulk transfer.
+#[inline]
+fn read_ring(
+    sources: &Sources,
+    ring: &InboundRing,
+    records: usize,
+    copy: &mut [u8],
+    deliver: Deliver<'_>,
+) -> bool {
+    let mut total = 0;
+    for _ in 0..records {
+        let read = ring.reader.read(|batch, Record { length, segment_bytes, is_in_place }| {
+            let bytes = &mut copy[..length];
+            if is_in_place {
+                deliver(Arrival::Shared { flow: ring.flow, batch, segment_bytes });
+            } else if batch.copy_out(0, bytes).is_ok() {
+                deliver(Arrival::Datagrams { flow: ring.flow, bytes, segment_bytes });
+            }
+        });
+        match read {
+            Ok(Some(STREAM_BYTES..)) => return true,
+            Ok(Some(length)) if total + length < BYTES_PER_TURN => total += length,
+            Ok(_) => break,
+            Err(_) => {
+                ring.is_corrupt.store(true, SeqCst);
+                sources.events.mark_unread();
+                sources.control_wait.interrupt();
+                break;
+            }
+        }
+    }
+    false
+}
+
+impl Sources {
+    #[inline]
+    fn note_arrival(&self, is_stream: bool) {
+        if is_stream {
+            self.has_streamed.store(true, Relaxed);
+        }
+    }
+}

@@ -1,0 +1,302 @@
+//! Gets what arrives on an outside address to the instance that it is for.
+//!
+//! The packet alone says which that is, so a new holder of the address has nothing to learn first.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, SocketAddr};
+
+use winverbs_abi::Status;
+use winverbs_framework::network::{Arrival, Flow, MAX_BATCH_BYTES, Service};
+use winverbs_roce::UDP_PORT;
+use winverbs_roce::cm::GSI_QP;
+
+use super::relayed::{self, Kind, Relayed};
+use crate::link::capture::Direction;
+use crate::link::sockets::Purpose;
+use crate::link::udp::UdpLink;
+use crate::rendezvous::addresses;
+use crate::sys::Sharing;
+
+const REQUESTS_KEPT: usize = 1024;
+/// Enough for a relayed CM message.
+const QUOTED_BYTES: usize = 512;
+
+#[derive(Default)]
+pub(crate) struct Relay {
+    /// The latest, since duplicates and withdrawals must follow a request whose listener has closed.
+    requests: VecDeque<Request>,
+    datagram: Vec<u8>,
+}
+
+struct Request {
+    sender: (IpAddr, u32),
+    service: Service,
+    taken_by: Option<IpAddr>,
+}
+
+/// Whom a packet names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Addressee {
+    QueuePair {
+        slot: u8,
+    },
+    Connection {
+        slot: u8,
+    },
+    Service {
+        space: u8,
+        port: u16,
+        sender: u32,
+    },
+    /// The one that has this sender's request.
+    Taker {
+        sender: u32,
+    },
+}
+
+/// `None` if it names nobody, and is for this instance's driver to count or refuse.
+#[inline]
+pub(crate) fn addressee(packet: &[u8]) -> Option<Addressee> {
+    const REQUEST: u32 = 0x10;
+    const SIDR_REQUEST: u32 = 0x17;
+    const SIDR_REPLY: u32 = 0x18;
+    let word = |at: usize| packet.get(at..)?.first_chunk().copied().map(u32::from_be_bytes);
+    let qp = word(4)? & 0xFF_FFFF;
+    if qp != GSI_QP {
+        return Some(Addressee::QueuePair { slot: (qp >> 16) as u8 });
+    }
+    // A management datagram follows the 20 bytes of transport headers.
+    let (attribute, first_id, second_id) = (word(36)? >> 16, word(44)?, word(48)?);
+    Some(match (attribute, second_id) {
+        (REQUEST | SIDR_REQUEST, _) => {
+            let service = word(56)?;
+            Addressee::Service {
+                space: (service >> 16) as u8,
+                port: service as u16,
+                sender: first_id,
+            }
+        }
+        (SIDR_REPLY, _) => Addressee::Connection { slot: (first_id >> 24) as u8 },
+        (_, 0) => Addressee::Taker { sender: first_id },
+        _ => Addressee::Connection { slot: (second_id >> 24) as u8 },
+    })
+}
+
+type Deliver<'a> = &'a mut dyn FnMut(Arrival<'_>);
+
+impl Relay {
+    /// Delivers what a socket bound to `socket` has received, or passes it on.
+    #[inline]
+    pub(crate) fn sort(
+        &mut self,
+        link: &UdpLink,
+        socket: SocketAddr,
+        arrival: Arrival<'_>,
+        deliver: Deliver<'_>,
+    ) {
+        let (flow, bytes, segment_bytes) = match arrival {
+            Arrival::Datagrams { flow, bytes, segment_bytes } => {
+                (flow, bytes, segment_bytes.max(1))
+            }
+            Arrival::Undelivered { flow, bytes, cause } => {
+                return self.take_back(link, flow, bytes, cause, deliver);
+            }
+            other => return deliver(other),
+        };
+        let packets = Relayed { kind: Kind::Packets, flow, bytes, segment_bytes };
+        let is_local = flow.source.is_loopback() && flow.destination.is_loopback();
+        if flow.destination_port != UDP_PORT {
+            // The socket is one that only sends.
+        } else if flow.destination.is_multicast() {
+            keep(link, packets, deliver);
+        } else if socket.ip().is_unspecified() {
+            if is_local && !bytes.is_empty() {
+                let bytes = &bytes[..bytes.len().min(QUOTED_BYTES)];
+                self.send(link, flow.source, Relayed { kind: Kind::Bounced, bytes, ..packets });
+            }
+        } else if !flow.destination.is_loopback() {
+            self.distribute(link, packets, deliver);
+        } else if is_local && Relayed::parse(bytes).is_some() {
+            // Windows may coalesce datagrams that were sent one by one.
+            for relayed in bytes.chunks(segment_bytes).filter_map(Relayed::parse) {
+                self.unwrap(link, flow.source, relayed, deliver);
+            }
+        } else {
+            keep(link, packets, deliver);
+        }
+    }
+
+    /// Splits a batch into runs with one addressee.
+    fn distribute(&mut self, link: &UdpLink, batch: Relayed<'_>, deliver: Deliver<'_>) {
+        let mut rest = batch.bytes;
+        while let Some(first) = rest.chunks(batch.segment_bytes).next() {
+            let named = addressee(first);
+            let (kind, most) = match named {
+                Some(Addressee::QueuePair { slot }) if slot == link.instance => {
+                    (Kind::Packets, usize::MAX)
+                }
+                Some(Addressee::QueuePair { .. }) => {
+                    (Kind::Packets, (MAX_BATCH_BYTES - relayed::HEADER_BYTES) / batch.segment_bytes)
+                }
+                _ => (Kind::Message, 1),
+            };
+            let alike = rest.chunks(batch.segment_bytes).take_while(|one| addressee(one) == named);
+            let bytes;
+            (bytes, rest) = rest.split_at(alike.take(most.max(1)).map(<[u8]>::len).sum());
+            let run = Relayed { kind, bytes, ..batch };
+            match named.and_then(|named| self.locate(link, &batch.flow, named)) {
+                Some(place) if place != addresses::slot(link.instance) => {
+                    self.send(link, place, run)
+                }
+                _ => keep(link, run, deliver),
+            }
+        }
+    }
+
+    fn locate(&mut self, link: &UdpLink, flow: &Flow, named: Addressee) -> Option<IpAddr> {
+        let (service, sender) = match named {
+            Addressee::QueuePair { slot } | Addressee::Connection { slot } => {
+                return addresses::SLOTS.contains(&slot).then(|| addresses::slot(slot));
+            }
+            Addressee::Taker { sender } => {
+                let request = self.request((flow.source, sender))?;
+                return request.taken_by.or(Some(addresses::claim_address(request.service)));
+            }
+            Addressee::Service { space, port, sender } => {
+                (Service { space, address: flow.destination, port }, (flow.source, sender))
+            }
+        };
+        if let Some(known) = self.request(sender).filter(|known| known.service == service) {
+            return known.taken_by.or(Some(addresses::claim_address(service)));
+        }
+        let is_ours = [addresses::claim_address(service), addresses::wildcard_address(service)]
+            .into_iter()
+            .any(|place| {
+                link.sockets.has(Purpose::Bound((place, UDP_PORT).into(), Sharing::Exclusive))
+            });
+        let taken_by = is_ours.then(|| addresses::slot(link.instance));
+        self.requests.truncate(REQUESTS_KEPT - 1);
+        self.requests.push_front(Request { sender, service, taken_by });
+        taken_by.or(Some(addresses::claim_address(service)))
+    }
+
+    fn request(&mut self, sender: (IpAddr, u32)) -> Option<&mut Request> {
+        self.requests.iter_mut().find(|request| request.sender == sender)
+    }
+
+    fn unwrap(&mut self, link: &UdpLink, from: IpAddr, relayed: Relayed<'_>, deliver: Deliver<'_>) {
+        match (relayed.kind, addressee(relayed.bytes)) {
+            (Kind::Bounced, _) => {
+                self.take_back(
+                    link,
+                    relayed.flow,
+                    relayed.bytes,
+                    Status::PORT_UNREACHABLE,
+                    deliver,
+                );
+            }
+            (Kind::Taken, Some(Addressee::Service { sender, .. })) => {
+                if let Some(request) = self.request((relayed.flow.source, sender)) {
+                    request.taken_by = Some(from);
+                }
+            }
+            (Kind::Taken, _) => {}
+            (_, named) => {
+                if let Some(Addressee::Service { .. }) = named {
+                    self.send(link, from, Relayed { kind: Kind::Taken, ..relayed });
+                }
+                keep(link, relayed, deliver);
+            }
+        }
+    }
+
+    /// A relayed message that finds no mailbox goes on to the wildcard's. If it finds nobody at
+    /// all, this instance's driver answers it as any would that does not know it.
+    fn take_back(
+        &mut self,
+        link: &UdpLink,
+        flow: Flow,
+        bytes: &[u8],
+        cause: Status,
+        deliver: Deliver<'_>,
+    ) {
+        let relayed = Relayed::parse(bytes).filter(|_| flow.destination.is_loopback());
+        let Some(message) = relayed.filter(|relayed| relayed.kind == Kind::Message) else {
+            return deliver(Arrival::Undelivered { flow, bytes, cause });
+        };
+        let service = match addressee(message.bytes) {
+            Some(Addressee::Service { space, port, .. }) => {
+                Some(Service { space, address: message.flow.destination, port })
+            }
+            Some(Addressee::Taker { sender }) => {
+                self.request((message.flow.source, sender)).map(|request| request.service)
+            }
+            _ => None,
+        };
+        match service.filter(|service| addresses::claim_address(*service) == flow.destination) {
+            Some(service) if addresses::wildcard_address(service) != flow.destination => {
+                self.send(link, addresses::wildcard_address(service), message);
+            }
+            _ => keep(link, message, deliver),
+        }
+    }
+
+    /// What the system refuses is lost, as it may be on any network.
+    fn send(&mut self, link: &UdpLink, to: IpAddr, relayed: Relayed<'_>) {
+        relayed.emit(&mut self.datagram);
+        let _ = link.slot.send((to, UDP_PORT).into(), &self.datagram, self.datagram.len());
+    }
+}
+
+/// Gives packets to this instance's driver.
+#[inline]
+fn keep(link: &UdpLink, packets: Relayed<'_>, deliver: Deliver<'_>) {
+    let Relayed { flow, bytes, segment_bytes, .. } = packets;
+    // What an instance sends to itself is in the capture already.
+    if let Some(capture) = &link.capture
+        && flow.source != addresses::slot(link.instance)
+    {
+        capture.record(Direction::Received, &flow, bytes, segment_bytes);
+    }
+    deliver(Arrival::Datagrams { flow, bytes, segment_bytes });
+}
+
+#[cfg(test)]
+mod tests {
+    use winverbs_roce::cm::{self, Answer, Answering, Body, LookupBody, LookupMessage, Message};
+    use winverbs_roce::wire::Batch;
+
+    use super::*;
+
+    fn named_by(mad: &cm::Mad) -> Option<Addressee> {
+        let mut packet = [0; 280];
+        assert!(Batch::new(&mut packet, 1).push_bytes(&cm::headers(0xFFFF), mad));
+        for cut in 0..52 {
+            assert_eq!(addressee(&packet[..cut]), None);
+        }
+        addressee(&packet)
+    }
+
+    #[test]
+    fn each_kind_of_message_names_its_process() {
+        let (sender, ours, transaction) = (0x1122_3344, 0x5500_0001, 9);
+        let body = Body::reject(Answering::Other, 4);
+        let message = |recipient| Message { transaction, sender, recipient, body }.encode();
+        assert_eq!(named_by(&message(ours)), Some(Addressee::Connection { slot: 0x55 }));
+        assert_eq!(named_by(&message(0)), Some(Addressee::Taker { sender }));
+
+        let (address, service) = (IpAddr::from([10, 0, 0, 1]), Some((0x11, 7174)));
+        let lookup = |asker, body| LookupMessage { transaction, asker, service, body }.encode();
+        let question = cm::Question {
+            source: address,
+            source_port: 1,
+            destination: address,
+            pkey: 0xFFFF,
+            data: [0; _],
+        };
+        let wanted = Addressee::Service { space: 0x11, port: 7174, sender };
+        assert_eq!(named_by(&lookup(sender, LookupBody::Question(question))), Some(wanted));
+        let answer = LookupBody::Answer(Answer::refusal(Answer::REJECTED, &[]));
+        assert_eq!(named_by(&lookup(ours, answer)), Some(Addressee::Connection { slot: 0x55 }));
+    }
+}

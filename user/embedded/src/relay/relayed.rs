@@ -1,0 +1,70 @@
+//! Datagrams in which one host tells another about packets that went between other addresses.
+
+use winverbs_abi::Gid;
+use winverbs_framework::network::Flow;
+use winverbs_roce::UDP_PORT;
+use zerocopy::little_endian::U16;
+use zerocopy::{Immutable, IntoBytes, KnownLayout, TryFromBytes};
+
+/// The first byte, which is no RoCE opcode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[repr(u8)]
+pub(crate) enum Kind {
+    /// Packets from another machine, for the recipient's queue pairs.
+    Packets = 0xE0,
+    /// One CM message from another machine.
+    Message = crate::sys::RELAYED_MESSAGE,
+    /// The sender has received this request, and is where its duplicates should go.
+    Taken = 0xE2,
+    /// The recipient sent this to a closed port, and a wildcard socket got it instead.
+    Bounced = 0xE3,
+}
+
+#[derive(Clone, Copy, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Header {
+    kind: Kind,
+    reserved: [u8; 3],
+    segment_bytes: U16,
+    source_port: U16,
+    source: [u8; 16],
+    destination: [u8; 16],
+}
+
+pub(crate) const HEADER_BYTES: usize = size_of::<Header>();
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Relayed<'a> {
+    pub(crate) kind: Kind,
+    pub(crate) flow: Flow,
+    pub(crate) bytes: &'a [u8],
+    pub(crate) segment_bytes: usize,
+}
+
+impl<'a> Relayed<'a> {
+    #[inline]
+    pub(crate) fn parse(datagram: &'a [u8]) -> Option<Self> {
+        let (header, bytes) = Header::try_ref_from_prefix(datagram).ok()?;
+        let flow = Flow {
+            source: Gid { bytes: header.source }.address(),
+            destination: Gid { bytes: header.destination }.address(),
+            source_port: header.source_port.get(),
+            destination_port: UDP_PORT,
+        };
+        Some(Self { kind: header.kind, flow, bytes, segment_bytes: header.segment_bytes.into() })
+    }
+
+    pub(crate) fn emit(&self, into: &mut Vec<u8>) {
+        let header = Header {
+            kind: self.kind,
+            reserved: [0; _],
+            segment_bytes: (self.segment_bytes as u16).into(),
+            source_port: self.flow.source_port.into(),
+            source: Gid::from(self.flow.source).bytes,
+            destination: Gid::from(self.flow.destination).bytes,
+        };
+        into.clear();
+        into.extend_from_slice(header.as_bytes());
+        into.extend_from_slice(self.bytes);
+    }
+}

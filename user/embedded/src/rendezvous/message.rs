@@ -1,0 +1,42 @@
+//! What instances say on a control stream.
+
+use crate::sys::ControlBytes;
+
+/// Changes with the ring's layout and the messages' meaning.
+const VERSION: u8 = 1;
+
+/// The first message on a stream to an instance, which one that only watches for its death omits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ControlMessage {
+    Ring {
+        slot: u8,
+    },
+    Question,
+    /// The answer: this instance's status is in the memory that comes with it.
+    Answer {
+        bytes: u32,
+    },
+}
+
+impl ControlMessage {
+    pub(crate) fn encode(self) -> ControlBytes {
+        let (kind, value) = match self {
+            Self::Ring { slot } => (1, slot.into()),
+            Self::Question => (2, 0),
+            Self::Answer { bytes } => (3, bytes),
+        };
+        let [a, b, c, d] = value.to_le_bytes();
+        [VERSION, kind, 0, 0, a, b, c, d]
+    }
+
+    pub(crate) fn parse(message: ControlBytes) -> Option<Self> {
+        match message {
+            [VERSION, 1, 0, 0, slot, 0, 0, 0] => Some(Self::Ring { slot }),
+            [VERSION, 2, ..] => Some(Self::Question),
+            [VERSION, 3, 0, 0, bytes @ ..] => {
+                Some(Self::Answer { bytes: u32::from_le_bytes(bytes) })
+            }
+            _ => None,
+        }
+    }
+}

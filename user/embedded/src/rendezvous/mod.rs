@@ -1,0 +1,19 @@
+//! How instances on one machine find each other: slots, port claims, and the control streams.
+//!
+//! No packet travels on a control stream. It hands over a ring, and its end reports a death.
+
+pub(crate) mod addresses;
+mod events;
+mod inbound;
+mod message;
+mod outbound;
+pub(crate) mod slot;
+pub(crate) mod status_query;
+mod streams;
+
+pub(crate) use events::PeerEvents;
+pub(crate) use inbound::InboundStreams;
+#[cfg(any(test, fuzzing))]
+pub(crate) use message::ControlMessage;
+pub(crate) use outbound::OutboundStreams;
+pub(crate) use streams::{ControlListener, StreamWait};

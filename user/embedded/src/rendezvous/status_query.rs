@@ -1,0 +1,62 @@
+//! Asking this user's other instances what they are doing.
+
+use std::io::ErrorKind;
+use std::time::{Duration, Instant};
+
+use super::addresses;
+use super::message::ControlMessage;
+use crate::sys::{self, ControlAddress, SharedMemory, Stream};
+
+/// One that takes longer is stopped, or starved.
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+pub(crate) struct Answer {
+    pub(crate) slot: u8,
+    /// 0 where the system does not say.
+    pub(crate) process: u32,
+    /// `None` if the instance has not answered in time.
+    pub(crate) bytes: Option<Vec<u8>>,
+}
+
+/// Asks every instance but `own`.
+pub(crate) fn ask_all(own: u8) -> Vec<Answer> {
+    let answer = |(slot, stream): &(u8, Stream), bytes| Answer {
+        slot: *slot,
+        process: stream.peer_process(),
+        bytes,
+    };
+    let ask = |slot| {
+        let stream =
+            Stream::connect(ControlAddress::Instance(slot)).ok().filter(Stream::is_own_user)?;
+        stream.send_message(ControlMessage::Question.encode(), None).ok().map(|()| (slot, stream))
+    };
+    let mut asked: Vec<_> = addresses::SLOTS.filter(|slot| *slot != own).filter_map(ask).collect();
+    let (start, mut answers) = (Instant::now(), Vec::new());
+    while let Some(left) = TIMEOUT.checked_sub(start.elapsed()).filter(|_| !asked.is_empty()) {
+        let streams: Vec<_> = asked.iter().map(|(_, stream)| stream.watched()).collect();
+        sys::wait_for_any(&streams, Some(left));
+        asked.retain(|one| match read_answer(&one.1) {
+            Err(error) => error == ErrorKind::WouldBlock,
+            Ok(bytes) => {
+                answers.push(answer(one, Some(bytes)));
+                false
+            }
+        });
+    }
+    answers.extend(asked.iter().map(|one| answer(one, None)));
+    answers
+}
+
+fn read_answer(stream: &Stream) -> Result<Vec<u8>, ErrorKind> {
+    let (first, handle) = stream.receive_message().map_err(|error| error.kind())?;
+    let (Some(ControlMessage::Answer { bytes }), Some(handle)) =
+        (ControlMessage::parse(first), handle)
+    else {
+        return Err(ErrorKind::InvalidData);
+    };
+    let memory =
+        SharedMemory::open(&handle, (bytes as usize).max(1)).map_err(|error| error.kind())?;
+    let mut answer = vec![0; bytes as usize];
+    memory.span().copy_out(0, &mut answer).map_err(|_| ErrorKind::InvalidData)?;
+    Ok(answer)
+}
