@@ -40,7 +40,7 @@ fn read_ring(bytes: &[u8]) -> usize {
 }
 
 #[test]
-fn no_datagram_greeting_or_record_breaks_a_parser() {
+fn no_datagram_control_message_or_record_breaks_a_parser() {
     let (mut random, mut records) = (fastrand::Rng::with_seed(1), 0);
     for _ in 0..5000 {
         let mut bytes = vec![0; random.usize(1..200)];

@@ -8,7 +8,8 @@ use std::net::{IpAddr, SocketAddr};
 use winverbs_abi::Status;
 use winverbs_framework::network::{Arrival, Flow, MAX_BATCH_BYTES, Service};
 use winverbs_roce::UDP_PORT;
-use winverbs_roce::cm::GSI_QP;
+use winverbs_roce::cm::{self, Body, LookupBody, LookupMessage, Message};
+use winverbs_roce::wire::Headers;
 
 use super::relayed::{self, Kind, Relayed};
 use crate::link::capture::Direction;
@@ -57,28 +58,23 @@ pub(crate) enum Addressee {
 /// `None` if it names nobody, and is for this instance's driver to count or refuse.
 #[inline]
 pub(crate) fn addressee(packet: &[u8]) -> Option<Addressee> {
-    const REQUEST: u32 = 0x10;
-    const SIDR_REQUEST: u32 = 0x17;
-    const SIDR_REPLY: u32 = 0x18;
-    let word = |at: usize| packet.get(at..)?.first_chunk().copied().map(u32::from_be_bytes);
-    let qp = word(4)? & 0xFF_FFFF;
-    if qp != GSI_QP {
-        return Some(Addressee::QueuePair { slot: (qp >> 16) as u8 });
+    let (headers, _, rest) = Headers::parse(packet).ok()?;
+    if headers.destination_qp != cm::GSI_QP {
+        return Some(Addressee::QueuePair { slot: (headers.destination_qp >> 16) as u8 });
     }
-    // A management datagram follows the 20 bytes of transport headers.
-    let (attribute, first_id, second_id) = (word(36)? >> 16, word(44)?, word(48)?);
-    Some(match (attribute, second_id) {
-        (REQUEST | SIDR_REQUEST, _) => {
-            let service = word(56)?;
-            Addressee::Service {
-                space: (service >> 16) as u8,
-                port: service as u16,
-                sender: first_id,
-            }
-        }
-        (SIDR_REPLY, _) => Addressee::Connection { slot: (first_id >> 24) as u8 },
-        (_, 0) => Addressee::Taker { sender: first_id },
-        _ => Addressee::Connection { slot: (second_id >> 24) as u8 },
+    let mad: &cm::Mad = rest.first_chunk()?;
+    let service = |(space, port), sender| Addressee::Service { space, port, sender };
+    let connection = |identifier: u32| Addressee::Connection { slot: (identifier >> 24) as u8 };
+    if let Ok(lookup) = LookupMessage::parse(mad) {
+        return Some(match lookup.body {
+            LookupBody::Question(_) => service(lookup.service?, lookup.asker),
+            LookupBody::Answer(_) => connection(lookup.asker),
+        });
+    }
+    Some(match Message::parse(mad).ok()? {
+        Message { body: Body::Request(request), sender, .. } => service(request.service?, sender),
+        Message { recipient: 0, sender, .. } => Addressee::Taker { sender },
+        Message { recipient, .. } => connection(recipient),
     })
 }
 
@@ -210,8 +206,8 @@ impl Relay {
         }
     }
 
-    /// A relayed message that finds no mailbox goes on to the wildcard's. If it finds nobody at
-    /// all, this instance's driver answers it as any would that does not know it.
+    /// A relayed message that finds its port unclaimed goes on to the wildcard. If it finds nobody
+    /// at all, this instance's driver answers it as any would that does not know it.
     fn take_back(
         &mut self,
         link: &UdpLink,
@@ -263,7 +259,7 @@ fn keep(link: &UdpLink, packets: Relayed<'_>, deliver: Deliver<'_>) {
 
 #[cfg(test)]
 mod tests {
-    use winverbs_roce::cm::{self, Answer, Answering, Body, LookupBody, LookupMessage, Message};
+    use winverbs_roce::cm::{Answer, Answering};
     use winverbs_roce::wire::Batch;
 
     use super::*;
@@ -271,7 +267,7 @@ mod tests {
     fn named_by(mad: &cm::Mad) -> Option<Addressee> {
         let mut packet = [0; 280];
         assert!(Batch::new(&mut packet, 1).push_bytes(&cm::headers(0xFFFF), mad));
-        for cut in 0..52 {
+        for cut in 0..276 {
             assert_eq!(addressee(&packet[..cut]), None);
         }
         addressee(&packet)

@@ -1,7 +1,7 @@
-//! An instance's place at an outside address.
+//! One outside address, as one instance sees it.
 //!
-//! Whoever listens at the address's door holds its RoCE port, and relays for the rest. These keep
-//! a stream to that door, and race for it when the stream ends. Each sends for itself.
+//! The instance that listens at the address's control address holds its RoCE port, and relays for
+//! the others. They keep a stream to it, and race to listen when that ends. Each sends for itself.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
@@ -25,14 +25,14 @@ pub(crate) struct OutsideAddress {
     /// The RoCE port if this instance has held it from the start, which suits stateful firewalls.
     pub(crate) sender: Arc<Lease>,
     role: Role,
-    /// The holder, or else all others. The first keeps this instance's wills.
+    /// The holder, or else all others. The first keeps this instance's disconnect requests.
     sharers: Vec<Sharer>,
     disconnects: HashMap<u32, DisconnectOnExit>,
 }
 
-/// The port closes before the door, so that it is free for whoever wins the door.
+/// The port closes before the listener, so that it is free for the next instance that listens.
 enum Role {
-    /// Without a door where the system forbids streams.
+    /// Without a listener where the system forbids streams.
     Holder {
         port: Arc<Lease>,
         listener: Option<ControlListener>,
@@ -81,7 +81,7 @@ impl OutsideAddress {
         })
     }
 
-    /// Tells whether the steward has to finish the job.
+    /// Tells whether the control thread has to send the rest.
     pub(crate) fn set_disconnect(
         &mut self,
         connection: u32,
@@ -106,7 +106,7 @@ impl OutsideAddress {
         self.sharers.iter().map(|sharer| sharer.stream.watched()).chain(listener)
     }
 
-    /// Tells whether it wants another turn soon, even if nothing happens.
+    /// Tells whether it must be served again soon, even if nothing happens.
     pub(crate) fn serve(&mut self, sockets: &Arc<Sockets>, ready: &[Watched]) -> bool {
         let keeper = self.sharers.first().map(|sharer| sharer.stream.watched());
         let has_gone = |one: &mut Sharer| ready.contains(&one.stream.watched()) && !one.receive();
@@ -140,7 +140,7 @@ impl OutsideAddress {
         is_unsettled
     }
 
-    /// Nobody is left to repeat it, or to receive of a failure.
+    /// It is sent once: its owner is dead, so nobody repeats it or learns of a failure.
     fn send_disconnect(&self, disconnect: &DisconnectOnExit) {
         let (udp, mut buffer) = (self.sender.udp(), [0; 512]);
         let flow = Flow {

@@ -19,7 +19,7 @@ const READS_PER_TURN: usize = 256;
 pub(crate) struct DisconnectOnExit {
     connection: u32,
     pub(crate) pkey: u16,
-    /// Zero withdraws the connection's will.
+    /// Zero withdraws the connection's request.
     is_present: u16,
     peer: [u8; 16],
     pub(crate) message: Mad,
@@ -41,7 +41,7 @@ pub(crate) struct Sharer {
     pub(crate) disconnects: HashMap<u32, DisconnectOnExit>,
     incoming: DisconnectOnExit,
     incoming_bytes: usize,
-    /// Our connections of whose wills it has old news. It may be stopped, so nothing waits for it.
+    /// Our connections whose requests it has yet to be sent. It may be stopped, so no send waits.
     unsent: BTreeSet<u32>,
     outgoing: Vec<u8>,
 }

@@ -32,8 +32,8 @@ pub(crate) fn claim_address(service: Service) -> IpAddr {
     in_space(service, 1 + (number % u128::from(ADDRESS_CLASSES)) as u8)
 }
 
-/// The mailbox of the port on every address. Holders of the port on one address bind it shared,
-/// so they exclude a wildcard, and it them, but not each other.
+/// The claim address of the port on every address. Holders of the port on one address bind it
+/// shared, so they exclude a wildcard, and it them, but not each other.
 pub(crate) fn wildcard_address(service: Service) -> IpAddr {
     in_space(service, 0)
 }
@@ -61,7 +61,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_usual_local_addresses_have_mailboxes_of_their_own() {
+    fn the_usual_local_addresses_have_claim_addresses_of_their_own() {
         let numbered = (1..=88).map(|host| Ipv4Addr::new(127, 0, 0, host).into());
         let addresses = numbered.chain(["::1", "0.0.0.0"].map(|text| text.parse().unwrap()));
         let services = addresses.flat_map(|address| {

@@ -1,4 +1,4 @@
-//! What the steward has for whichever thread receives.
+//! New rings and dead peers, which the control thread reports to whichever thread receives.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;

@@ -19,7 +19,7 @@ pub(crate) struct InboundStreams {
     all: Vec<InboundStream>,
 }
 
-/// Closing its stream tells it that this instance has died.
+/// Closing it tells the other instance that this instance has died.
 struct InboundStream {
     stream: Stream,
     purpose: Purpose,
@@ -45,7 +45,7 @@ impl InboundStreams {
         self.listener.as_ref().is_some_and(|listener| listener.watched().is_none())
     }
 
-    /// Returns the slots, as addresses, of those that it has turned out for a corrupt ring.
+    /// Returns the slots, as addresses, whose streams it has closed for a corrupt ring.
     pub(crate) fn serve(
         &mut self,
         ready: &[Watched],
@@ -79,7 +79,7 @@ impl InboundStreams {
 }
 
 impl InboundStream {
-    /// `None` turns the visitor out.
+    /// `None` closes the stream.
     fn receive(
         &mut self,
         instance: u8,

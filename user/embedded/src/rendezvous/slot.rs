@@ -25,7 +25,7 @@ pub(crate) fn take(random: u64) -> Result<Slot, Status> {
         match bind(addresses::slot(number)) {
             Ok(socket) if has_loopback() => {
                 match Listener::bind(ControlAddress::Instance(number)) {
-                    // Its last owner is still dying, or another program has the door.
+                    // Its last owner is still dying, or another program listens there.
                     Err(error) if error.kind() == ErrorKind::AddrInUse => {
                         without_listener = Some(Slot { number, socket, listener: None });
                     }

@@ -31,7 +31,7 @@ pub(crate) enum Sharing {
     Shared,
 }
 
-/// Where an instance takes streams.
+/// Where an instance listens for control streams.
 #[derive(Clone, Copy)]
 pub(crate) enum ControlAddress {
     Instance(u8),

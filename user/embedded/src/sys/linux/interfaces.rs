@@ -1,4 +1,4 @@
-//! The machine's network interfaces, and news of their changes.
+//! The machine's network interfaces, and notice of their changes.
 
 use std::ffi::CStr;
 use std::io;

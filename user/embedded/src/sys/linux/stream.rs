@@ -162,7 +162,7 @@ impl Stream {
     }
 }
 
-/// Makes a call that must move the whole of a note.
+/// Makes a call that must move the whole of a control message.
 fn exchange(
     note: &mut ControlBytes,
     rights: Option<&mut Rights>,

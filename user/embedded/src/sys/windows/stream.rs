@@ -110,7 +110,7 @@ impl Stream {
     }
 }
 
-/// A note is the first thing on its stream, and so travels in one piece.
+/// A control message is the first thing on its stream, and so travels in one piece.
 fn whole(bytes: usize) -> io::Result<()> {
     if bytes == MESSAGE_AND_HANDLE { Ok(()) } else { Err(ErrorKind::UnexpectedEof.into()) }
 }
@@ -140,7 +140,7 @@ impl Wakeup {
     }
 
     pub(crate) fn signal(&self) {
-        // With a full buffer it is ringing already.
+        // With a full buffer it is signalled already.
         let _ = self.0.send(&[0]);
     }
 
