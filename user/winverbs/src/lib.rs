@@ -57,16 +57,8 @@
 
 #![warn(missing_docs)]
 
-mod address;
-mod channel;
 mod cm;
-mod completion;
-mod counters;
-mod cq;
 mod device;
-mod dispatcher;
-mod endpoint;
-mod entries;
 mod error;
 #[cfg(feature = "embedded")]
 mod faults;
@@ -74,50 +66,41 @@ mod host;
 pub mod log;
 mod memory;
 mod overview;
-mod pd;
-mod pending;
-#[cfg(doctest)]
-mod posted;
-mod provider;
-mod qp;
 pub mod raw;
 pub mod rds;
-mod session;
 mod signal;
-mod srq;
 mod thread;
-mod window;
-mod work;
+mod verbs;
 
-pub use address::{AddressHandle, AddressPath, RoutingHeader};
-pub use channel::{
-    Channel, CompletionChannel, CqEvent, CqWatch, DeviceChannel, DeviceEvent, DeviceEventKind,
-    SrqWatch, Watch,
-};
-pub use cm::{CmEvent, CmEventKind, CmId, CmRef, EventChannel};
-pub use completion::Completion;
-pub use counters::Counters;
-pub use cq::{CompletionQueue, NotifyOn};
-pub use device::{Device, Port, PortWatcher};
-pub use endpoint::{
+pub use cm::endpoint::{
     BindOptions, ConnectParams, Destination, Endpoint, ListenOptions, Listener, Peer, PortSpace,
     QpName,
 };
+pub use cm::id::{CmEvent, CmEventKind, CmId, CmRef, EventChannel};
+pub use device::address::{AddressHandle, AddressPath, RoutingHeader};
+pub use device::counters::Counters;
+pub use device::pd::ProtectionDomain;
+pub use device::provider::{Limits, Provider};
+pub use device::{Device, Port, PortWatcher};
 pub use error::{Error, ErrorKind, PostError, Rejection, Result};
 #[cfg(feature = "embedded")]
 pub use faults::Faults;
 pub use host::HostKind;
+pub use host::pending::Pending;
+pub use memory::work::{ReceiveWork, SendWork};
 pub use memory::{Buffer, Memory, Region, RemoteMemory, Slice};
 pub use overview::{ListenerStatus, PathStatus, ProcessStatus, QpStatus};
-pub use pd::ProtectionDomain;
-pub use pending::Pending;
-pub use provider::{Limits, Provider};
-pub use qp::{Membership, QpAttributes, QpChange, QpConfig, QueuePair};
-pub use srq::SharedReceiveQueue;
-pub use window::{MemoryWindow, WindowBinding};
+pub use verbs::channel::{
+    Channel, CompletionChannel, CqEvent, CqWatch, DeviceChannel, DeviceEvent, DeviceEventKind,
+    SrqWatch, Watch,
+};
+pub use verbs::completion::Completion;
+pub use verbs::cq::{CompletionQueue, NotifyOn};
+pub use verbs::qp::{Membership, QpAttributes, QpChange, QpConfig, QueuePair};
+pub use verbs::srq::SharedReceiveQueue;
+pub use verbs::window::{MemoryWindow, WindowBinding};
 pub use winverbs_abi::ring::{CompletionKind, MULTICAST_QP, WorkStatus};
 pub use winverbs_abi::{
     Access, Counter, DATAGRAM_QKEY, EndpointState, LinkKind, PortEvents, QpEvents, QpKind, QpState,
     WindowKind,
 };
-pub use work::{ReceiveWork, SendWork};

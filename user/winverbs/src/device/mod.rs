@@ -1,5 +1,9 @@
 //! Devices, their ports, and their events.
 
+pub(crate) mod address;
+pub(crate) mod counters;
+pub(crate) mod pd;
+pub(crate) mod provider;
 mod tables;
 
 use std::fmt;
@@ -10,7 +14,7 @@ use std::time::Duration;
 
 use winverbs_abi::{DeviceInfo, DeviceNotify, DeviceOpen, PkeySet, PortEvents, PortQuery, Status};
 
-use crate::session::{Object, Session};
+use crate::host::session::{Object, Session};
 use crate::{CompletionQueue, Error, Pending, ProtectionDomain, Result};
 use tables::PortTables;
 

@@ -11,7 +11,7 @@ use winverbs_abi::{DeviceNotify, Gid, GidList, PkeyList, PortChange, PortEvents,
 use zerocopy::IntoBytes;
 
 use crate::host::Overlapped;
-use crate::session::Object;
+use crate::host::session::Object;
 use crate::{Error, Result};
 
 pub(super) struct PortTables {

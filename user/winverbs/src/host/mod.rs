@@ -1,12 +1,15 @@
 //! The ways to the driver. Everything above this module speaks only in ioctls and rings.
 
 mod choice;
+pub(crate) mod dispatcher;
 #[cfg(windows)]
 mod driver;
 #[cfg(feature = "embedded")]
 mod embedded;
 #[cfg(all(test, feature = "embedded"))]
 pub(crate) mod intercepted;
+pub(crate) mod pending;
+pub(crate) mod session;
 
 use std::fmt;
 use std::ptr::NonNull;

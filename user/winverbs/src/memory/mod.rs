@@ -3,6 +3,7 @@
 mod buffer;
 mod pages;
 mod region;
+pub(crate) mod work;
 
 use winverbs_abi::ring::Segment;
 

@@ -8,7 +8,7 @@ use winverbs_abi::{Access, Ioctl, MrRegister, PinPages, RingPlace, Span, Status}
 use zerocopy::IntoBytes;
 
 use crate::host::Overlapped;
-use crate::session::{Object, Session};
+use crate::host::session::{Object, Session};
 use crate::{Error, ErrorKind, ProtectionDomain, Result};
 
 /// Pinned memory. Dropping it returns once the driver has let go.

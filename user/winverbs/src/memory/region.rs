@@ -4,7 +4,7 @@ use std::sync::Arc;
 use winverbs_abi::Access;
 
 use super::Registered;
-use crate::session::Session;
+use crate::host::session::Session;
 use crate::{Error, ErrorKind, ProtectionDomain, Result};
 
 /// Registered memory that the peer, or posted work, may use at any moment.

@@ -5,7 +5,7 @@ use winverbs_abi::{Access, Handle, RdsFree, RdsRegister};
 
 use super::Cookie;
 use super::staging::range_of;
-use crate::session::{Object, Session};
+use crate::host::session::{Object, Session};
 use crate::{Result, Slice};
 
 /// Memory that a socket lends to whoever has its cookie. Once this or the socket has been dropped,

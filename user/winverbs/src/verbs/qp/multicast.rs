@@ -7,7 +7,7 @@ use winverbs_abi::{Handle, QpAttach, QpDetach};
 
 use super::QueuePair;
 use crate::Result;
-use crate::session::Session;
+use crate::host::session::Session;
 
 /// A queue pair's place in a multicast group, which ends when this or the queue pair is dropped.
 #[must_use = "dropping it leaves the group"]

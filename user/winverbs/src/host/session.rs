@@ -8,8 +8,8 @@ use winverbs_abi::{
 };
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::cm::Peers;
-use crate::dispatcher::Dispatcher;
+use crate::cm::id::Peers;
+use crate::host::dispatcher::Dispatcher;
 use crate::host::{Host, Overlapped};
 use crate::{Error, Result};
 

@@ -13,10 +13,10 @@ use winverbs_abi::{ConnectParameters, Handle};
 
 use super::event::News;
 use super::multicast::Group;
-use super::patience::Presence;
+use super::retry::Presence;
 use super::{CmEvent, CmEventKind as Kind, CmRef, EventChannel};
-use crate::channel::Source;
-use crate::dispatcher::Reactor;
+use crate::host::dispatcher::Reactor;
+use crate::verbs::channel::Source;
 use crate::{Destination, Endpoint, Error, ErrorKind, Peer, Pending, PortSpace, QpName, Result};
 
 pub(super) struct Id {

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{CmId, CmRef};
-use crate::channel::Receipt;
+use crate::verbs::channel::Receipt;
 use crate::{Destination, Endpoint, Error, Peer};
 
 /// What a [`CmEvent`] tells.

@@ -9,9 +9,9 @@ use parking_lot::Mutex;
 use winverbs_abi::ring::Shape;
 use winverbs_abi::{QpKind, SrqCreate, SrqNotify, SrqQuery, SrqResize, Status};
 
-use crate::entries::{Bounds, Work, indexes, sized};
+use crate::host::session::{Object, Session};
 use crate::memory::{Held, Pages};
-use crate::session::{Object, Session};
+use crate::verbs::entries::{Bounds, Work, indexes, sized};
 use crate::{Error, ErrorKind, Pending, PostError, ProtectionDomain, ReceiveWork, Result};
 
 /// Receives that any of several queue pairs may take, oldest first. Clones share the queue.

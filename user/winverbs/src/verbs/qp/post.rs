@@ -9,7 +9,7 @@ use winverbs_abi::ring::{Ring, Shape};
 use winverbs_abi::{QpDoorbell, QpState};
 
 use super::{QueuePair, Slots};
-use crate::entries::{Bounds, Work};
+use crate::verbs::entries::{Bounds, Work};
 use crate::{Error, ErrorKind, PostError, Result};
 
 /// The library's end of a send or receive ring.

@@ -9,8 +9,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::pending::{Wakers, timed_out};
-use crate::session::Session;
+use crate::host::pending::{Wakers, timed_out};
+use crate::host::session::Session;
 use crate::signal::Signal;
 use crate::{Error, ErrorKind, Provider, Result};
 pub use completion::{CompletionChannel, CqEvent, CqWatch};

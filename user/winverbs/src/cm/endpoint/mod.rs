@@ -18,9 +18,9 @@ use winverbs_abi::{
     EndpointInfo, EndpointQuery, EndpointReject, EndpointResolve, EndpointState, Handle, Status,
 };
 
+use crate::host::pending::Deadline;
+use crate::host::session::{Object, Session};
 use crate::log::{self, Level};
-use crate::pending::Deadline;
-use crate::session::{Object, Session};
 use crate::{Device, Error, ErrorKind, Pending, Provider, QueuePair, Rejection, Result};
 pub use datagram::Destination;
 pub use listener::{ListenOptions, Listener};

@@ -2,7 +2,7 @@
 //! point, and the next one goes on from there.
 
 use super::Endpoint;
-use crate::pending::Resumable;
+use crate::host::pending::Resumable;
 use crate::{ConnectParams, Peer, QueuePair, Result};
 
 #[derive(Default)]

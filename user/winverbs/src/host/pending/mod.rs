@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use winverbs_abi::{Pended, Status};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::dispatcher::Reactor;
 use crate::error::is_lack_of_room;
 use crate::host::Overlapped;
-use crate::session::Session;
+use crate::host::dispatcher::Reactor;
+use crate::host::session::Session;
 use crate::{Error, ErrorKind, Result};
 pub(crate) use future::{Resumable, Wakers};
 

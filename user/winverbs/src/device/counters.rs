@@ -2,7 +2,7 @@
 
 use winverbs_abi::{Counter, CounterValue, Listing, PortCounterList, QpCounterList};
 
-use crate::session::{Object, Session};
+use crate::host::session::{Object, Session};
 use crate::{Device, QueuePair, Result};
 
 /// The counters of the driver, a port or a queue pair at one moment.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use winverbs_abi::AhCreate;
 use winverbs_abi::ring::ROUTING_HEADER_BYTES;
 
-use crate::session::Object;
+use crate::host::session::Object;
 use crate::{Device, Error, ErrorKind, ProtectionDomain, Result};
 
 /// A local address, by its place in a port's GID table, and a peer or a multicast group.

@@ -2,7 +2,7 @@
 
 use winverbs_abi::{ConnectParameters, EndpointInfo, Handle, PrivateData, limits};
 
-use crate::session::Object;
+use crate::host::session::Object;
 use crate::{Error, QueuePair, Result};
 
 /// One side's terms for a connection.

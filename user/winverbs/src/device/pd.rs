@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use winverbs_abi::{Access, PdCreate, WindowKind};
 
-use crate::session::Object;
+use crate::host::session::Object;
 use crate::{
     AddressHandle, AddressPath, Buffer, Device, MemoryWindow, QpConfig, QueuePair, Region, Result,
     SharedReceiveQueue,

@@ -13,9 +13,9 @@ use std::time::Duration;
 use winverbs_abi::ring::Shape;
 use winverbs_abi::{Handle, QpCreate, QpEvents, QpKind, QpModify, QpNotify, QpQuery, QpState};
 
-use crate::cq::Lender;
+use crate::host::session::Object;
 use crate::memory::Pages;
-use crate::session::Object;
+use crate::verbs::cq::Lender;
 use crate::{
     CompletionQueue, Error, ErrorKind, Pending, PostError, ProtectionDomain, ReceiveWork, Result,
     SendWork, SharedReceiveQueue,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::dispatcher::Reactor;
+use crate::host::dispatcher::Reactor;
 use crate::{Completion, CompletionQueue, NotifyOn, Pending, Result};
 
 /// The tasks that wait for one thing.

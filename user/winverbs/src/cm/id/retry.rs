@@ -12,7 +12,7 @@ use winverbs_abi::ConnectParameters;
 
 use super::CmRef;
 use super::machine::{Id, Live, Phase};
-use crate::dispatcher::RETRY_PAUSE;
+use crate::host::dispatcher::RETRY_PAUSE;
 use crate::{Endpoint, Error, Rejection, Result};
 
 /// For a peer that is connected on the same port, and so has listened there before.

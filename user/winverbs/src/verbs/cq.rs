@@ -10,11 +10,11 @@ use parking_lot::Mutex;
 use winverbs_abi::ring::{Arm, CompletionEntry, CompletionKind, Ring, Shape};
 use winverbs_abi::{CqCreate, CqNotify, CqResize, Handle, Status};
 
-use crate::entries::{indexes, sized};
+use crate::host::pending::{Deadline, timed_out};
+use crate::host::session::{Object, Session};
 use crate::memory::{Held, Pages};
-use crate::pending::{Deadline, timed_out};
-use crate::qp::Slots;
-use crate::session::{Object, Session};
+use crate::verbs::entries::{indexes, sized};
+use crate::verbs::qp::Slots;
 use crate::{Completion, Device, Error, Pending, Result, SharedReceiveQueue};
 
 const WAIT: &str = "wait for a completion";

@@ -5,8 +5,8 @@ use std::time::Duration;
 use winverbs_abi::{EndpointGetRequest, EndpointListen, Status, limits};
 
 use super::{Endpoint, note};
+use crate::host::pending::Resumable;
 use crate::log::{self, Level};
-use crate::pending::Resumable;
 use crate::{Error, Pending, Result};
 
 /// How to [listen](Endpoint::listen).

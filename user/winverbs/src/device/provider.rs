@@ -7,8 +7,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use winverbs_abi::{CounterList, DeviceList, Status};
 
+use crate::host::session::Session;
 use crate::host::{self, Host};
-use crate::session::Session;
 use crate::{
     Counters, Device, Endpoint, Error, HostKind, ListenOptions, Listener, PortSpace, Result, log,
 };

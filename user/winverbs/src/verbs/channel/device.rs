@@ -10,9 +10,9 @@ use winverbs_abi::{PortEvents, QpEvents, QpNotify, Status};
 
 use super::watch::Subscription;
 use super::{Channel, Inner, Receipt, Source, Watch};
-use crate::dispatcher::Reactor;
 use crate::error::is_lack_of_room;
-use crate::session::{Object, Session};
+use crate::host::dispatcher::Reactor;
+use crate::host::session::{Object, Session};
 use crate::{
     CompletionQueue, Device, Error, NotifyOn, Pending, QueuePair, Result, SharedReceiveQueue,
 };

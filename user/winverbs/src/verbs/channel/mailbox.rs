@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::dispatcher::Bell;
+use crate::host::dispatcher::Bell;
 use crate::log::{self, Level};
 use crate::signal::Signal;
 

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use winverbs_abi::{Access, MwCreate, MwQuery, WindowKind};
 
+use crate::host::session::Object;
 use crate::raw::{self, WindowRange};
-use crate::session::Object;
 use crate::{ProtectionDomain, RemoteMemory, Result, SendWork, Slice};
 
 /// A key for the peer that posted work points at a part of a region, and takes back, with no call
