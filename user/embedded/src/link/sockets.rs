@@ -52,7 +52,7 @@ impl Purpose {
         match self {
             Self::Bound(address, sharing) => Udp::bind(address, sharing),
             Self::Member { interface, address, group } => Udp::join(interface, address, group),
-            Self::MulticastSender { interface, source } => Udp::announce(interface, source),
+            Self::MulticastSender { interface, source } => Udp::multicast_sender(interface, source),
         }
     }
 

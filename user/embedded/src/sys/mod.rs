@@ -1,12 +1,13 @@
-//! What differs between operating systems.
+//! What differs between operating systems, and what `std`, `socket2` and `rustix` lack.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, SocketAddr};
 
-use socket2::{Domain, Socket, Type};
+use rustix::net::SocketAddrAny;
 use winverbs_abi::Status;
-use winverbs_framework::network::Flow;
-use winverbs_roce::UDP_PORT;
+
+mod udp;
+pub(crate) use udp::probe_group;
 
 #[cfg(target_os = "linux")]
 mod linux;
@@ -92,50 +93,6 @@ impl Interface {
     }
 }
 
-/// Makes a socket a member of a group on the interface that has this index and address.
-fn join_group(socket: &Socket, interface: u32, address: IpAddr, group: IpAddr) -> io::Result<()> {
-    match (group, address) {
-        (IpAddr::V4(group), IpAddr::V4(address)) => socket.join_multicast_v4(&group, &address),
-        (IpAddr::V6(group), _) => socket.join_multicast_v6(&group, interface),
-        _ => Err(ErrorKind::AddrNotAvailable.into()),
-    }
-}
-
-/// Has a socket's multicast leave by one interface. By default it comes back to this machine too.
-fn choose_interface(socket: &Socket, interface: u32, source: IpAddr) -> io::Result<()> {
-    match source {
-        IpAddr::V4(source) => socket.set_multicast_if_v4(&source),
-        IpAddr::V6(_) => socket.set_multicast_if_v6(interface),
-    }
-}
-
-/// Asks the routing table, without sending. Linux's loopback has no route for IPv6 groups.
-pub(crate) fn probe_group(interface: u32, source: IpAddr, group: IpAddr) -> io::Result<()> {
-    if group.is_ipv4() {
-        return Ok(());
-    }
-    let probe = Socket::new(Domain::IPV6, Type::DGRAM, None)?;
-    choose_interface(&probe, interface, source)?;
-    probe.connect(&group_address(group, interface).into())
-}
-
-/// A group's RoCE port, with the interface that a link's own groups need.
-fn group_address(group: IpAddr, interface: u32) -> SocketAddr {
-    match group {
-        IpAddr::V4(_) => SocketAddr::new(group, UDP_PORT),
-        IpAddr::V6(group) => SocketAddrV6::new(group, UDP_PORT, 0, interface).into(),
-    }
-}
-
-fn flow(source: SocketAddr, destination: SocketAddr) -> Flow {
-    Flow {
-        source: source.ip(),
-        destination: destination.ip(),
-        source_port: source.port(),
-        destination_port: destination.port(),
-    }
-}
-
 /// Continues zlib's CRC-32.
 #[inline]
 pub fn crc32(crc: u32, bytes: &[u8]) -> u32 {
@@ -159,4 +116,14 @@ pub(crate) fn status_of(error: io::Error) -> Status {
         _ if is_exhaustion(&error) => Status::INSUFFICIENT_RESOURCES,
         _ => Status::UNEXPECTED_NETWORK_ERROR,
     }
+}
+
+/// # Safety
+/// `address` must point to `bytes` bytes, which hold a whole address of the family that they state.
+#[inline]
+unsafe fn socket_address<T>(address: *const T, bytes: usize) -> Option<SocketAddr> {
+    // SAFETY: the caller makes the same promise.
+    let any = unsafe { SocketAddrAny::read(address.cast(), bytes as _) };
+    let address = SocketAddr::try_from(any).ok()?;
+    Some((address.ip().to_canonical(), address.port()).into())
 }

@@ -2,13 +2,16 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 
 use winverbs_abi::Status;
 use winverbs_framework::network::{Arrival, Flow};
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::udp::UDP_GRO;
-use super::{Udp, checked, socket_address};
-use crate::sys::flow;
+use super::{Udp, checked};
+use crate::sys::socket_address;
+use crate::sys::udp::{IPPROTO_UDP, control_value, flow};
 
 /// Soft-RoCE's packets are not coalesced, so several are taken at once.
 const DATAGRAMS: usize = 16;
@@ -28,7 +31,8 @@ unsafe impl Send for Inbox {}
 struct Slot {
     bytes: Vec<u8>,
     vector: libc::iovec,
-    peer: libc::sockaddr_in6,
+    /// Room for a `sockaddr_in6`.
+    peer: [u32; 7],
     /// Aligned for `cmsghdr`.
     control: [u64; 16],
 }
@@ -46,8 +50,7 @@ impl Default for Inbox {
         let slot = || Slot {
             bytes: vec![0; BUFFER_BYTES],
             vector: libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 },
-            // SAFETY: all zeros are a valid socket address.
-            peer: unsafe { std::mem::zeroed() },
+            peer: [0; _],
             control: [0; _],
         };
         Self {
@@ -75,23 +78,22 @@ impl Slot {
 
     fn peer(&self) -> Option<SocketAddr> {
         // SAFETY: the field is large enough for an address of either family.
-        unsafe { socket_address((&raw const self.peer).cast()) }
+        unsafe { socket_address(&self.peer, size_of_val(&self.peer)) }
+    }
+
+    /// `header` is this slot's, as the system has filled it.
+    #[inline]
+    fn control_value<T: FromBytes>(&self, header: &libc::msghdr, option: [i32; 2]) -> Option<T> {
+        control_value(self.control.as_bytes().get(..header.msg_controllen as _)?, option)
     }
 }
 
-/// The value of the first control message of one of these levels and types.
-///
-/// # Safety
-/// The system must have filled `header`, and such messages must begin with a `T`.
-unsafe fn control_value<T>(header: &libc::msghdr, wanted: &[(i32, i32)]) -> Option<T> {
-    // SAFETY: the header describes a valid control buffer, which these macros stay within.
-    unsafe {
-        let mut message = libc::CMSG_FIRSTHDR(header).as_ref()?;
-        while !wanted.contains(&(message.cmsg_level, message.cmsg_type)) {
-            message = libc::CMSG_NXTHDR(header, message).as_ref()?;
-        }
-        Some(libc::CMSG_DATA(message).cast::<T>().read_unaligned())
-    }
+/// The start of `sock_extended_err`.
+#[derive(FromBytes)]
+#[repr(C)]
+struct ErrorReport {
+    errno: i32,
+    origin: u8,
 }
 
 impl Inbox {
@@ -123,14 +125,13 @@ impl Inbox {
         // The raw call, unlike the C library's, is no point of thread cancellation.
         // SAFETY: each header points into a slot that outlives the call.
         let count = checked(unsafe {
-            libc::syscall(libc::SYS_recvmmsg, udp.fd(), headers, count, 0, 0_usize)
+            libc::syscall(libc::SYS_recvmmsg, udp.socket.as_raw_fd(), headers, count, 0, 0_usize)
         })?;
         self.filled.clear();
         for (slot, header) in self.headers.iter().enumerate().take(count as usize) {
             let Some(peer) = self.slots[slot].peer() else { continue };
-            // SAFETY: the system has filled the header, and this message holds an `int`.
             let segment =
-                unsafe { control_value::<i32>(&header.msg_hdr, &[(libc::SOL_UDP, UDP_GRO)]) };
+                self.slots[slot].control_value::<i32>(&header.msg_hdr, [IPPROTO_UDP, UDP_GRO]);
             let length = header.msg_len as usize;
             let kind = Ok(segment.map_or(length, |bytes| bytes as usize));
             self.filled.push(Filled { slot, flow: flow(peer, udp.address()), length, kind });
@@ -143,13 +144,13 @@ impl Inbox {
         let slot = &mut self.slots[DATAGRAMS];
         let mut header = slot.header();
         // SAFETY: the header points into a slot that outlives the call.
-        let length = unsafe { libc::recvmsg(udp.fd(), &mut header, libc::MSG_ERRQUEUE) };
+        let length =
+            unsafe { libc::recvmsg(udp.socket.as_raw_fd(), &mut header, libc::MSG_ERRQUEUE) };
         let Ok(length) = usize::try_from(length) else { return false };
         udp.note_error();
-        let wanted = [(libc::SOL_IP, libc::IP_RECVERR), (libc::SOL_IPV6, libc::IPV6_RECVERR)];
-        // SAFETY: the system has filled the header, and these messages begin with this structure.
-        let report = unsafe { control_value::<libc::sock_extended_err>(&header, &wanted) };
-        let cause = match report.map(|report| (report.ee_origin, report.ee_errno as i32)) {
+        let options = [[libc::SOL_IP, libc::IP_RECVERR], [libc::SOL_IPV6, libc::IPV6_RECVERR]];
+        let report = options.into_iter().find_map(|option| slot.control_value(&header, option));
+        let cause = match report.map(|ErrorReport { errno, origin }| (origin, errno)) {
             Some((libc::SO_EE_ORIGIN_LOCAL, _)) => None,
             Some((_, libc::ECONNREFUSED)) => Some(Status::PORT_UNREACHABLE),
             Some((_, libc::EHOSTUNREACH | libc::EACCES)) => Some(Status::HOST_UNREACHABLE),

@@ -2,25 +2,21 @@
 
 use std::ffi::CStr;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 
-use socket2::{Domain, Protocol, Socket, Type};
+use rustix::net::netlink::SocketAddrNetlink;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
+use socket2::{Domain, Socket, Type};
 
-use super::{checked, socket_address};
-use crate::sys::Interface;
+use super::checked;
+use crate::sys::{Interface, socket_address};
 
 /// A socket that becomes readable when an interface or an address changes.
-pub(super) fn subscribe() -> io::Result<Socket> {
-    let route = Protocol::from(libc::NETLINK_ROUTE);
-    let socket = Socket::new(libc::AF_NETLINK.into(), Type::RAW.nonblocking(), Some(route))?;
-    // SAFETY: all zeros are a valid netlink address.
-    let mut address: libc::sockaddr_nl = unsafe { std::mem::zeroed() };
-    address.nl_family = libc::AF_NETLINK as _;
-    address.nl_groups =
-        (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as _;
-    let length = size_of_val(&address) as _;
-    // SAFETY: the pointer and the length describe `address`.
-    checked(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), length) })?;
+pub(super) fn subscribe() -> io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
+    let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
+    bind(&socket, &SocketAddrNetlink::new(0, groups as u32))?;
     Ok(socket)
 }
 
@@ -65,13 +61,19 @@ unsafe fn add_entry(all: &mut Vec<Interface>, entry: &libc::ifaddrs, control: &S
     });
     // SAFETY: an entry's address is null or valid.
     let Some(family) = unsafe { entry.ifa_addr.as_ref() }.map(|one| one.sa_family) else { return };
-    if i32::from(family) == libc::AF_PACKET {
-        // SAFETY: this is the structure of that family.
-        let link = unsafe { entry.ifa_addr.cast::<libc::sockaddr_ll>().read_unaligned() };
-        all[position].hardware_address.copy_from_slice(&link.sll_addr[..6]);
-    }
+    let bytes = match family.into() {
+        libc::AF_INET => size_of::<libc::sockaddr_in>(),
+        libc::AF_INET6 => size_of::<libc::sockaddr_in6>(),
+        libc::AF_PACKET => {
+            // SAFETY: this is the structure of that family.
+            let link = unsafe { entry.ifa_addr.cast::<libc::sockaddr_ll>().read_unaligned() };
+            return all[position].hardware_address.copy_from_slice(&link.sll_addr[..6]);
+        }
+        _ => return,
+    };
     // SAFETY: the address is whole for the family that it states.
-    all[position].addresses.extend(unsafe { socket_address(entry.ifa_addr) }.map(|one| one.ip()));
+    let address = unsafe { socket_address(entry.ifa_addr, bytes) };
+    all[position].addresses.extend(address.map(|one| one.ip()));
 }
 
 /// An interface request whose answer is an `int`. `None` if the interface has just gone.

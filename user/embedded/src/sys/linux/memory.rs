@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
-const MADV_POPULATE_READ: i32 = 22;
-const MADV_POPULATE_WRITE: i32 = 23;
+use rustix::mm::{Advice, madvise};
+use rustix::param::page_size;
 
 /// Checks the mapping and its rights, and faults the pages in, as locking them would.
 pub(crate) fn is_accessible(address: usize, length: usize, writable: bool) -> bool {
@@ -19,12 +19,11 @@ pub(crate) fn is_accessible(address: usize, length: usize, writable: bool) -> bo
 }
 
 fn populate(address: usize, length: usize, writable: bool) -> bool {
-    // SAFETY: the call takes no pointer.
-    let into_page = address % unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let into_page = address % page_size();
     let start = std::ptr::without_provenance_mut(address - into_page);
-    let advice = if writable { MADV_POPULATE_WRITE } else { MADV_POPULATE_READ };
+    let advice = if writable { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
     // SAFETY: this advice changes no contents, and the system checks the range.
-    unsafe { libc::madvise(start, length + into_page, advice) == 0 }
+    unsafe { madvise(start, length + into_page, advice) }.is_ok()
 }
 
 /// For kernels before 5.14.

@@ -18,7 +18,7 @@ static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 thread_local!(static HELD_OVER_FORK: RefCell<Option<Open>> = const { RefCell::new(None) });
 
 /// Holds its value until the drop.
-pub(super) struct Private<T: AsRawFd>(Option<T>);
+pub(in crate::sys) struct Private<T: AsRawFd>(Option<T>);
 
 fn lock() -> Open {
     OPEN.lock().unwrap_or_else(PoisonError::into_inner)

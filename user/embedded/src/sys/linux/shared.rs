@@ -2,84 +2,52 @@
 //! the process that is sent its descriptor.
 
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 
+use memmap2::{Advice, MmapOptions, MmapRaw};
+use rustix::fs::{self, MemfdFlags, Mode, SealFlags};
+use rustix::process::{Resource, getrlimit};
 use winverbs_abi::Span;
 
 use super::private::Private;
-use super::{checked, owned};
 
 /// What lets another process map the memory.
 pub(crate) struct MemoryHandle(pub(super) Private<OwnedFd>);
 
-/// Invariant: `bytes` at `start` are mapped and writable, from a file that cannot shrink.
-pub(crate) struct SharedMemory {
-    start: NonNull<u8>,
-    bytes: usize,
-}
-
-// SAFETY: any thread may use the mapping, and its bytes are reached only through a `Span`.
-unsafe impl Send for SharedMemory {}
-// SAFETY: as above.
-unsafe impl Sync for SharedMemory {}
+/// Invariant: the mapping is writable, and its file cannot shrink.
+pub(crate) struct SharedMemory(MmapRaw);
 
 impl SharedMemory {
     pub(crate) fn create(bytes: usize) -> io::Result<(Self, MemoryHandle)> {
-        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-        // SAFETY: the pointer is to one limit.
-        checked(unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) })?;
         // Going past that limit would raise a signal.
-        if limit.rlim_cur < bytes as libc::rlim_t {
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < bytes as u64) {
             return Err(ErrorKind::FileTooLarge.into());
         }
-        let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
-        // SAFETY: the name is a C string, and the result is a new descriptor or -1.
-        let fd =
-            Private::open(|| unsafe { owned(libc::memfd_create(c"winverbs".as_ptr(), flags)) })?;
-        let seals = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
-        // SAFETY: these calls take no pointer.
-        unsafe {
-            checked(libc::fchmod(fd.as_raw_fd(), 0o600))?;
-            checked(libc::ftruncate(fd.as_raw_fd(), bytes as _))?;
-            checked(libc::fcntl(fd.as_raw_fd(), libc::F_ADD_SEALS, seals))?;
-        }
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let fd = Private::open(|| Ok(fs::memfd_create(c"winverbs", flags)?))?;
+        fs::fchmod(&*fd, Mode::RUSR | Mode::WUSR)?;
+        fs::ftruncate(&*fd, bytes as u64)?;
+        fs::fcntl_add_seals(&*fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let handle = MemoryHandle(fd);
         Self::open(&handle, bytes).map(|memory| (memory, handle))
     }
 
     pub(crate) fn open(handle: &MemoryHandle, bytes: usize) -> io::Result<Self> {
-        let fd = handle.0.as_raw_fd();
-        // SAFETY: all zeros are a valid answer.
-        let mut about: libc::stat = unsafe { std::mem::zeroed() };
-        // SAFETY: the only pointer is to `about`.
-        let seals = unsafe { checked(libc::fcntl(fd, libc::F_GET_SEALS))? };
-        // SAFETY: as above.
-        checked(unsafe { libc::fstat(fd, &mut about) })?;
+        let fd = &*handle.0;
         // Touching a page past the end of the file would raise a signal.
-        if seals & libc::F_SEAL_SHRINK == 0 || usize::try_from(about.st_size) != Ok(bytes) {
+        if !fs::fcntl_get_seals(fd)?.contains(SealFlags::SHRINK)
+            || usize::try_from(fs::fstat(fd)?.st_size) != Ok(bytes)
+        {
             return Err(ErrorKind::InvalidData.into());
         }
-        let rights = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: a new mapping, at an address of the system's choice.
-        let start =
-            unsafe { libc::mmap(std::ptr::null_mut(), bytes, rights, libc::MAP_SHARED, fd, 0) };
-        let mapped = NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED);
-        let memory = Self { start: mapped.ok_or_else(io::Error::last_os_error)?, bytes };
-        // SAFETY: the range is this mapping, which a child never uses.
-        checked(unsafe { libc::madvise(start, bytes, libc::MADV_DONTFORK) }).map(|_| memory)
+        let mapping = MmapOptions::new().len(bytes).map_raw(fd)?;
+        mapping.advise(Advice::DontFork).map(|()| Self(mapping))
     }
 
     #[inline]
     pub(crate) fn span(&self) -> Span<'_> {
-        // SAFETY: by the invariant, and no reference ever covers these bytes.
-        unsafe { Span::new(self.start, self.bytes, true) }
-    }
-}
-
-impl Drop for SharedMemory {
-    fn drop(&mut self) {
-        // SAFETY: the range is this mapping, and no span of it is left.
-        unsafe { libc::munmap(self.start.as_ptr().cast(), self.bytes) };
+        // SAFETY: a mapping is not null, the invariant holds, and no reference covers these bytes.
+        unsafe { Span::new(NonNull::new_unchecked(self.0.as_mut_ptr()), self.0.len(), true) }
     }
 }

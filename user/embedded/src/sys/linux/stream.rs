@@ -1,15 +1,24 @@
 //! Streams between instances: Unix sockets with abstract names, which leave nothing on disk and
 //! belong to one network namespace.
 
-use std::io::{self, ErrorKind, Read};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::Duration;
 
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+use rustix::process::geteuid;
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use super::MemoryHandle;
 use super::private::Private;
-use super::{MemoryHandle, checked, owned};
 use crate::sys::{ControlAddress, ControlBytes};
+
+const ROOM_FOR_A_DESCRIPTOR: [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(1))] =
+    [MaybeUninit::uninit(); _];
 
 pub(crate) type Watched = RawFd;
 
@@ -40,11 +49,6 @@ fn name_of(address: ControlAddress) -> io::Result<SockAddr> {
     })
 }
 
-fn user() -> libc::uid_t {
-    // SAFETY: the call takes nothing, and cannot fail.
-    unsafe { libc::geteuid() }
-}
-
 impl AcceptsMemory {
     pub(crate) fn announce(slot: u8) -> io::Result<Self> {
         let socket = open(Type::DGRAM)?;
@@ -64,7 +68,7 @@ impl Listener {
     pub(crate) fn bind(address: ControlAddress) -> io::Result<Self> {
         let socket = open(Type::STREAM)?;
         socket.bind(&name_of(address)?)?;
-        socket.listen(libc::SOMAXCONN).map(|()| Self { socket, user: user() })
+        socket.listen(libc::SOMAXCONN).map(|()| Self { socket, user: geteuid().as_raw() })
     }
 
     pub(crate) fn accept(&self) -> io::Result<Stream> {
@@ -78,31 +82,11 @@ impl Listener {
     }
 }
 
-/// The control message that carries one descriptor.
-#[repr(C)]
-struct Rights {
-    header: libc::cmsghdr,
-    fd: RawFd,
-}
-
-impl Rights {
-    /// Exact, so that the system takes no second descriptor into the padding.
-    const BYTES: usize = size_of::<libc::cmsghdr>() + size_of::<RawFd>();
-
-    fn new(fd: RawFd) -> Self {
-        // SAFETY: all zeros are a valid header.
-        let mut header: libc::cmsghdr = unsafe { std::mem::zeroed() };
-        header.cmsg_len = Self::BYTES as _;
-        (header.cmsg_level, header.cmsg_type) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
-        Self { header, fd }
-    }
-}
-
 impl Stream {
     /// It does not wait for the other end, which may be stopped.
     pub(crate) fn connect(address: ControlAddress) -> io::Result<Self> {
         let socket = open(Type::STREAM)?;
-        socket.connect(&name_of(address)?).map(|()| Self { socket, user: user() })
+        socket.connect(&name_of(address)?).map(|()| Self { socket, user: geteuid().as_raw() })
     }
 
     pub(crate) fn is_own_user(&self) -> bool {
@@ -113,6 +97,7 @@ impl Stream {
         self.credentials().map_or(0, |peer| peer.pid as u32)
     }
 
+    /// `rustix` takes the process id to be nonzero, which in another PID namespace it is not.
     fn credentials(&self) -> Option<libc::ucred> {
         let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
         let (fd, mut length) = (self.watched(), size_of_val(&peer) as libc::socklen_t);
@@ -134,27 +119,30 @@ impl Stream {
 
     pub(crate) fn send_message(
         &self,
-        mut note: ControlBytes,
+        message: ControlBytes,
         handle: Option<&MemoryHandle>,
     ) -> io::Result<()> {
-        let mut rights = handle.map(|handle| Rights::new(handle.0.as_raw_fd()));
-        // SAFETY: the message points to buffers that outlive the call.
-        let send =
-            |message: &mut _| unsafe { libc::sendmsg(self.watched(), message, libc::MSG_NOSIGNAL) };
-        exchange(&mut note, rights.as_mut(), send)
+        let (fd, mut room) = (handle.map(|handle| handle.0.as_fd()), ROOM_FOR_A_DESCRIPTOR);
+        let mut control = SendAncillaryBuffer::new(&mut room);
+        control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
+        whole(sendmsg(&*self.socket, &[IoSlice::new(&message)], &mut control, SendFlags::NOSIGNAL)?)
     }
 
     pub(crate) fn receive_message(&self) -> io::Result<(ControlBytes, Option<MemoryHandle>)> {
-        let (mut note, mut rights, mut result) = (ControlBytes::default(), Rights::new(-1), Ok(()));
-        let flags = libc::MSG_CMSG_CLOEXEC;
-        // SAFETY: the message points to buffers that outlive the call.
-        let receive = |message: &mut _| unsafe { libc::recvmsg(self.watched(), message, flags) };
+        let (mut message, mut received) = (ControlBytes::default(), Ok(0));
+        // Any further descriptors are closed within this, and so before a fork.
         let fd = Private::open(|| {
-            result = exchange(&mut note, Some(&mut rights), receive);
-            // SAFETY: no other control message was asked for, so this is a new descriptor or -1.
-            unsafe { owned(rights.fd) }
+            let (data, mut room) = (IoSliceMut::new(&mut message), ROOM_FOR_A_DESCRIPTOR);
+            let (mut control, flags) =
+                (RecvAncillaryBuffer::new(&mut room), RecvFlags::CMSG_CLOEXEC);
+            received = recvmsg(&*self.socket, &mut [data], &mut control, flags).map(|it| it.bytes);
+            let first = match control.drain().next() {
+                Some(RecvAncillaryMessage::ScmRights(mut all)) => all.next(),
+                _ => None,
+            };
+            first.ok_or(ErrorKind::NotFound.into())
         });
-        result.map(|()| (note, fd.ok().map(MemoryHandle)))
+        whole(received?).map(|()| (message, fd.ok().map(MemoryHandle)))
     }
 
     pub(crate) fn watched(&self) -> Watched {
@@ -162,47 +150,8 @@ impl Stream {
     }
 }
 
-/// Makes a call that must move the whole of a control message.
-fn exchange(
-    note: &mut ControlBytes,
-    rights: Option<&mut Rights>,
-    call: impl FnOnce(&mut libc::msghdr) -> isize,
-) -> io::Result<()> {
-    let mut data = libc::iovec { iov_base: note.as_mut_ptr().cast(), iov_len: note.len() };
-    // SAFETY: all zeros are a valid, empty header.
-    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-    (message.msg_iov, message.msg_iovlen) = (&raw mut data, 1);
-    if let Some(rights) = rights {
-        message.msg_control = std::ptr::from_mut(rights).cast();
-        message.msg_controllen = Rights::BYTES as _;
-    }
-    let is_whole = checked(call(&mut message))? as usize == size_of::<ControlBytes>();
-    if is_whole { Ok(()) } else { Err(ErrorKind::UnexpectedEof.into()) }
-}
-
-/// Ends a wait for streams.
-pub(crate) struct Wakeup(Private<OwnedFd>);
-
-impl Wakeup {
-    pub(crate) fn new() -> io::Result<Self> {
-        let flags = libc::EFD_CLOEXEC | libc::EFD_NONBLOCK;
-        // SAFETY: the call takes no pointer, and on success returns a descriptor that nobody owns.
-        Private::open(|| unsafe { owned(libc::eventfd(0, flags)) }).map(Self)
-    }
-
-    pub(crate) fn signal(&self) {
-        // SAFETY: the call takes no pointer.
-        unsafe { libc::eventfd_write(self.watched(), 1) };
-    }
-
-    pub(crate) fn clear(&self) {
-        // SAFETY: the pointer is to one counter.
-        unsafe { libc::eventfd_read(self.watched(), &mut 0) };
-    }
-
-    pub(crate) fn watched(&self) -> Watched {
-        self.0.as_raw_fd()
-    }
+fn whole(bytes: usize) -> io::Result<()> {
+    if bytes == size_of::<ControlBytes>() { Ok(()) } else { Err(ErrorKind::UnexpectedEof.into()) }
 }
 
 /// Waits for some of them to be readable or to have ended, and returns those.

@@ -3,34 +3,31 @@
 //! It is never connected and always sets "don't fragment". Linux then gives a datagram the IPv4
 //! identification 0, and segment i of a segmented send i, which the ICRC depends on.
 
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZero;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
-use socket2::{Domain, MsgHdr, SockAddr, Socket, Type};
-use winverbs_framework::network::on_interface;
+use socket2::{Domain, Socket, Type};
 
 use super::private::Private;
 use super::{Inbox, checked};
-use crate::sys::{self, Sharing};
+use crate::sys::Sharing;
+use crate::sys::udp::{WANTED_BUFFER_BYTES, group_address, join_group};
 
 const UDP_NO_CHECK6_RX: i32 = 102;
-const UDP_SEGMENT: i32 = 103;
+/// `UDP_SEGMENT`, and the type of its value.
+pub(in crate::sys) const SEGMENT_OPTION: i32 = 103;
+pub(in crate::sys) type SegmentBytes = u16;
 pub(super) const UDP_GRO: i32 = 104;
-/// The limit of older kernels.
-const MAX_SEGMENTS: usize = 64;
-/// The system grants what its limit allows.
-const WANTED_BUFFER_BYTES: usize = 4 << 20;
-const FULL_BUFFER_WAIT_MS: i32 = 2;
 /// Errors are read after the data that came before them, but not put off for ever.
 const READS_BEFORE_ERRORS: u32 = 64;
 
 pub(crate) struct Udp {
-    socket: Private<Socket>,
-    address: SocketAddr,
-    can_segment: AtomicBool,
+    pub(in crate::sys) socket: Private<Socket>,
+    pub(in crate::sys) address: SocketAddr,
+    pub(in crate::sys) can_segment: AtomicBool,
     /// 0 if the error queue is thought empty, or else 1 + the reads that have put it off.
     errors_put_off: AtomicU32,
 }
@@ -54,39 +51,20 @@ impl Udp {
         }
         // Kernels without the offloads are only slower.
         let _ = set_option(&socket, libc::IPPROTO_UDP, UDP_GRO, 1);
-        let can_segment = set_option(&socket, libc::IPPROTO_UDP, UDP_SEGMENT, 0).is_ok().into();
+        let can_segment = set_option(&socket, libc::IPPROTO_UDP, SEGMENT_OPTION, 0).is_ok().into();
         Ok(Self { socket, address, can_segment, errors_put_off: AtomicU32::new(0) })
     }
 
     /// Binds the group itself, since a wildcard would take what is meant for closed ports.
     pub(crate) fn join(interface: u32, address: IpAddr, group: IpAddr) -> io::Result<Self> {
-        let udp = Self::bind(sys::group_address(group, interface), Sharing::Shared)?;
+        let udp = Self::bind(group_address(group, interface), Sharing::Shared)?;
         // Not the same group on an interface that another socket has joined.
         match group {
             IpAddr::V4(_) => udp.socket.set_multicast_all_v4(false)?,
             // Before Linux 5.7 this needs a privilege, and only such strays come of doing without.
             IpAddr::V6(_) => drop(udp.socket.bind_device_by_index_v6(NonZero::new(interface))),
         }
-        sys::join_group(&udp.socket, interface, address, group).map(|()| udp)
-    }
-
-    pub(crate) fn announce(interface: u32, source: IpAddr) -> io::Result<Self> {
-        let udp = Self::bind(on_interface(source, 0, interface), Sharing::Exclusive)?;
-        udp.can_segment.store(false, Relaxed);
-        sys::choose_interface(&udp.socket, interface, source).map(|()| udp)
-    }
-
-    pub(crate) fn address(&self) -> SocketAddr {
-        self.address
-    }
-
-    pub(crate) fn receive_buffer_bytes(&self) -> usize {
-        self.socket.recv_buffer_size().unwrap_or(0)
-    }
-
-    #[inline]
-    pub(crate) fn max_segments(&self) -> usize {
-        if self.can_segment.load(Relaxed) { MAX_SEGMENTS } else { 1 }
+        join_group(&udp.socket, interface, address, group).map(|()| udp)
     }
 
     #[inline]
@@ -96,10 +74,9 @@ impl Udp {
         bytes: &[u8],
         segment_bytes: usize,
     ) -> io::Result<()> {
-        let to = SockAddr::from(to);
         let mut attempts = 0;
         loop {
-            let Err(error) = self.try_send(&to, bytes, segment_bytes) else { return Ok(()) };
+            let Err(error) = self.try_send(to, bytes, segment_bytes) else { return Ok(()) };
             attempts += 1;
             match error.raw_os_error() {
                 // The device cannot segment. The ICRCs of this batch assume that it does, so
@@ -114,30 +91,6 @@ impl Udp {
                 _ => self.note_error(),
             }
         }
-    }
-
-    #[inline]
-    fn try_send(&self, to: &SockAddr, bytes: &[u8], segment_bytes: usize) -> io::Result<usize> {
-        #[repr(C)]
-        struct SegmentSize {
-            header: libc::cmsghdr,
-            bytes: [u8; size_of::<usize>()],
-        }
-        if bytes.len() <= segment_bytes {
-            return self.socket.send_to(bytes, to);
-        }
-        // SAFETY: all zeros are a valid value of these integers.
-        let mut control: SegmentSize = unsafe { std::mem::zeroed() };
-        control.header.cmsg_len = (size_of::<libc::cmsghdr>() + size_of::<u16>()) as _;
-        (control.header.cmsg_level, control.header.cmsg_type) = (libc::IPPROTO_UDP, UDP_SEGMENT);
-        control.bytes[..2].copy_from_slice(&(segment_bytes as u16).to_ne_bytes());
-        // SAFETY: the structure has no padding, and outlives the slice.
-        let control = unsafe {
-            std::slice::from_raw_parts((&raw const control).cast(), size_of::<SegmentSize>())
-        };
-        let data = [IoSlice::new(bytes)];
-        self.socket
-            .sendmsg(&MsgHdr::new().with_addr(to).with_buffers(&data).with_control(control), 0)
     }
 
     /// Fills the inbox without waiting, and returns its bytes if anything had arrived.
@@ -166,16 +119,6 @@ impl Udp {
 
     pub(crate) fn note_error(&self) {
         self.errors_put_off.fetch_max(1, Relaxed);
-    }
-
-    fn wait_for_room(&self) {
-        let mut wanted = libc::pollfd { fd: self.fd(), events: libc::POLLOUT, revents: 0 };
-        // SAFETY: the pointer is to one `pollfd`.
-        unsafe { libc::poll(&mut wanted, 1, FULL_BUFFER_WAIT_MS) };
-    }
-
-    pub(super) fn fd(&self) -> RawFd {
-        self.socket.as_raw_fd()
     }
 }
 

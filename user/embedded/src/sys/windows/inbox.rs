@@ -5,61 +5,20 @@ use std::net::{IpAddr, SocketAddr};
 use std::ptr::null_mut;
 
 use windows_sys::Win32::Networking::WinSock::{
-    CMSGHDR, IP_PKTINFO, IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, IPV6_PKTINFO, SOCKADDR_IN6,
-    UDP_COALESCED_INFO, WSABUF, WSAMSG,
+    IP_PKTINFO, IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, IPV6_PKTINFO, UDP_COALESCED_INFO, WSABUF,
+    WSAMSG,
 };
 use winverbs_abi::Status;
 use winverbs_framework::network::{Arrival, Flow};
+use zerocopy::IntoBytes;
 
+use super::Udp;
 use super::undelivered::Report;
-use super::{Udp, socket_address};
-use crate::sys::flow;
+use crate::sys::socket_address;
+use crate::sys::udp::{control_value, flow};
 
 /// The most that one coalesced datagram holds.
-pub(super) const DATAGRAM_BYTES: usize = 1 << 16;
-
-/// The control message that gives a send its segment size.
-#[repr(C)]
-pub(super) struct SegmentSize {
-    header: CMSGHDR,
-    bytes: u32,
-}
-
-impl SegmentSize {
-    pub(super) fn new(kind: i32, bytes: u32) -> Self {
-        let cmsg_len = size_of::<CMSGHDR>() + size_of::<u32>();
-        Self { header: CMSGHDR { cmsg_len, cmsg_level: IPPROTO_UDP, cmsg_type: kind }, bytes }
-    }
-
-    pub(super) fn buffer(&mut self) -> WSABUF {
-        WSABUF { len: size_of::<Self>() as u32, buf: std::ptr::from_mut(self).cast() }
-    }
-}
-
-/// The one control message that a socket asks for.
-#[derive(Default)]
-#[repr(C)]
-struct Control {
-    header: CMSGHDR,
-    value: [u8; 24],
-}
-
-impl Control {
-    fn start<const N: usize>(&self, level: i32, kind: i32) -> Option<[u8; N]> {
-        let is_wanted = (self.header.cmsg_level, self.header.cmsg_type) == (level, kind);
-        self.value.first_chunk().copied().filter(|_| is_wanted)
-    }
-
-    fn segment_bytes(&self) -> Option<usize> {
-        let size = self.start(IPPROTO_UDP, UDP_COALESCED_INFO as i32)?;
-        Some(u32::from_ne_bytes(size) as usize)
-    }
-
-    fn destination(&self) -> Option<IpAddr> {
-        let v4 = self.start::<4>(IPPROTO_IP, IP_PKTINFO).map(IpAddr::from);
-        v4.or_else(|| self.start::<16>(IPPROTO_IPV6, IPV6_PKTINFO).map(IpAddr::from))
-    }
-}
+const DATAGRAM_BYTES: usize = 1 << 16;
 
 /// Datagrams lie end to end in `bytes`, so small ones take little of it.
 pub(crate) struct Inbox {
@@ -120,7 +79,8 @@ impl Inbox {
     /// Reads once. An error comes with the peer that it is about, if it names one.
     #[inline]
     pub(super) fn append(&mut self, udp: &Udp) -> Result<(), (io::Error, Option<SocketAddr>)> {
-        let (mut peer, mut control) = (SOCKADDR_IN6::default(), Control::default());
+        // Room for an address of either family, and for the one control message that is asked for.
+        let (mut peer, mut control) = ([0_u32; 7], [0_u64; 5]);
         let room = &mut self.bytes[self.used..][..DATAGRAM_BYTES];
         let mut data = WSABUF { len: room.len() as u32, buf: room.as_mut_ptr() };
         let mut message = WSAMSG {
@@ -128,7 +88,7 @@ impl Inbox {
             namelen: size_of_val(&peer) as i32,
             lpBuffers: &mut data,
             dwBufferCount: 1,
-            Control: WSABUF { len: size_of::<Control>() as u32, buf: (&raw mut control).cast() },
+            Control: WSABUF { len: size_of_val(&control) as u32, buf: (&raw mut control).cast() },
             dwFlags: 0,
         };
         let mut length = 0;
@@ -137,13 +97,18 @@ impl Inbox {
             (udp.receive_message)(udp.raw(), &mut message, &mut length, null_mut(), None)
         });
         // SAFETY: the variable is large enough for an address of either family.
-        let peer = unsafe { socket_address((&raw const peer).cast()) };
+        let peer = unsafe { socket_address(&peer, size_of_val(&peer)) };
         result.map_err(|error| (error, peer))?;
         if let Some(peer) = peer {
             let place = self.used..self.used + length as usize;
             let mut flow = flow(peer, udp.address());
-            flow.destination = control.destination().unwrap_or(flow.destination);
-            let segment_bytes = control.segment_bytes().unwrap_or(place.len());
+            let control = control.as_bytes();
+            let v4 = control_value::<[u8; 4]>(control, [IPPROTO_IP, IP_PKTINFO]).map(IpAddr::from);
+            let v6 =
+                control_value::<[u8; 16]>(control, [IPPROTO_IPV6, IPV6_PKTINFO]).map(IpAddr::from);
+            flow.destination = v4.or(v6).unwrap_or(flow.destination);
+            let segment = control_value::<u32>(control, [IPPROTO_UDP, UDP_COALESCED_INFO as i32]);
+            let segment_bytes = segment.map_or(place.len(), |bytes| bytes as usize);
             self.used = place.end;
             self.datagrams.push(Datagram { flow, place, segment_bytes });
         }

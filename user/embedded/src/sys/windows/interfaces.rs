@@ -18,8 +18,7 @@ use windows_sys::Win32::Networking::WinSock::{
 };
 
 use super::event::Event;
-use super::socket_address;
-use crate::sys::Interface;
+use crate::sys::{Interface, socket_address};
 
 /// Sets an event when an interface or an address changes.
 pub(super) struct Changes {
@@ -104,8 +103,9 @@ unsafe fn describe(adapter: &IP_ADAPTER_ADDRESSES_LH) -> Interface {
     // SAFETY: the adapter's list lives as long as it does.
     let addresses = unsafe { list(adapter.FirstUnicastAddress, |one| one.Next) }
         .filter(|one| [IpDadStatePreferred, IpDadStateDeprecated].contains(&one.DadState))
+        .map(|one| one.Address)
         // SAFETY: each entry has a whole address.
-        .filter_map(|one| unsafe { socket_address(one.Address.lpSockaddr) });
+        .filter_map(|one| unsafe { socket_address(one.lpSockaddr, one.iSockaddrLength as usize) });
     // SAFETY: both members of the union are integers.
     let ipv4_index = unsafe { adapter.Anonymous1.Anonymous.IfIndex };
     let hardware_address = adapter.PhysicalAddress.get(..adapter.PhysicalAddressLength as usize);

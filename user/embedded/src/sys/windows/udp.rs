@@ -10,27 +10,26 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{Domain, Socket, Type};
 use windows_sys::Win32::Networking::WinSock::{
     FD_READ, IP_DONTFRAGMENT, IP_PKTINFO, IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, IPV6_DONTFRAG,
-    IPV6_PKTINFO, LPFN_WSARECVMSG, LPWSAOVERLAPPED_COMPLETION_ROUTINE, POLLRDNORM, POLLWRNORM,
+    IPV6_PKTINFO, LPFN_WSARECVMSG, LPWSAOVERLAPPED_COMPLETION_ROUTINE, POLLRDNORM,
     SIO_GET_EXTENSION_FUNCTION_POINTER, SO_EXCLUSIVEADDRUSE, SO_REUSEADDR, SOCKET, SOL_SOCKET,
-    UDP_RECV_MAX_COALESCED_SIZE, UDP_SEND_MSG_SIZE, WSABUF, WSAEINVAL, WSAEMSGSIZE, WSAEOPNOTSUPP,
-    WSAEventSelect, WSAID_WSARECVMSG, WSAIoctl, WSAMSG, WSASendMsg, setsockopt,
+    UDP_RECV_MAX_COALESCED_SIZE, UDP_SEND_MSG_SIZE, WSAEINVAL, WSAEMSGSIZE, WSAEOPNOTSUPP,
+    WSAEventSelect, WSAID_WSARECVMSG, WSAIoctl, WSAMSG, setsockopt,
 };
 use windows_sys::Win32::System::IO::OVERLAPPED;
-use winverbs_framework::network::{MAX_BATCH_BYTES, on_interface};
+use winverbs_framework::network::MAX_BATCH_BYTES;
 
 use super::event::Event;
-use super::inbox::SegmentSize;
 use super::poller::{poll, watch_for};
 use super::undelivered::{self, Undelivered};
 use super::{Inbox, checked, wine};
-use crate::sys::{self, Sharing};
+use crate::sys::Sharing;
+use crate::sys::udp::{WANTED_BUFFER_BYTES, group_address, join_group};
 
-const MAX_SEGMENTS: usize = 64;
-const BUFFER_BYTES: usize = 4 << 20;
-const FULL_BUFFER_WAIT_MS: i32 = 2;
+pub(in crate::sys) const SEGMENT_OPTION: i32 = UDP_SEND_MSG_SIZE;
+pub(in crate::sys) type SegmentBytes = u32;
 const READS_PER_TURN: usize = 16;
 /// Reports are given after the data that came before them, but not put off for ever.
 const TURNS_BEFORE_REPORTS: u32 = 64;
@@ -44,10 +43,10 @@ type ReceiveMessage = unsafe extern "system" fn(
 ) -> i32;
 
 pub(crate) struct Udp {
-    socket: Socket,
-    address: SocketAddr,
+    pub(in crate::sys) socket: Socket,
+    pub(in crate::sys) address: SocketAddr,
     pub(super) receive_message: ReceiveMessage,
-    can_segment: AtomicBool,
+    pub(in crate::sys) can_segment: AtomicBool,
     undelivered: Undelivered,
     closed_ports: wine::ClosedPorts,
     reports_put_off: AtomicU32,
@@ -66,8 +65,8 @@ impl Udp {
         set_option(&socket, SOL_SOCKET, option, 1)?;
         socket.bind(&name.into()).map_err(as_in_use)?;
         address.set_port(socket.local_addr()?.as_socket().unwrap_or(address).port());
-        socket.set_recv_buffer_size(BUFFER_BYTES)?;
-        socket.set_send_buffer_size(BUFFER_BYTES)?;
+        socket.set_recv_buffer_size(WANTED_BUFFER_BYTES)?;
+        socket.set_send_buffer_size(WANTED_BUFFER_BYTES)?;
         match address {
             _ if address.ip().is_loopback() || sharing == Sharing::Shared => {}
             SocketAddr::V4(_) => set_option(&socket, IPPROTO_IP, IP_DONTFRAGMENT, 1)?,
@@ -97,32 +96,13 @@ impl Udp {
         };
         let name = if wine::binds_groups() { group } else { everywhere };
         let scope = if wine::binds_groups() { interface } else { 0 };
-        let udp = Self::bind(sys::group_address(name, scope), Sharing::Shared)?;
+        let udp = Self::bind(group_address(name, scope), Sharing::Shared)?;
         if name == everywhere {
             // Only one control message is read.
             let _ = set_option(&udp.socket, IPPROTO_UDP, UDP_RECV_MAX_COALESCED_SIZE, 0);
             set_option(&udp.socket, level, option, 1)?;
         }
-        sys::join_group(&udp.socket, interface, address, group).map(|()| udp)
-    }
-
-    pub(crate) fn announce(interface: u32, source: IpAddr) -> io::Result<Self> {
-        let udp = Self::bind(on_interface(source, 0, interface), Sharing::Exclusive)?;
-        udp.can_segment.store(false, Relaxed);
-        sys::choose_interface(&udp.socket, interface, source).map(|()| udp)
-    }
-
-    pub(crate) fn address(&self) -> SocketAddr {
-        self.address
-    }
-
-    pub(crate) fn receive_buffer_bytes(&self) -> usize {
-        self.socket.recv_buffer_size().unwrap_or(0)
-    }
-
-    #[inline]
-    pub(crate) fn max_segments(&self) -> usize {
-        if self.can_segment.load(Relaxed) { MAX_SEGMENTS } else { 1 }
+        join_group(&udp.socket, interface, address, group).map(|()| udp)
     }
 
     #[inline]
@@ -141,13 +121,13 @@ impl Udp {
             self.on_arrival.get().inspect(|event| event.set());
             return Ok(());
         }
-        let to = SockAddr::from(wine::exact(to));
+        let to = wine::exact(to);
         let mut attempts = 0;
         loop {
-            let Err(error) = self.try_send(&to, bytes, segment_bytes) else { return Ok(()) };
+            let Err(error) = self.try_send(to, bytes, segment_bytes) else { return Ok(()) };
             attempts += 1;
             if error.kind() == ErrorKind::WouldBlock && attempts < 3 {
-                poll(&mut [watch_for(self.raw(), POLLWRNORM)], FULL_BUFFER_WAIT_MS);
+                self.wait_for_room();
                 continue;
             }
             let is_refused =
@@ -158,25 +138,6 @@ impl Udp {
             }
             return Err(error);
         }
-    }
-
-    #[inline]
-    fn try_send(&self, to: &SockAddr, bytes: &[u8], segment_bytes: usize) -> io::Result<()> {
-        if bytes.len() <= segment_bytes {
-            return self.socket.send_to(bytes, to).map(drop);
-        }
-        let mut control = SegmentSize::new(UDP_SEND_MSG_SIZE, segment_bytes as u32);
-        let mut data = WSABUF { len: bytes.len() as u32, buf: bytes.as_ptr().cast_mut() };
-        let message = WSAMSG {
-            name: to.as_ptr().cast_mut().cast(),
-            namelen: to.len(),
-            lpBuffers: &mut data,
-            dwBufferCount: 1,
-            Control: control.buffer(),
-            dwFlags: 0,
-        };
-        // SAFETY: the message points to buffers that are only read, and outlive the call.
-        checked(unsafe { WSASendMsg(self.raw(), &message, 0, &mut 0, null_mut(), None) })
     }
 
     /// Fills the inbox without waiting, and returns its bytes if anything had arrived.
