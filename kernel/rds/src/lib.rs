@@ -28,7 +28,7 @@ pub mod wire;
 
 pub use connection::{Attempt, LinkId, Ticket, Work};
 pub use memory::Memory;
-pub use message::{Incoming, Message, Transfer};
+pub use message::{Message, Transfer};
 pub use node::Node;
 pub use quota::Quotas;
-pub use socket::{Event, Options, SocketId};
+pub use socket::{Event, Incoming, Options, SocketId};

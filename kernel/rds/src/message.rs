@@ -1,7 +1,6 @@
 //! Messages, and the rule by which a transfer is reported exactly once.
 
 use alloc::vec::Vec;
-use core::net::IpAddr;
 
 use winverbs_abi::{RdsNotifyWhen, RdsTransferFlags, RdsTransferStatus, Status, limits};
 use winverbs_framework::heap;
@@ -26,21 +25,6 @@ pub struct Transfer<M> {
     pub offset: u64,
     pub token: u64,
     pub flags: RdsTransferFlags,
-}
-
-/// A message that has arrived.
-pub struct Incoming {
-    pub source: (IpAddr, u16),
-    pub cookie: Option<u64>,
-    pub payload: Vec<u8>,
-    /// To the peer and to the driver.
-    pub(crate) _charges: [Charge; 2],
-}
-
-impl Incoming {
-    pub(crate) const fn cost(length: usize) -> usize {
-        length + limits::RDS_MESSAGE_OVERHEAD
-    }
 }
 
 /// A message on its way. It is kept while it is wanted or in flight.

@@ -1,11 +1,12 @@
 //! One socket: what waits to be received, and the account of what it has sent.
 
 use alloc::collections::VecDeque;
+use alloc::vec::Vec;
+use core::net::IpAddr;
 
 use winverbs_abi::{RdsNotifyWhen, RdsReady, RdsTransferStatus, Status, limits};
 use winverbs_framework::{Shared, heap};
 
-use crate::Incoming;
 use crate::list::List;
 use crate::quota::Charge;
 
@@ -23,6 +24,21 @@ pub struct Options {
     pub notify_when: RdsNotifyWhen,
     pub report_failures: bool,
     pub monitor_congestion: bool,
+}
+
+/// A message that has arrived.
+pub struct Incoming {
+    pub source: (IpAddr, u16),
+    pub cookie: Option<u64>,
+    pub payload: Vec<u8>,
+    /// To the peer and to the driver.
+    pub(crate) _charges: [Charge; 2],
+}
+
+impl Incoming {
+    pub(crate) const fn cost(length: usize) -> usize {
+        length + limits::RDS_MESSAGE_OVERHEAD
+    }
 }
 
 /// In the order in which they are received.
