@@ -5,9 +5,10 @@
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 use core::hash::Hash;
+use core::ptr::NonNull;
 
 use foldhash::quality::FixedState;
-use winverbs_abi::Status;
+use winverbs_abi::{Span, Status};
 
 /// A counted reference, made by [`share`].
 pub type Shared<T> = triomphe::Arc<T>;
@@ -45,6 +46,21 @@ pub fn filled<T: Clone>(value: T, length: usize) -> Result<Vec<T>, Status> {
     list.try_reserve_exact(length).map_err(exhausted)?;
     list.resize(length, value);
     Ok(list)
+}
+
+/// Copies straight into the list's spare room, which nothing has to fill first.
+#[inline]
+pub fn append(list: &mut Vec<u8>, from: Span<'_>) -> Result<(), Status> {
+    list.try_reserve_exact(from.length()).map_err(exhausted)?;
+    let room = list.spare_capacity_mut();
+    let length = room.len();
+    // SAFETY: the span holds the only borrow of the room, and is only written.
+    unsafe { Span::new(NonNull::from(room).cast(), length, true) }
+        .copy_from(from)
+        .map_err(exhausted)?;
+    // SAFETY: the copy has filled that much of the room.
+    unsafe { list.set_len(list.len() + from.length()) };
+    Ok(())
 }
 
 /// A hash map that offers no infallible way to grow.

@@ -1,8 +1,6 @@
 //! Memory of applications: the regions that peers may name, and the local side of transfers.
 
-use core::ops::Range;
-
-use winverbs_abi::{Access, Status, limits};
+use winverbs_abi::{Access, Span, Status, limits};
 
 use crate::SocketId;
 use crate::list::List;
@@ -12,24 +10,26 @@ use crate::quota::{Charge, Quota};
 pub trait Memory {
     fn length(&self) -> usize;
 
-    fn copy_out(&self, offset: usize, into: &mut [u8]) -> Option<()>;
+    fn copy_out(&self, offset: usize, into: Span<'_>) -> Option<()>;
 
-    fn place(&self, offset: usize, from: &[u8]) -> Option<()>;
+    /// Stores the last byte last.
+    fn place(&self, offset: usize, from: Span<'_>) -> Option<()>;
 }
 
-/// Visits what lies behind `length` bytes at `offset` of a list: each piece, the offset in it, and
-/// its range within those bytes.
+/// Pairs `bytes` with what lies at `offset` of a list. Visits each piece, the offset in it, and its
+/// part of `bytes`.
 pub(crate) fn for_each_piece<M: Memory>(
     pieces: &[M],
-    (mut offset, length): (usize, usize),
-    mut visit: impl FnMut(&M, usize, Range<usize>) -> Option<()>,
+    mut offset: usize,
+    bytes: Span<'_>,
+    visit: impl Fn(&M, usize, Span<'_>) -> Option<()>,
 ) -> Option<()> {
     let (mut pieces, mut done) = (pieces.iter(), 0);
-    while done < length {
+    while done < bytes.length() {
         let piece = pieces.next()?;
-        let part = piece.length().saturating_sub(offset).min(length - done);
+        let part = piece.length().saturating_sub(offset).min(bytes.length() - done);
         if part > 0 {
-            visit(piece, offset, done..done + part)?;
+            visit(piece, offset, bytes.part(done, part).ok()?)?;
         }
         (done, offset) = (done + part, offset.saturating_sub(piece.length()));
     }

@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use winverbs_abi::{RdsNotifyWhen, RdsTransferFlags, RdsTransferStatus, Status, limits};
+use winverbs_abi::{RdsNotifyWhen, RdsTransferFlags, RdsTransferStatus, Span, Status, limits};
 use winverbs_framework::heap;
 
 use crate::local::Local;
@@ -97,31 +97,28 @@ impl<M: Memory> Rdma<M> {
         if let Source::Pieces(pieces) = &self.source { pieces } else { &[] }
     }
 
-    pub(crate) fn gather(&self, offset: usize, into: &mut [u8]) -> Option<()> {
+    pub(crate) fn gather(&self, offset: usize, into: Span<'_>) -> Option<()> {
+        const ZEROS: &[u8] = &[0; 256];
         match &self.source {
-            Source::Pieces(pieces) => {
-                return for_each_piece(pieces, (offset, into.len()), |piece, start, range| {
-                    piece.copy_out(start, into.get_mut(range)?)
-                });
+            Source::Pieces(pieces) => for_each_piece(pieces, offset, into, M::copy_out),
+            Source::Copy(bytes, _) => {
+                into.copy_in(0, bytes.get(offset..)?.get(..into.length())?).ok()
             }
-            #[expect(clippy::disallowed_methods, reason = "the lengths are equal")]
-            Source::Copy(bytes, _) => into.copy_from_slice(bytes.get(offset..)?.get(..into.len())?),
-            Source::Released => into.fill(0),
+            Source::Released => (0..into.length()).step_by(ZEROS.len()).try_for_each(|at| {
+                into.copy_in(at, ZEROS.get(..into.length() - at).unwrap_or(ZEROS)).ok()
+            }),
         }
-        Some(())
     }
 
-    pub(crate) fn scatter(&self, offset: usize, from: &[u8]) -> Option<()> {
+    pub(crate) fn scatter(&self, offset: usize, from: Span<'_>) -> Option<()> {
         let Source::Pieces(pieces) = &self.source else { return Some(()) };
-        for_each_piece(pieces, (offset, from.len()), |piece, start, range| {
-            piece.place(start, from.get(range)?)
-        })
+        for_each_piece(pieces, offset, from, M::place)
     }
 
     fn copy(&self, local: &Local<M>) -> Option<Source<M>> {
         let charge = local.quotas.send_bytes.charge(self.length as usize).ok()?;
         let mut bytes = heap::filled(0, self.length as usize).ok()?;
-        self.gather(0, &mut bytes).map(|()| Source::Copy(bytes, charge))
+        self.gather(0, bytes.as_mut_slice().into()).map(|()| Source::Copy(bytes, charge))
     }
 }
 

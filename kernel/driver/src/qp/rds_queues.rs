@@ -2,7 +2,7 @@
 //! the transport copies straight from and to the protocol, under the node's lock.
 
 use winverbs_abi::ring::WorkStatus;
-use winverbs_abi::{Access, Counter, Handle, QpEvents, QpKind, QpState, Status};
+use winverbs_abi::{Access, Counter, Handle, QpEvents, QpKind, QpState, Span, Status};
 use winverbs_framework::{Platform, Shared};
 use winverbs_rds::LinkId;
 use winverbs_roce::rc::{Received, SendWork, WorkQueues, WorkResult};
@@ -48,6 +48,20 @@ impl<P: Platform> RdsQueues<P> {
     }
 }
 
+fn room(room: Room<'_>) -> Span<'_> {
+    match room {
+        Room::Own(bytes) => bytes.into(),
+        Room::Shared(span) => span,
+    }
+}
+
+fn payload(payload: Payload<'_>) -> Span<'_> {
+    match payload {
+        Payload::Own(bytes) => bytes.into(),
+        Payload::Shared(span) => span,
+    }
+}
+
 fn own(ticket: &Ticket) -> Result<winverbs_rds::Ticket, WorkStatus> {
     if let Source::Rds(ticket) = ticket.source {
         Ok(ticket)
@@ -76,14 +90,13 @@ impl<P: Platform> WorkQueues for RdsQueues<P> {
     }
 
     fn gather(&mut self, work: &Ticket, offset: u32, into: Room<'_>) -> WorkResult {
-        let into = into.into_slice().ok_or(REFUSED)?;
+        let into = room(into);
         self.node.state.lock().protocol.gather(self.link, own(work)?, offset, into).ok_or(REFUSED)
     }
 
     fn scatter(&mut self, work: &Ticket, offset: u32, from: Payload<'_>) -> WorkResult {
         let (work, protocol) = (own(work)?, &mut self.node.state.lock().protocol);
-        from.in_slices(|at, slice| protocol.scatter(self.link, work, offset + at, slice))
-            .ok_or(REFUSED)
+        protocol.scatter(self.link, work, offset, payload(from)).ok_or(REFUSED)
     }
 
     fn complete_send(&mut self, work: SendWork<Ticket>, status: WorkStatus) {
@@ -102,9 +115,7 @@ impl<P: Platform> WorkQueues for RdsQueues<P> {
 
     fn place_receive(&mut self, offset: u32, from: Payload<'_>) -> WorkResult {
         let protocol = &mut self.node.state.lock().protocol;
-        let placed =
-            from.in_slices(|at, slice| protocol.place_receive(self.link, offset + at, slice));
-        placed.ok_or(WorkStatus::LocalLength)
+        protocol.place_receive(self.link, offset, payload(from)).ok_or(WorkStatus::LocalLength)
     }
 
     fn complete_receive(&mut self, outcome: Result<Received, WorkStatus>) {
@@ -130,14 +141,11 @@ impl<P: Platform> WorkQueues for RdsQueues<P> {
 
     fn write_remote(&mut self, address: u64, key: u32, from: Payload<'_>) -> WorkResult {
         let protocol = &mut self.node.state.lock().protocol;
-        let write = |at: u32, slice: &[u8]| {
-            protocol.write_remote(key, address.checked_add(at.into())?, slice)
-        };
-        from.in_slices(write).ok_or(REFUSED)
+        protocol.write_remote(key, address, payload(from)).ok_or(REFUSED)
     }
 
     fn read_remote(&mut self, address: u64, key: u32, into: Room<'_>) -> WorkResult {
-        let into = into.into_slice().ok_or(REFUSED)?;
+        let into = room(into);
         self.node.state.lock().protocol.read_remote(key, address, into).ok_or(REFUSED)
     }
 

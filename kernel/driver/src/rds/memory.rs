@@ -44,9 +44,14 @@ impl<P: Platform> Piece<P> {
     }
 
     pub(super) fn to_vec(&self) -> Result<Vec<u8>, Status> {
-        let mut bytes = heap::filled(0, self.length)?;
-        let mut parts = (0..).step_by(COPY_BYTES).zip(bytes.chunks_mut(COPY_BYTES));
-        let copied = parts.try_for_each(|(offset, part)| self.copy_out(offset, part));
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(self.length).map_err(heap::exhausted)?;
+        let copied = (0..self.length).step_by(COPY_BYTES).try_for_each(|offset| {
+            let length = COPY_BYTES.min(self.length - offset);
+            self.with(|all| {
+                heap::append(&mut bytes, all.part(offset, length)?).or(Err(OutOfBounds))
+            })
+        });
         copied.map(|()| bytes).ok_or(Status::ACCESS_VIOLATION)
     }
 
@@ -55,7 +60,7 @@ impl<P: Platform> Piece<P> {
         let kept = bytes.get(..self.length).unwrap_or(bytes);
         let mut parts = (0..).step_by(COPY_BYTES).zip(kept.chunks(COPY_BYTES));
         parts
-            .try_for_each(|(offset, part)| self.place(offset, part))
+            .try_for_each(|(offset, part)| self.place(offset, part.into()))
             .ok_or(Status::ACCESS_VIOLATION)
     }
 
@@ -76,7 +81,7 @@ impl<P: Platform> Piece<P> {
         pieces.try_reserve_exact(self.length / ENTRY).map_err(heap::exhausted)?;
         for offset in (0..self.length).step_by(ENTRY) {
             let mut range = RdsRange::new_zeroed();
-            self.copy_out(offset, range.as_mut_bytes()).ok_or(Status::ACCESS_VIOLATION)?;
+            self.copy_out(offset, range.as_mut_bytes().into()).ok_or(Status::ACCESS_VIOLATION)?;
             heap::push(&mut pieces, Self::new(provider, range, are_written)?)?;
         }
         Ok(pieces)
@@ -94,12 +99,12 @@ impl<P: Platform> Memory for Piece<P> {
     }
 
     #[inline]
-    fn copy_out(&self, offset: usize, into: &mut [u8]) -> Option<()> {
-        self.with(|memory| memory.copy_out(offset, into))
+    fn copy_out(&self, offset: usize, into: Span<'_>) -> Option<()> {
+        self.with(|memory| into.copy_from(memory.part(offset, into.length())?))
     }
 
     #[inline]
-    fn place(&self, offset: usize, from: &[u8]) -> Option<()> {
-        self.with(|memory| memory.place(offset, from))
+    fn place(&self, offset: usize, from: Span<'_>) -> Option<()> {
+        self.with(|memory| memory.part(offset, from.length())?.place_from(from))
     }
 }

@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use winverbs_abi::{Status, limits};
+use winverbs_abi::{Span, Status, limits};
 use winverbs_framework::{Shared, heap};
 
 use super::{ACK_PATIENCE, Connection, Phase, SHORTAGE_PAUSE};
@@ -74,10 +74,8 @@ impl<M: Memory> Connection<M> {
         self.phase != Phase::Down && self.receiver.held.is_none()
     }
 
-    pub(crate) fn place_receive(&mut self, offset: usize, from: &[u8]) -> Option<()> {
-        #[expect(clippy::disallowed_methods, reason = "the lengths are equal")]
-        self.receiver.frame.get_mut(offset..)?.get_mut(..from.len())?.copy_from_slice(from);
-        Some(())
+    pub(crate) fn place_receive(&mut self, offset: usize, from: Span<'_>) -> Option<()> {
+        from.copy_out(0, self.receiver.frame.get_mut(offset..)?.get_mut(..from.length())?).ok()
     }
 
     pub(crate) fn complete_receive(&mut self, local: &mut Local<M>, length: usize) {

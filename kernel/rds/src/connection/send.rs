@@ -4,7 +4,7 @@
 use alloc::vec::Vec;
 
 use winverbs_abi::ring::{SendFlags, SendOpcode, WorkStatus};
-use winverbs_abi::{RdsTransferFlags, RdsTransferStatus, Status, limits};
+use winverbs_abi::{RdsTransferFlags, RdsTransferStatus, Span, Status, limits};
 use winverbs_framework::heap;
 
 use super::backlog::Backlog;
@@ -301,7 +301,7 @@ impl<M: Memory> Connection<M> {
         local: &Local<M>,
         ticket: Ticket,
         offset: usize,
-        into: &mut [u8],
+        into: Span<'_>,
     ) -> Option<()> {
         let (header, payload) = match ticket.part {
             Part::Ack => (Header::default(), &[][..]),
@@ -317,21 +317,17 @@ impl<M: Memory> Connection<M> {
                 (message.header, fragment(&message.payload, index))
             }
         };
-        let header_part = HEADER_BYTES.saturating_sub(offset).min(into.len());
-        let (for_header, for_payload) = into.split_at_mut_checked(header_part)?;
+        let header_part = HEADER_BYTES.saturating_sub(offset).min(into.length());
         if header_part > 0 {
             let (ack, credits) = (self.receiver.last_sequence, ticket.credits);
             let bytes = Header { ack, credits, ..header }.encode();
-            #[expect(clippy::disallowed_methods, reason = "the lengths are equal")]
-            for_header.copy_from_slice(bytes.get(offset..offset + header_part)?);
+            into.copy_in(0, bytes.get(offset..offset + header_part)?).ok()?;
         }
         let rest = payload.get(offset.saturating_sub(HEADER_BYTES)..)?;
-        #[expect(clippy::disallowed_methods, reason = "the lengths are equal")]
-        for_payload.copy_from_slice(rest.get(..for_payload.len())?);
-        Some(())
+        into.copy_in(header_part, rest.get(..into.length() - header_part)?).ok()
     }
 
-    pub(crate) fn scatter(&mut self, ticket: Ticket, offset: usize, from: &[u8]) -> Option<()> {
+    pub(crate) fn scatter(&mut self, ticket: Ticket, offset: usize, from: Span<'_>) -> Option<()> {
         self.sender.message(ticket.sequence)?.rdma.as_ref()?.scatter(offset, from)
     }
 

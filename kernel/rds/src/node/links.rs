@@ -2,8 +2,8 @@
 
 use core::net::IpAddr;
 
-use winverbs_abi::Access;
 use winverbs_abi::ring::WorkStatus;
+use winverbs_abi::{Access, Span};
 use winverbs_framework::Instant;
 
 use super::Node;
@@ -118,6 +118,8 @@ impl<M: Memory> Node<M> {
 }
 
 /// The work of a link, which completes in order. `None` from a copy must fail that work.
+///
+/// Another process may change a span at any moment, so its bytes are copied once and then checked.
 impl<M: Memory> Node<M> {
     pub fn poll_work(&mut self, link: LinkId) -> Option<Work> {
         self.current(link).and_then(|(connection, local)| connection.poll_work(local))
@@ -128,14 +130,20 @@ impl<M: Memory> Node<M> {
         link: LinkId,
         work: Ticket,
         offset: u32,
-        into: &mut [u8],
+        into: Span<'_>,
     ) -> Option<()> {
         let (connection, local) = self.current(link)?;
         connection.gather(local, work, offset as usize, into)
     }
 
     /// Places the answer to a read.
-    pub fn scatter(&mut self, link: LinkId, work: Ticket, offset: u32, from: &[u8]) -> Option<()> {
+    pub fn scatter(
+        &mut self,
+        link: LinkId,
+        work: Ticket,
+        offset: u32,
+        from: Span<'_>,
+    ) -> Option<()> {
         self.current(link)?.0.scatter(work, offset as usize, from)
     }
 
@@ -151,7 +159,7 @@ impl<M: Memory> Node<M> {
         self.current(link).is_some_and(|(connection, local)| connection.begin_receive(local))
     }
 
-    pub fn place_receive(&mut self, link: LinkId, offset: u32, from: &[u8]) -> Option<()> {
+    pub fn place_receive(&mut self, link: LinkId, offset: u32, from: Span<'_>) -> Option<()> {
         self.current(link)?.0.place_receive(offset as usize, from)
     }
 
@@ -166,14 +174,14 @@ impl<M: Memory> Node<M> {
         self.local.regions.lend(key, (address, length as usize), right, false).map(drop)
     }
 
-    pub fn write_remote(&self, key: u32, address: u64, from: &[u8]) -> Option<()> {
-        let range = (address, from.len());
+    pub fn write_remote(&self, key: u32, address: u64, from: Span<'_>) -> Option<()> {
+        let range = (address, from.length());
         let (memory, offset) = self.local.regions.lend(key, range, Access::REMOTE_WRITE, false)?;
         memory.place(offset, from)
     }
 
-    pub fn read_remote(&self, key: u32, address: u64, into: &mut [u8]) -> Option<()> {
-        let range = (address, into.len());
+    pub fn read_remote(&self, key: u32, address: u64, into: Span<'_>) -> Option<()> {
+        let range = (address, into.length());
         let (memory, offset) = self.local.regions.lend(key, range, Access::REMOTE_READ, true)?;
         memory.copy_out(offset, into)
     }
