@@ -8,7 +8,7 @@ use winverbs_framework::heap;
 use crate::local::Local;
 use crate::memory::for_each_piece;
 use crate::quota::Charge;
-use crate::wire::{FRAGMENT_BYTES, Header};
+use crate::wire::Header;
 use crate::{Memory, SocketId};
 
 /// What an application sends.
@@ -152,17 +152,17 @@ impl<M: Memory> Outgoing<M> {
         self.rdma.as_ref().is_some_and(|rdma| rdma.flags.contains(flag))
     }
 
-    /// None if the transfer goes alone. An empty message is one bare header.
-    pub(crate) fn fragments(&self) -> u16 {
+    /// False if the transfer goes alone. An empty message is one bare header.
+    pub(crate) fn has_frames(&self) -> bool {
         let is_silent = self.has_flag(RdsTransferFlags::SILENT) && self.header.cookie.is_none();
-        self.payload.len().div_ceil(FRAGMENT_BYTES).max((!is_silent).into()) as u16
+        !is_silent || !self.payload.is_empty()
     }
 
     pub(crate) fn handle_transfer_done(&mut self, local: &mut Local<M>) {
         if let Some(rdma) = &mut self.rdma {
             (rdma.is_done, rdma.source) = (true, Source::Released);
         }
-        if self.fragments() == 0 {
+        if !self.has_frames() {
             // No acknowledgement will come, and nothing else is left to wait for.
             self.is_in_flight = false;
             return self.handle_ack(local);

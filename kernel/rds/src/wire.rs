@@ -8,6 +8,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 pub const HEADER_BYTES: usize = 48;
 /// The most payload after one header.
 pub const FRAGMENT_BYTES: usize = 4096;
+/// The payload in the first frame of a [long](Framing::Long) message. That frame fills whole packets
+/// at every MTU, so it does not end a segmented send.
+pub const FIRST_OF_LONG_BYTES: usize = FRAGMENT_BYTES - HEADER_BYTES;
 /// A congestion map has a bit for each port.
 pub const MAP_BYTES: usize = 8192;
 /// The private data of a rejection. Linux tries again only after this one.
@@ -22,6 +25,36 @@ const COOKIE: u8 = 3;
 
 /// The minor versions 0 and 1.
 const MINOR_VERSIONS: u16 = 0x0003;
+
+/// Asks for long frames in a request, and agrees in a reply. Linux has padding there, which it
+/// clears and never reads.
+const LONG_FRAMES: [u8; 4] = *b"WVL1";
+
+/// How a link cuts a message of more than [`FRAGMENT_BYTES`] into sends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Framing {
+    /// Each send has the header and one fragment. Congestion maps always travel this way.
+    #[default]
+    Linux,
+    /// The first send has the header, from which the receiver makes room. The second has all the
+    /// rest and no header. A link with credits does not use this.
+    Long,
+}
+
+impl Framing {
+    /// How much of a message's `length` bytes the send that starts at `offset` carries.
+    pub(crate) fn payload_bytes(self, length: usize, offset: usize) -> usize {
+        match self {
+            Self::Long if offset != 0 => length - offset,
+            Self::Long if length > FRAGMENT_BYTES => FIRST_OF_LONG_BYTES,
+            _ => FRAGMENT_BYTES.min(length - offset),
+        }
+    }
+
+    pub(crate) fn header_bytes(self, offset: usize) -> usize {
+        if self == Self::Long && offset != 0 { 0 } else { HEADER_BYTES }
+    }
+}
 
 /// The port of the connection manager on which every node listens.
 pub const fn service_port(address: IpAddr) -> u16 {
@@ -163,6 +196,7 @@ pub struct Hello {
     pub ack: u64,
     /// 0 turns flow control off.
     pub credits: u32,
+    pub framing: Framing,
 }
 
 /// What follows the two addresses.
@@ -176,6 +210,7 @@ struct HelloLayout {
     padding: [u8; 3],
     ack: U64,
     credits: U32,
+    framing: [u8; 4],
 }
 
 impl Hello {
@@ -194,7 +229,10 @@ impl Hello {
             _ => return None,
         };
         let (ack, credits) = (wire.ack.get(), wire.credits.get());
-        (wire.type_of_service == 0).then_some(Self { sender, receiver, version, ack, credits })
+        let is_long = wire.framing == LONG_FRAMES && credits == 0;
+        let framing = if is_long { Framing::Long } else { Framing::Linux };
+        let hello = Self { sender, receiver, version, ack, credits, framing };
+        (wire.type_of_service == 0).then_some(hello)
     }
 
     /// Padded with zeros, as private data is.
@@ -215,6 +253,7 @@ impl Hello {
             padding: [0; _],
             ack: self.ack.into(),
             credits: self.credits.into(),
+            framing: if self.framing == Framing::Long { LONG_FRAMES } else { [0; _] },
         };
         append(&mut room, &[wire.as_bytes()]);
         bytes
@@ -264,7 +303,8 @@ mod tests {
     #[test]
     fn versions_are_agreed_as_linux_does() {
         let [sender, receiver] = ["fd00::1", "fd00::2"].map(|text| text.parse().unwrap());
-        let hello = Hello { sender, receiver, version: Hello::VERSION, ack: 5, credits: 6 };
+        let (version, framing) = (Hello::VERSION, Framing::Linux);
+        let hello = Hello { sender, receiver, version, ack: 5, credits: 6, framing };
         assert_eq!(Hello::parse(&hello.encode(), false), Some(hello));
         let agreed = |fields: [u8; 5]| {
             let mut bytes = hello.encode();

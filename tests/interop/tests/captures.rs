@@ -207,7 +207,7 @@ fn rds_frames(source: [u8; 4]) -> Vec<Vec<u8>> {
 
 #[test]
 fn linuxs_rds_headers_and_hellos_are_read_and_written_byte_for_byte() {
-    use winverbs_rds::wire::{HEADER_BYTES, Header, Hello, service_port};
+    use winverbs_rds::wire::{Framing, HEADER_BYTES, Header, Hello, service_port};
     const ENDS: [[u8; 4]; 2] = [[10, 47, 91, 3], [10, 47, 91, 2]];
     let all = capture("rds-connect-message-rdma.pcap");
     let bodies = [0, 1].map(|index| all[index].message().unwrap().body);
@@ -215,7 +215,14 @@ fn linuxs_rds_headers_and_hellos_are_read_and_written_byte_for_byte() {
     assert_eq!(request.service.unwrap().1, service_port(request.source));
     for (data, from) in [(&request.data[..], 0), (reply.data, 1)] {
         let (sender, receiver) = (ENDS[from].into(), ENDS[1 - from].into());
-        let hello = Hello { sender, receiver, version: Hello::VERSION, ack: 0, credits: 0 };
+        let hello = Hello {
+            sender,
+            receiver,
+            version: Hello::VERSION,
+            ack: 0,
+            credits: 0,
+            framing: Framing::Linux,
+        };
         assert_eq!((Hello::parse(data, true), &hello.encode()[..]), (Some(hello), &data[..56]));
     }
 

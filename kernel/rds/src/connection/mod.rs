@@ -16,7 +16,7 @@ use crate::congestion::CongestionMap;
 use crate::local::Local;
 use crate::message::Outgoing;
 use crate::quota::Charge;
-use crate::wire::Hello;
+use crate::wire::{Framing, Hello};
 use credits::{Credits, INITIAL_CREDITS};
 use receive::Receiver;
 use send::Sender;
@@ -74,6 +74,7 @@ pub(crate) struct Connection<M> {
     sender: Sender<M>,
     receiver: Receiver,
     credits: Credits,
+    framing: Framing,
     congested: CongestionMap,
     /// `congested` is from this link. An older one holds messages back, but refuses no send, as
     /// only a send brings a new link.
@@ -95,6 +96,7 @@ impl<M: Memory> Connection<M> {
             sender: Sender::new()?,
             receiver: Receiver::new()?,
             credits: Credits::default(),
+            framing: Framing::Linux,
             congested: CongestionMap::new()?,
             is_map_current: false,
             backoff: Duration::ZERO,
@@ -144,6 +146,7 @@ impl<M: Memory> Connection<M> {
         self.retry_at = now + Duration::from_nanos(random.checked_rem(bound).unwrap_or(0));
         self.backoff = (self.backoff * 2).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
         (self.phase, self.serial, self.gives_way) = (Phase::Requested, serial, false);
+        self.framing = Framing::Long;
     }
 
     pub(crate) fn accept(&mut self, serial: u64) {
@@ -157,6 +160,7 @@ impl<M: Memory> Connection<M> {
             version: Hello::VERSION,
             ack: self.receiver.last_sequence,
             credits: if has_credits { INITIAL_CREDITS } else { 0 },
+            framing: self.framing,
         };
         let link = LinkId { peer: self.peer, serial: self.serial };
         Attempt { link, hello, mtu_steps: self.mtu_steps }
@@ -164,6 +168,7 @@ impl<M: Memory> Connection<M> {
 
     pub(crate) fn take_hello(&mut self, local: &mut Local<M>, hello: &Hello, has_credits: bool) {
         self.credits = Credits::new(if has_credits { hello.credits } else { 0 });
+        self.framing = hello.framing;
         self.sender.resume_after(local, hello.ack);
     }
 

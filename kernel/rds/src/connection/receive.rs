@@ -9,7 +9,7 @@ use winverbs_framework::{Shared, heap};
 use super::{ACK_PATIENCE, Connection, Phase, SHORTAGE_PAUSE};
 use crate::local::Local;
 use crate::quota::Quota;
-use crate::wire::{FRAGMENT_BYTES, HEADER_BYTES, Header, MAP_BYTES};
+use crate::wire::{FRAGMENT_BYTES, Framing, HEADER_BYTES, Header, MAP_BYTES};
 use crate::{Incoming, Memory};
 
 pub(super) struct Receiver {
@@ -25,6 +25,7 @@ pub(super) struct Receiver {
 /// A message that has begun.
 struct Partial {
     header: Header,
+    framing: Framing,
     received: usize,
     /// `None` if it is for no socket.
     message: Option<Shared<Incoming>>,
@@ -58,6 +59,21 @@ impl Receiver {
 }
 
 impl Partial {
+    /// The next send is all that is missing, and goes straight into the message.
+    fn awaits_rest(&self) -> bool {
+        self.framing.header_bytes(self.received) == 0
+    }
+
+    fn place_rest(&mut self, offset: usize, from: Span<'_>) -> Option<()> {
+        let start = self.received.checked_add(offset)?;
+        (self.header.length as usize).checked_sub(start)?.checked_sub(from.length())?;
+        let Some(message) = self.message.as_mut().and_then(Shared::get_mut) else {
+            return Some(());
+        };
+        message.payload.truncate(start);
+        (message.payload.len() == start).then(|| heap::append(&mut message.payload, from).ok())?
+    }
+
     fn is_continued_by(&self, next: &Header) -> bool {
         let identity = |header: &Header| {
             let Header { sequence, length, source_port, destination_port, is_map, .. } = *header;
@@ -75,10 +91,17 @@ impl<M: Memory> Connection<M> {
     }
 
     pub(crate) fn place_receive(&mut self, offset: usize, from: Span<'_>) -> Option<()> {
+        if let Some(partial) = self.receiver.partial.as_mut().filter(|it| it.awaits_rest()) {
+            return partial.place_rest(offset, from);
+        }
         from.copy_out(0, self.receiver.frame.get_mut(offset..)?.get_mut(..from.length())?).ok()
     }
 
     pub(crate) fn complete_receive(&mut self, local: &mut Local<M>, length: usize) {
+        if let Some(partial) = self.receiver.partial.as_ref().filter(|it| it.awaits_rest()) {
+            self.receiver.held = Some((partial.header, length));
+            return self.take_held_frame(local);
+        }
         let parsed = self.receiver.frame.get(..length).and_then(Header::parse);
         let Some((header, payload)) = parsed else { return self.drop_link(local) };
         self.receiver.held = (!header.is_bare_ack()).then_some((header, payload.len()));
@@ -104,23 +127,24 @@ impl<M: Memory> Connection<M> {
     ) -> Result<(), Refusal> {
         if self.receiver.partial.is_none() {
             let message = self.make_room(local, header)?;
-            self.receiver.partial = Some(Partial { header: *header, received: 0, message });
+            let framing = if header.is_map { Framing::Linux } else { self.framing };
+            self.receiver.partial =
+                Some(Partial { header: *header, framing, received: 0, message });
         }
         let partial = self.receiver.partial.as_mut().filter(|it| it.is_continued_by(header));
         let partial = partial.ok_or(Refusal::Malformed)?;
         let missing = header.length as usize - partial.received;
-        let payload = self.receiver.frame.get(HEADER_BYTES..HEADER_BYTES + length);
-        let payload = payload.filter(|_| length == missing.min(FRAGMENT_BYTES));
+        if length != partial.framing.payload_bytes(header.length as usize, partial.received) {
+            return Err(Refusal::Malformed);
+        }
+        let unplaced = if partial.awaits_rest() { 0 } else { length };
+        let payload = self.receiver.frame.get(HEADER_BYTES..HEADER_BYTES + unplaced);
         let payload = payload.ok_or(Refusal::Malformed)?;
         if let Some(message) = partial.message.as_mut().and_then(Shared::get_mut) {
             if let Some(socket) = local.bound_to(header.destination_port) {
                 socket.prepare_delivery().map_err(|_| Refusal::NoRoom)?;
             }
-            #[expect(
-                clippy::disallowed_methods,
-                reason = "`make_room` has reserved the whole message"
-            )]
-            message.payload.extend_from_slice(payload);
+            heap::append(&mut message.payload, payload.into()).map_err(|_| Refusal::NoRoom)?;
         } else if header.is_map {
             let cleared = self.congested.update(partial.received, payload);
             if cleared != 0 {

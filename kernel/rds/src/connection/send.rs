@@ -15,12 +15,11 @@ use crate::list::List;
 use crate::local::Local;
 use crate::message::Outgoing;
 use crate::quota::Quota;
-use crate::wire::{FRAGMENT_BYTES, HEADER_BYTES, Header, MAP_BYTES};
+use crate::wire::{Framing, HEADER_BYTES, Header, MAP_BYTES};
 
 /// At most this many messages, or bytes, leave without asking for an ack.
 const UNASKED_MESSAGES: u32 = 8;
 const UNASKED_BYTES: usize = 16 << 20;
-const MAP_FRAGMENTS: u16 = (MAP_BYTES / FRAGMENT_BYTES) as u16;
 
 /// A work request for a link. Its bytes are gathered later, and again if they are lost.
 #[derive(Clone, Copy, Debug)]
@@ -44,9 +43,10 @@ pub struct Ticket {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Part {
     Ack,
-    Map(u16),
+    /// With the offset of its payload, as for a fragment.
+    Map(u32),
     Transfer,
-    Fragment(u16),
+    Fragment(u32),
 }
 
 pub(super) struct Sender<M> {
@@ -212,7 +212,7 @@ impl<M: Memory> Sender<M> {
         let Some(mut message) = self.backlog.take_next(congested, local)? else { return Ok(None) };
         self.last_sequence += 1;
         message.header.sequence = self.last_sequence;
-        if message.fragments() > 0 {
+        if message.has_frames() {
             let (messages, bytes) = (self.unasked.0 + 1, self.unasked.1 + message.payload.len());
             message.header.wants_ack |= messages > UNASKED_MESSAGES || bytes > UNASKED_BYTES;
             self.unasked = if message.header.wants_ack { (0, 0) } else { (messages, bytes) };
@@ -221,8 +221,11 @@ impl<M: Memory> Sender<M> {
     }
 }
 
-fn fragment(bytes: &[u8], index: u16) -> &[u8] {
-    bytes.chunks(FRAGMENT_BYTES).nth(index.into()).unwrap_or_default()
+/// The length of the send whose payload starts at `offset`, and where the next one's does.
+fn cut(framing: Framing, length: usize, offset: u32) -> (u32, Option<u32>) {
+    let payload = framing.payload_bytes(length, offset as usize) as u32;
+    let next = Some(offset + payload).filter(|next| (*next as usize) < length);
+    (framing.header_bytes(offset as usize) as u32 + payload, next)
 }
 
 impl<M: Memory> Connection<M> {
@@ -251,9 +254,10 @@ impl<M: Memory> Connection<M> {
         };
         self.sender.link.next_part = match part {
             Part::Ack => None,
-            Part::Map(index) => {
-                work.length += FRAGMENT_BYTES as u32;
-                (index + 1 < MAP_FRAGMENTS).then_some(Part::Map(index + 1))
+            Part::Map(offset) => {
+                let (length, next) = cut(Framing::Linux, MAP_BYTES, offset);
+                work.length = length;
+                next.map(Part::Map)
             }
             Part::Transfer => {
                 let message = self.sender.message(sequence)?;
@@ -261,14 +265,19 @@ impl<M: Memory> Connection<M> {
                 work.opcode = if rdma.is_write() { SendOpcode::Write } else { SendOpcode::Read };
                 (work.length, work.remote_address) = (rdma.length, rdma.address);
                 work.remote_key = rdma.key;
-                self.sender.link.next_part = (message.fragments() > 0).then_some(Part::Fragment(0));
+                self.sender.link.next_part = message.has_frames().then_some(Part::Fragment(0));
                 return Some(work);
             }
-            Part::Fragment(index) => {
+            Part::Fragment(offset) => {
                 let message = self.sender.message(sequence)?;
-                work.length += fragment(&message.payload, index).len() as u32;
+                let (length, next) = cut(self.framing, message.payload.len(), offset);
+                work.length = length;
                 work.flags.set(SendFlags::FENCE, message.has_flag(RdsTransferFlags::FENCE));
-                (index + 1 < message.fragments()).then_some(Part::Fragment(index + 1))
+                if self.framing.header_bytes(offset as usize) == 0 {
+                    // With no header it carries no ack, so what is owed stays owed.
+                    return Some(work);
+                }
+                next.map(Part::Fragment)
             }
         };
         // Linux wakes only for solicited receives, and gives credits back only once it is awake.
@@ -303,27 +312,27 @@ impl<M: Memory> Connection<M> {
         offset: usize,
         into: Span<'_>,
     ) -> Option<()> {
-        let (header, payload) = match ticket.part {
-            Part::Ack => (Header::default(), &[][..]),
-            Part::Map(index) => {
+        let (header, header_bytes, payload) = match ticket.part {
+            Part::Ack => (Header::default(), HEADER_BYTES, &[][..]),
+            Part::Map(start) => {
                 let header = Header { is_map: true, length: MAP_BYTES as u32, ..Header::default() };
-                (header, fragment(local.congestion.bytes(), index))
+                (header, HEADER_BYTES, local.congestion.bytes().get(start as usize..)?)
             }
             Part::Transfer => {
                 return self.sender.message(ticket.sequence)?.rdma.as_ref()?.gather(offset, into);
             }
-            Part::Fragment(index) => {
-                let message = self.sender.message(ticket.sequence)?;
-                (message.header, fragment(&message.payload, index))
+            Part::Fragment(start) => {
+                let (message, start) = (self.sender.message(ticket.sequence)?, start as usize);
+                (message.header, self.framing.header_bytes(start), message.payload.get(start..)?)
             }
         };
-        let header_part = HEADER_BYTES.saturating_sub(offset).min(into.length());
+        let header_part = header_bytes.saturating_sub(offset).min(into.length());
         if header_part > 0 {
             let (ack, credits) = (self.receiver.last_sequence, ticket.credits);
             let bytes = Header { ack, credits, ..header }.encode();
             into.copy_in(0, bytes.get(offset..offset + header_part)?).ok()?;
         }
-        let rest = payload.get(offset.saturating_sub(HEADER_BYTES)..)?;
+        let rest = payload.get(offset.saturating_sub(header_bytes)..)?;
         into.copy_in(header_part, rest.get(..into.length() - header_part)?).ok()
     }
 
@@ -340,8 +349,8 @@ impl<M: Memory> Connection<M> {
             (Part::Transfer, Some(message), WorkStatus::Success) => {
                 message.handle_transfer_done(local);
             }
-            (Part::Fragment(last), Some(message), WorkStatus::Success)
-                if last + 1 == message.fragments() =>
+            (Part::Fragment(offset), Some(message), WorkStatus::Success)
+                if cut(self.framing, message.payload.len(), offset).1.is_none() =>
             {
                 message.handle_message_sent(local);
             }

@@ -4,7 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use winverbs_abi::ring::{CompletionKind, Segment, SendEntry, SendOpcode};
 use winverbs_abi::{self as abi, Access, Handle, PrivateData, QpKind, QpState};
-use winverbs_rds::wire::{FRAGMENT_BYTES, HEADER_BYTES, Header, Hello, MAP_BYTES, service_port};
+use winverbs_rds::wire::{
+    FIRST_OF_LONG_BYTES, FRAGMENT_BYTES, Framing, HEADER_BYTES, Header, Hello, MAP_BYTES,
+    service_port,
+};
 use winverbs_roce::wire::Packet;
 use winverbs_sim::Node;
 use zerocopy::IntoBytes;
@@ -16,7 +19,7 @@ use crate::peer::FLIGHT;
 use crate::program::{Program, Region};
 use crate::queue::{Completions, DEPTH, Queue};
 
-const FRAME_BYTES: usize = HEADER_BYTES + FRAGMENT_BYTES + 64;
+const FRAME_BYTES: usize = HEADER_BYTES + FRAGMENT_BYTES + 1024;
 
 pub(super) struct Rogue {
     pub(super) program: Program,
@@ -34,11 +37,13 @@ pub(super) struct Rogue {
     sequence: u64,
     heard: u64,
     is_deaf: bool,
+    /// Of what it sends. With long frames it cannot tell which of those that come have a header.
+    framing: Framing,
 }
 
 impl Rogue {
     pub(super) fn new(node: &Node, address: IpAddr, victim: IpAddr) -> Self {
-        let program = Program::new(node, 56 << 10);
+        let program = Program::new(node, 80 << 10);
         let (client, cq) = (&program.client, Completions::new(&program, 4 * DEPTH));
         let endpoint = client.create(abi::EndpointCreate::default());
         let service = SocketAddr::new(address, service_port(address)).into();
@@ -62,6 +67,7 @@ impl Rogue {
             sequence: 0,
             heard: 0,
             is_deaf: false,
+            framing: Framing::Linux,
         }
     }
 
@@ -80,8 +86,12 @@ impl Rogue {
             let header =
                 self.program.memory.read(Part { length: HEADER_BYTES, ..self.incoming.part });
             if entry.status == 0 {
-                let (header, _) = Header::parse(&header).expect("a malformed frame was sent");
-                self.heard = self.heard.max(header.sequence);
+                let header = Header::parse(&header).map(|(header, _)| header);
+                assert!(
+                    header.is_some() || self.framing == Framing::Long,
+                    "a malformed frame was sent"
+                );
+                self.heard = self.heard.max(header.map_or(0, |header| header.sequence));
             }
         }
         if !self.is_deaf && self.queue.state(&self.program) == QpState::ReadyToSend {
@@ -110,17 +120,20 @@ impl Rogue {
         self.endpoint = self.program.client.create(abi::EndpointCreate::default());
     }
 
-    fn terms(&self, input: &mut Input<'_>) -> abi::ConnectParameters {
+    fn terms(&mut self, input: &mut Input<'_>) -> abi::ConnectParameters {
         let hello = Hello {
             sender: self.address,
             receiver: self.victim,
             credits: input.pick(&[0, 0, 1, 2, 3, 100, u32::MAX]),
             version: input.pick(&[Hello::VERSION, (4, 1)]),
             ack: input.near(self.heard),
+            framing: if input.one_in(2) { Framing::Long } else { Framing::Linux },
         };
         let mut hello = hello.encode().to_vec();
         input.damage(&mut hello, 56);
         hello.truncate(56);
+        self.framing =
+            Hello::parse(&hello, self.address.is_ipv4()).map_or(Framing::Linux, |it| it.framing);
         let depth = input.pick(&[4, 4, 1, 0]);
         abi::ConnectParameters {
             endpoint: self.endpoint,
@@ -151,7 +164,8 @@ impl Rogue {
         self.hang_up();
         self.program
             .start(abi::EndpointGetRequest { listener: self.listener, spare: self.endpoint });
-        self.wait_and_accept(self.terms(input));
+        let terms = self.terms(input);
+        self.wait_and_accept(terms);
     }
 
     fn wait_and_accept(&mut self, parameters: abi::ConnectParameters) {
@@ -225,6 +239,10 @@ impl Rogue {
 
     fn send_fragments(&mut self, header: Header, payload: &[u8], input: &mut Input<'_>) {
         self.revive(input);
+        let is_long =
+            self.framing == Framing::Long && !header.is_map && payload.len() > FRAGMENT_BYTES;
+        let (payload, rest) =
+            payload.split_at(if is_long { FIRST_OF_LONG_BYTES } else { payload.len() });
         let fragments = payload.chunks(FRAGMENT_BYTES).chain(payload.is_empty().then_some(payload));
         for fragment in fragments {
             let mut frame = [&header.encode(), fragment].concat();
@@ -234,6 +252,9 @@ impl Rogue {
             if !input.one_in(32) {
                 self.send_frame(&frame);
             }
+        }
+        if is_long {
+            self.send_frame(rest);
         }
     }
 

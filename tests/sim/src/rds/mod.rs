@@ -1,6 +1,7 @@
 //! RDS through the ABI, and stories that any host which can withhold packets can tell: the
 //! simulator, and the KMDF driver on its test double.
 
+mod scene;
 mod semantics;
 mod socket;
 mod traffic;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use winverbs_abi::{Immediate, Span, Status};
 
 use crate::{Client, Fate, Node, Pages, World};
+pub use scene::{FRAME_BYTES, SEND_SLOTS, Scene};
 pub use semantics::{Gate, notification_comes_at_its_point_and_no_earlier};
 pub use socket::{Got, Socket, options};
 pub use traffic::{Tally, slow_port_stalls_no_other, traffic_survives_breaks};

@@ -7,6 +7,7 @@
 mod end;
 mod mail;
 mod memory;
+mod resend;
 mod run;
 mod talk;
 mod traffic;
@@ -59,6 +60,14 @@ fn the_driver_agrees_with_the_model() {
     if seeds.count() >= 500 {
         assert_eq!(seen.never(), [""; 0], "the workload no longer reaches these");
     }
+}
+
+#[test]
+fn rds_delivers_once_what_a_peer_sends_again() {
+    // These runs have few outcomes, so a tenth of the seeds is enough.
+    let seeds = seeds().step_by(10);
+    let (runs, duplicates) = (seeds.clone().count(), seeds.map(resend::run).sum::<usize>());
+    assert!(runs < 50 || duplicates > runs, "the workload no longer makes duplicates");
 }
 
 #[test]

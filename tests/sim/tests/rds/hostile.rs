@@ -1,105 +1,20 @@
-//! A peer that writes its own frames, on an ordinary queue pair.
+//! A peer that breaks the rules.
 
-use std::cell::Cell;
 use std::time::Duration;
 
 use winverbs_abi::RdsNotifyWhen::MessageSent;
-use winverbs_abi::ring::{SendEntry, SendFlags, SendOpcode};
-use winverbs_abi::{
-    ConnectParameters, EndpointConnect, EndpointState, PrivateData, RdsOptions, Status, limits,
+use winverbs_abi::{EndpointState, Status, limits};
+use winverbs_rds::wire::{
+    FIRST_OF_LONG_BYTES, FRAGMENT_BYTES, Framing, HEADER_BYTES, Header, Hello,
 };
-use winverbs_rds::wire::{FRAGMENT_BYTES, HEADER_BYTES, Header, Hello, service_port};
-use winverbs_sim::rds::{Got, Socket, Stage, TwoNodes, options};
-use winverbs_sim::{Client, Link, Side};
+use winverbs_sim::rds::{FRAME_BYTES, SEND_SLOTS, Scene, Socket, Stage, options};
+use winverbs_sim::{Client, pattern};
 
-const FRAME_BYTES: usize = HEADER_BYTES + FRAGMENT_BYTES;
-const RECEIVES: usize = 200;
-const SEND_SLOTS: usize = 128;
 const MOMENT: Duration = Duration::from_millis(10);
-
-struct Scene {
-    stage: TwoNodes,
-    victim: Socket<Client>,
-    peer: Side,
-    posted: Cell<usize>,
-    completed: Cell<usize>,
-    received: Cell<Vec<Header>>,
-}
-
-impl Scene {
-    fn new() -> Self {
-        let stage = TwoNodes::new(1);
-        let victim = Socket::with(
-            &stage.start(0),
-            RdsOptions { receive_buffer: 65_536, ..options(MessageSent) },
-        );
-        let (peer, (posted, completed, received)) = (Side::on(&stage.nodes[1]), Default::default());
-        Self { stage, victim, peer, posted, completed, received }
-    }
-
-    fn hello(&self) -> Hello {
-        let [receiver, sender] = self.stage.nodes.each_ref().map(|node| node.ipv4);
-        Hello { sender, receiver, version: Hello::VERSION, ack: 0, credits: 0 }
-    }
-
-    fn request(&self, hello: Hello) -> (Link<'_>, Status) {
-        let victim = self.victim.address.ip();
-        let link = self.peer.resolve(victim, service_port(victim));
-        let data = PrivateData::new(&hello.encode()).unwrap();
-        let parameters = ConnectParameters { data, ..link.parameters() };
-        (link, self.peer.client.start(EndpointConnect { parameters }).wait())
-    }
-
-    fn connect(&self, hello: Hello) -> Link<'_> {
-        let (link, status) = self.request(hello);
-        assert_eq!([status, link.accept().wait()], [Status::SUCCESS; 2]);
-        for slot in SEND_SLOTS..SEND_SLOTS + RECEIVES {
-            self.peer.post_receive(&[self.peer.segment(slot * FRAME_BYTES, FRAME_BYTES)]);
-        }
-        link
-    }
-
-    fn header(&self, sequence: u64, length: usize) -> Header {
-        let (length, destination_port) = (length as u32, self.victim.address.port());
-        Header { sequence, length, source_port: 9, destination_port, ..Header::default() }
-    }
-
-    fn post(&self, frame: &[u8]) {
-        let offset = self.posted.replace(self.posted.get() + 1) % SEND_SLOTS * FRAME_BYTES;
-        self.peer.write(offset, frame);
-        let (opcode, flags) = (SendOpcode::Send as u8, SendFlags::SIGNALLED.bits());
-        let entry = SendEntry { opcode, flags, ..SendEntry::default() };
-        self.peer.post_send(entry, &[self.peer.segment(offset, frame.len())]);
-    }
-
-    fn send(&self, header: Header, payload: &[u8]) {
-        self.post(&[&header.encode(), payload].concat());
-    }
-
-    fn run(&self, time: Duration) {
-        self.stage.world.run_for(time);
-        self.stage.world.take_log();
-        let mut received = self.received.take();
-        for entry in std::iter::from_fn(|| self.peer.poll()).filter(|entry| entry.status == 0) {
-            if entry.kind == 0 {
-                self.completed.set(self.completed.get() + 1);
-            } else {
-                let frame =
-                    self.peer.read((SEND_SLOTS + entry.id as usize) * FRAME_BYTES, HEADER_BYTES);
-                received.push(Header::parse(&frame).unwrap().0);
-            }
-        }
-        self.received.set(received);
-    }
-
-    fn messages(&self) -> Vec<Vec<u8>> {
-        std::iter::from_fn(|| self.victim.poll()).map(Got::into_bytes).collect()
-    }
-}
 
 #[test]
 fn a_request_with_another_version_or_a_borrowed_address_is_rejected_as_linux_expects() {
-    let scene = Scene::new();
+    let scene = Scene::new(1);
     let good = scene.hello();
     for hello in [Hello { version: (3, 0), ..good }, Hello { sender: [10, 0, 0, 9].into(), ..good }]
     {
@@ -128,9 +43,32 @@ fn a_malformed_frame_ends_the_link_and_delivers_nothing() {
             [1, 2].into_iter().for_each(|sequence| scene.send(scene.header(sequence, 8192), &FULL))
         },
     ];
-    for (number, fault) in faults.into_iter().enumerate() {
-        let scene = Scene::new();
-        let link = scene.connect(scene.hello());
+    assert_each_ends_the_link(Framing::Linux, &faults);
+}
+
+#[test]
+fn a_long_message_with_a_wrong_cut_ends_the_link_and_delivers_nothing() {
+    fn send(scene: &Scene, header: Header, first: usize, rest: usize) {
+        scene.send(header, &vec![0; first]);
+        scene.post(&vec![0; rest]);
+    }
+    const FIRST: usize = FIRST_OF_LONG_BYTES;
+    let faults: [fn(&Scene); 7] = [
+        |scene| send(scene, scene.header(1, 5000), FIRST, 5000 - FIRST + 1),
+        |scene| send(scene, scene.header(1, 5000), FIRST, 5000 - FIRST - 1),
+        |scene| send(scene, scene.header(1, 5000), FIRST, 0),
+        |scene| send(scene, scene.header(1, 5000), FRAGMENT_BYTES, 5000 - FRAGMENT_BYTES),
+        |scene| send(scene, scene.header(1, limits::RDS_MESSAGE_BYTES + 1), FIRST, 1),
+        |scene| send(scene, Header { destination_port: 7, ..scene.header(1, 5000) }, FIRST, 4000),
+        |scene| send(scene, Header { is_map: true, ..scene.header(0, 8192) }, FIRST, 8192 - FIRST),
+    ];
+    assert_each_ends_the_link(Framing::Long, &faults);
+}
+
+fn assert_each_ends_the_link(framing: Framing, faults: &[fn(&Scene)]) {
+    for (number, fault) in faults.iter().enumerate() {
+        let scene = Scene::new(1);
+        let link = scene.connect(Hello { framing, ..scene.hello() });
         fault(&scene);
         scene.run(MOMENT);
         assert_eq!(link.state(), EndpointState::PassiveDisconnect, "fault {number}");
@@ -139,8 +77,21 @@ fn a_malformed_frame_ends_the_link_and_delivers_nothing() {
 }
 
 #[test]
+fn long_frames_are_used_only_if_the_peer_asks_for_them_and_for_no_credits() {
+    use Framing::{Linux, Long};
+    for (framing, credits, agreed) in [(Long, 0, Long), (Long, 10, Linux), (Linux, 0, Linux)] {
+        let (scene, bytes) = (Scene::new(1), pattern(5000));
+        let reply = scene.connect(Hello { framing, credits, ..scene.hello() }).info().data.bytes;
+        assert_eq!(reply[28..32] == [0; 4], agreed == Linux);
+        scene.send_message(scene.header(1, bytes.len()), &bytes, agreed);
+        scene.run(MOMENT);
+        assert_eq!(scene.messages(), [bytes]);
+    }
+}
+
+#[test]
 fn only_a_flagged_message_below_the_next_expected_is_a_duplicate() {
-    let scene = Scene::new();
+    let scene = Scene::new(1);
     scene.connect(scene.hello());
     let sent = [(5, false), (5, true), (3, true), (9, true), (1, false), (2, true), (2, true)];
     for (index, (sequence, is_retransmitted)) in (0..).zip(sent) {
@@ -152,7 +103,7 @@ fn only_a_flagged_message_below_the_next_expected_is_a_duplicate() {
 
 #[test]
 fn an_ack_above_all_that_was_sent_is_ignored() {
-    let scene = Scene::new();
+    let scene = Scene::new(1);
     scene.connect(scene.hello());
     scene.victim.send((scene.hello().sender, 9).into(), &vec![0; 1 << 19]).unwrap();
     scene.run(MOMENT);
@@ -165,15 +116,20 @@ fn an_ack_above_all_that_was_sent_is_ignored() {
 
 #[test]
 fn a_peer_that_ignores_congestion_is_stopped_alone_and_loses_nothing() {
-    let scene = Scene::new();
-    scene.connect(scene.hello());
+    ignore_congestion(Framing::Linux, FRAGMENT_BYTES);
+    ignore_congestion(Framing::Long, 2 * FRAGMENT_BYTES);
+}
+
+fn ignore_congestion(framing: Framing, length: usize) {
+    let scene = Scene::new(1);
+    scene.connect(Hello { framing, ..scene.hello() });
     let mut sequence = 0_u64;
     let mut flood = |rounds| {
         for _ in 0..rounds {
-            while scene.posted.get() - scene.completed.get() < SEND_SLOTS {
+            while scene.posted.get() - scene.completed.get() < SEND_SLOTS - 1 {
                 sequence += 1;
-                let payload = sequence.to_be_bytes().repeat(FRAGMENT_BYTES / 8);
-                scene.send(scene.header(sequence, FRAGMENT_BYTES), &payload);
+                let payload = sequence.to_be_bytes().repeat(length / 8);
+                scene.send_message(scene.header(sequence, length), &payload, framing);
             }
             scene.run(MOMENT);
         }
@@ -181,7 +137,10 @@ fn a_peer_that_ignores_congestion_is_stopped_alone_and_loses_nothing() {
     flood(60);
     let (held, most) =
         (scene.victim.info().receive_bytes as usize, 65_536 + limits::RDS_OVERRUN_BYTES);
-    assert!(held <= most && held > most - 2 * FRAME_BYTES, "the socket holds {held} bytes");
+    assert!(
+        held <= most && held > most - 2 * (HEADER_BYTES + length),
+        "the socket holds {held} bytes"
+    );
     let third = scene.stage.world.add_node();
     let sender = Socket::with(&(Client::new(&third).into(), third.ipv4), options(MessageSent));
     sender.greet(&scene.stage, &Socket::on(&scene.stage, 0));
@@ -189,13 +148,13 @@ fn a_peer_that_ignores_congestion_is_stopped_alone_and_loses_nothing() {
     let mut messages = scene.messages();
     scene.run(10 * MOMENT);
     messages.extend(scene.messages());
-    assert_eq!((messages.len(), scene.completed.get()), (scene.posted.get(), scene.posted.get()));
+    assert_eq!((messages.len(), scene.completed.get()), (sequence as usize, scene.posted.get()));
     assert!((1_u64..).zip(messages).all(|(expected, bytes)| bytes[..8] == expected.to_be_bytes()));
 }
 
 #[test]
 fn one_peer_cannot_fill_more_than_its_share_through_many_sockets() {
-    let scene = Scene::new();
+    let scene = Scene::new(1);
     let process = scene.stage.start(0);
     let sockets: Vec<_> = (0..8).map(|_| Socket::with(&process, options(MessageSent))).collect();
     scene.connect(scene.hello());
@@ -213,7 +172,7 @@ fn one_peer_cannot_fill_more_than_its_share_through_many_sockets() {
 
 #[test]
 fn a_peer_that_asks_for_credits_gets_no_more_frames_than_it_has_granted() {
-    let scene = Scene::new();
+    let scene = Scene::new(1);
     let reply = scene.connect(Hello { credits: 10, ..scene.hello() }).info().data.bytes;
     assert_ne!(Hello::parse(&reply, true).unwrap().credits, 0);
     scene.victim.send((scene.hello().sender, 9).into(), &vec![0; 100 * FRAGMENT_BYTES]).unwrap();
