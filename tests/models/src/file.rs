@@ -9,7 +9,7 @@ use winverbs_driver::Driver;
 use winverbs_framework::{Request, Shared};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::host::{Host, Overlapped, Tell};
+use crate::host::{Doorbell, Host, Overlapped, Tell};
 use crate::locks::switch;
 use crate::machine::passive;
 use crate::request::{self, Operation, Owner};
@@ -102,6 +102,10 @@ impl Host for Handle {
         room: usize,
     ) -> Result<Box<dyn Overlapped>, Status> {
         Ok(Box::new(self.0.start_bytes(code, input, room)))
+    }
+
+    fn doorbell(&self, _: winverbs_abi::Handle) -> Result<Doorbell, Status> {
+        Err(Status::NOT_SUPPORTED)
     }
 
     fn progress(&self, _: bool) {}

@@ -14,7 +14,8 @@ mod machine;
 pub mod request;
 
 pub use file::File;
-use locks::{Condvar, Mutex, MutexGuard};
+// No model posts work, so none takes a lock twice.
+use locks::{Condvar, Mutex, Mutex as ReentrantMutex, MutexGuard};
 pub use machine::{Machine, Model, Session, explore};
 
 mod thread {

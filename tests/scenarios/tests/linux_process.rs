@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use winverbs::{ErrorKind, Provider};
+use winverbs::{ErrorKind, Memory, Provider, SendWork};
 use winverbs_scenarios::{Pair, WAIT, loopback};
 
 fn entries(folder: &str) -> Vec<std::path::PathBuf> {
@@ -32,6 +32,10 @@ fn fork_and_check(pair: Pair) -> Pair {
     if child == 0 {
         let is_refused =
             pair.client.qp.query().is_err_and(|error| error.kind() == ErrorKind::InvalidState);
+        let unheard = pair.client.qp.post_send(SendWork::send(Memory::inline(b"from the child")));
+        let is_refused = is_refused
+            && unheard
+                .is_err_and(|it| it.is_posted() && it.error().kind() == ErrorKind::InvalidState);
         drop(pair);
         let has_own = std::panic::catch_unwind(|| Pair::new().assert_works()).is_ok();
         std::process::exit(i32::from(!(is_refused && has_own)));

@@ -213,3 +213,40 @@ fn the_first_device_connects_to_itself_by_hand_on_gid_0_and_on_gid_1() {
         assert_eq!((all[0].result().unwrap(), qps[1].query().unwrap().receive_psn), (1000, 3));
     }
 }
+
+#[test]
+fn the_iterator_of_a_list_may_post_to_the_same_queue() {
+    let Pair { client, server } = &Pair::new();
+    let send = |id| SendWork::send(Memory::default()).id(id);
+    server.qp.post_receives((0..4).map(|_| ReceiveWork::new(Memory::default()))).unwrap();
+    let each_after_another = [1, 3].into_iter().map(|id| {
+        client.qp.post_send(send(id - 1)).unwrap();
+        send(id)
+    });
+    client.qp.post_sends(each_after_another).unwrap();
+    assert_eq!([(); 4].map(|()| client.next().id()), [0, 1, 2, 3]);
+}
+
+#[test]
+fn queues_that_take_the_memory_of_dropped_ones_start_empty() {
+    let provider = Provider::open().unwrap();
+    let pd = provider.devices().unwrap()[0].create_pd().unwrap();
+    let init = QpChange::to(QpState::Init).port(1).pkey_index(0).access(Access::empty());
+    // More than fill the blocks that are kept.
+    for round in 0..3 {
+        let use_new_queues = |id| {
+            let cq = pd.device().create_cq(4).unwrap();
+            let qp = pd.create_qp(&QpConfig::new(&cq).context(id)).unwrap();
+            let mut polled = <[Completion; 4]>::default();
+            assert_eq!((qp.state(), cq.poll(&mut polled).unwrap()), (QpState::Reset, 0));
+            qp.modify(&init).unwrap();
+            qp.post_receives([0, 1].map(|_| ReceiveWork::new(Memory::default()).id(round)))
+                .unwrap();
+            qp.modify(&QpChange::to(QpState::Error)).unwrap();
+            assert_eq!(cq.wait(&mut polled[..1], WAIT).unwrap(), 1);
+            assert_eq!((polled[0].qp_context(), polled[0].id()), (id, round));
+            qp
+        };
+        drop((0..200).map(use_new_queues).collect::<Vec<_>>());
+    }
+}

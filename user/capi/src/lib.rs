@@ -6,6 +6,7 @@
 mod abi;
 mod call;
 mod cm;
+mod errno;
 mod pointer;
 mod sys;
 mod texts;

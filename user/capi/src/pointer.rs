@@ -8,7 +8,7 @@ use std::ffi::{CStr, c_char};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::call::{Errno, Result};
+use crate::errno::{Errno, Result};
 
 /// A pointer to read through.
 #[repr(transparent)]
@@ -159,20 +159,26 @@ impl<T> PartialEq for Ref<T> {
     }
 }
 
+/// A structure of C's with which one of our objects starts.
+pub(crate) trait Public {
+    /// The rest of the object, which C does not see.
+    type State;
+}
+
 /// `C` is the program's to read and write at any time, so [`get!`] and [`set!`] touch one field.
 #[repr(C)]
-pub(crate) struct Object<C, State> {
+pub(crate) struct Object<C: Public> {
     public: UnsafeCell<C>,
-    state: State,
+    state: C::State,
 }
 
 // SAFETY: the pointers in `C` are to objects that any thread may use.
-unsafe impl<C, State: Send> Send for Object<C, State> {}
+unsafe impl<C: Public<State: Send>> Send for Object<C> {}
 // SAFETY: as with rdma-core, the program does not race with the calls that write a field.
-unsafe impl<C, State: Sync> Sync for Object<C, State> {}
+unsafe impl<C: Public<State: Sync>> Sync for Object<C> {}
 
-impl<C, State> Object<C, State> {
-    pub(crate) fn new(public: C, state: State) -> Self {
+impl<C: Public> Object<C> {
+    pub(crate) fn new(public: C, state: C::State) -> Self {
         Self { public: UnsafeCell::new(public), state }
     }
 
@@ -181,10 +187,10 @@ impl<C, State> Object<C, State> {
     }
 }
 
-impl<C, State> Deref for Object<C, State> {
-    type Target = State;
+impl<C: Public> Deref for Object<C> {
+    type Target = C::State;
 
-    fn deref(&self) -> &State {
+    fn deref(&self) -> &C::State {
         &self.state
     }
 }

@@ -2,7 +2,8 @@
 
 use std::ffi::c_int;
 
-use crate::call::{Errno, minus_one_if, or_errno, or_null};
+use crate::call::{minus_one_if, or_errno, or_null};
+use crate::errno::Errno;
 use crate::pointer::Ref;
 
 #[unsafe(no_mangle)]

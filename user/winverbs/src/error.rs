@@ -223,7 +223,7 @@ impl Error {
     }
 
     #[cold]
-    fn past_limit(action: &'static str, what: &str, value: usize, most: usize) -> Self {
+    pub(crate) fn past_limit(action: &'static str, what: &str, value: usize, most: usize) -> Self {
         Self::new(
             ErrorKind::LimitExceeded,
             action,
@@ -338,19 +338,33 @@ impl From<Error> for io::Error {
     }
 }
 
-/// Work that was not posted, with its memory.
+/// Work that was not posted, with its memory; or a driver that could not be told of posted work.
 pub struct PostError<Work> {
     pub(crate) error: Error,
     pub(crate) work: Work,
+    pub(crate) is_posted: bool,
 }
 
 impl<Work> PostError<Work> {
-    /// Why the work was refused.
+    #[cold]
+    pub(crate) fn refused(error: Error, work: Work) -> Self {
+        Self { error, work, is_posted: false }
+    }
+
+    /// Whether all the work is posted, and only telling the driver has failed, as it does in the child
+    /// of a `fork`. The queue then keeps the memory until the work completes or the queue pair is
+    /// dropped. Posting more, or an empty list, tries again.
+    pub fn is_posted(&self) -> bool {
+        self.is_posted
+    }
+
+    /// What has failed.
     pub fn error(&self) -> &Error {
         &self.error
     }
 
-    /// The work, to post again or to take the memory from.
+    /// The work, to post again or to take the memory from. If it [is posted](Self::is_posted), this
+    /// is a blank with no memory.
     pub fn into_work(self) -> Work {
         self.work
     }

@@ -7,8 +7,6 @@ use std::fmt::{self, Write as _};
 use std::io::Write as _;
 use std::sync::OnceLock;
 
-use crate::{Error, ErrorKind, Result};
-
 const VARIABLE: &str = "WINVERBS_LOG";
 
 /// How much is logged. Each level includes those before it.
@@ -38,10 +36,9 @@ pub fn write(level: Level, text: fmt::Arguments<'_>) {
     }
 }
 
-pub(crate) fn check_setting() -> Result<()> {
-    let refusal =
-        |cause: &String| Error::new(ErrorKind::InvalidInput, "set up logging", cause.clone());
-    setting().as_ref().map(drop).map_err(refusal)
+/// Why the variable's value is refused, if it is.
+pub(crate) fn bad_setting() -> Option<&'static str> {
+    setting().as_ref().err().map(String::as_str)
 }
 
 #[inline]

@@ -2,8 +2,8 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
+use super::*;
 use crate::pointer::Ref;
-use crate::verbs::{CompChannel, Cq, Pd, Srq};
 
 structures! {
     struct ibv_gid as "union ibv_gid" { halves as "raw": [u64; 2] }

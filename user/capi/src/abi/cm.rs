@@ -2,10 +2,8 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use super::{ibv_ah_attr, ibv_context, ibv_gid};
-use crate::cm::{Channel, Event, Id};
+use super::*;
 use crate::pointer::Ref;
-use crate::verbs::{CompChannel, Cq, Pd, Qp, Srq};
 
 structures! {
     struct sockaddr_storage { _bytes: [u64; 16] }

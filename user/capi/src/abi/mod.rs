@@ -58,3 +58,19 @@ pub(crate) use cm::*;
 pub(crate) use constants::*;
 pub(crate) use objects::*;
 pub(crate) use work::*;
+
+use crate::pointer::Object;
+
+// What C's pointers lead to. The modules that make these say what follows the public part.
+pub(crate) type Ah = Object<ibv_ah>;
+pub(crate) type Channel = Object<rdma_event_channel>;
+pub(crate) type CompChannel = Object<ibv_comp_channel>;
+pub(crate) type Cq = Object<ibv_cq_ex>;
+pub(crate) type Device = Object<ibv_device>;
+pub(crate) type Event = Object<rdma_cm_event>;
+pub(crate) type Id = Object<rdma_cm_id>;
+pub(crate) type Mr = Object<ibv_mr>;
+pub(crate) type Mw = Object<ibv_mw>;
+pub(crate) type Pd = Object<ibv_pd>;
+pub(crate) type Qp = Object<ibv_qp_ex>;
+pub(crate) type Srq = Object<ibv_srq>;

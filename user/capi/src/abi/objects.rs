@@ -5,7 +5,6 @@ use std::ffi::{c_char, c_int, c_void};
 use super::*;
 use crate::pointer::{Out, Ref};
 use crate::sys::{Condition, Lock};
-use crate::verbs::{Ah, CompChannel, Cq, Device, Mw, Pd, Qp, Srq};
 
 type PostReceive<Queue> =
     Option<extern "C" fn(Ref<Queue>, Ref<ibv_recv_wr>, Out<Ref<ibv_recv_wr>>) -> c_int>;

@@ -2,8 +2,8 @@
 
 use std::ffi::c_int;
 
+use super::*;
 use crate::pointer::Ref;
-use crate::verbs::{Ah, Mr, Mw};
 
 structures! {
     struct ibv_sge { addr: u64, length: u32, lkey: u32 }

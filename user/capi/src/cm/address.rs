@@ -4,7 +4,8 @@ use std::ffi::{c_char, c_int};
 use std::net::{SocketAddr, SocketAddrV6};
 
 use crate::abi::*;
-use crate::call::{Errno, Result, guard};
+use crate::call::guard;
+use crate::errno::{Errno, Result};
 use crate::pointer::{Out, Ref};
 use crate::sys;
 

@@ -6,15 +6,17 @@ use std::ffi::c_int;
 use parking_lot::Mutex;
 use winverbs::EventChannel;
 
-use super::Event;
 use crate::abi::*;
-use crate::call::{Errno, Result, guard, minus_one_if, or_null, wait_on};
-use crate::pointer::{Object, Out, Ref, get};
+use crate::call::{guard, minus_one_if, or_null, wait_on};
+use crate::errno::{Errno, Result};
+use crate::pointer::{Out, Public, Ref, get};
 use crate::sys;
 use crate::verbs::process;
 
 /// Empty once it is destroyed. A reader holds the lock until a new id has its context.
-pub(crate) type Channel = Object<rdma_event_channel, Mutex<Option<EventChannel>>>;
+impl Public for rdma_event_channel {
+    type State = Mutex<Option<EventChannel>>;
+}
 
 /// Programs destroy a channel while another thread goes back to wait on it, and get away with that
 /// on Linux. So the memory of the last few stays.
@@ -40,7 +42,7 @@ impl Channel {
         });
         taken.map_err(|errno| {
             if errno.0 == libc::EBADF && self.lock().is_none() {
-                sys::wait_for_ever()
+                Errno(sys::wait_for_ever())
             } else {
                 errno
             }

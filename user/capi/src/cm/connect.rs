@@ -7,16 +7,16 @@ use std::time::{Duration, Instant};
 use winverbs::{ConnectParams, QpChange, QpName, QpState};
 use winverbs_abi::limits::READ_DEPTH;
 
-use super::Id;
 use crate::abi::*;
-use crate::call::{Errno, Result, guard, minus_one_if, or_minus_one};
+use crate::call::{guard, minus_one_if, or_minus_one};
+use crate::errno::{Errno, Result};
 use crate::pointer::{Out, Ref, get, set};
-use crate::verbs::{Qp, qp_attributes};
+use crate::verbs::qp_attributes;
 
 type Address = Ref<sockaddr_storage>;
 
 /// Programs count on a connect being slower than their server's listen, as on a card it is.
-const PATIENCE: Duration = Duration::from_millis(300);
+const CONNECT_RETRY: Duration = Duration::from_millis(300);
 
 #[unsafe(no_mangle)]
 extern "C" fn winverbs_rdma_bind_addr(id: Ref<Id>, address: Address) -> c_int {
@@ -99,7 +99,7 @@ fn name_of<'a>(qp: &'a Option<Arc<Qp>>, given: Option<&rdma_conn_param>) -> QpNa
 extern "C" fn winverbs_rdma_connect(id: Ref<Id>, given: Ref<rdma_conn_param>) -> c_int {
     let given = given.optional();
     minus_one_if(id.start(|id, handle| {
-        handle.set_patience(PATIENCE)?;
+        handle.set_patience(CONNECT_RETRY)?;
         Ok(handle.connect(name_of(&id.qp(), given), &terms(id, given)?)?)
     }))
 }

@@ -2,11 +2,10 @@
 
 use std::ffi::c_int;
 
-use super::Id;
 use crate::abi::*;
-use crate::call::{Errno, Result, guard, minus_one_if};
+use crate::call::{guard, minus_one_if};
+use crate::errno::{Errno, Result};
 use crate::pointer::{Object, Out, Ref, get, set};
-use crate::verbs::Pd;
 
 fn prepare(
     id: Ref<Id>,

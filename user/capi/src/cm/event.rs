@@ -7,14 +7,16 @@ use std::ffi::c_int;
 
 use winverbs::{CmEvent, CmEventKind as Kind, QpChange, QpState};
 
-use super::Id;
 use crate::abi::*;
-use crate::call::{Errno, Result, or_minus_one};
-use crate::pointer::{Object, Ref, get};
+use crate::call::or_minus_one;
+use crate::errno::{Errno, Result};
+use crate::pointer::{Public, Ref, get};
 use crate::verbs::ah_attributes;
 
 /// The private data lies in the library's event, and dropping that acknowledges it.
-pub(crate) type Event = Object<rdma_cm_event, CmEvent>;
+impl Public for rdma_cm_event {
+    type State = CmEvent;
+}
 
 fn code_of(kind: Kind) -> Option<u32> {
     Some(match kind {

@@ -7,18 +7,20 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use winverbs::{BindOptions, CmId, CmRef, PortSpace};
 
-use super::Channel;
 use crate::abi::*;
-use crate::call::{Errno, Result, guard, or_minus_one, or_null};
-use crate::pointer::{Object, Out, Ref, get, set};
-use crate::verbs::{Context, Pd, Qp, gid_of, mtu_code, process};
+use crate::call::{guard, or_minus_one, or_null};
+use crate::errno::{Errno, Result};
+use crate::pointer::{Object, Out, Public, Ref, get, set};
+use crate::verbs::{DeviceDefaults, gid_of, mtu_code, process};
 
-pub(crate) type Id = Object<rdma_cm_id, IdState>;
+impl Public for rdma_cm_id {
+    type State = IdState;
+}
 
 pub(crate) struct IdState {
     pub(super) handle: CmRef,
     pub(super) settings: Mutex<Settings>,
-    path: Object<ibv_sa_path_rec, ()>,
+    path: Object<ibv_sa_path_rec>,
 }
 
 pub(super) struct Settings {
@@ -29,31 +31,15 @@ pub(super) struct Settings {
     binding: BindOptions,
     pub(super) ack_timeout: Option<u8>,
     /// For the queue pairs of a listener from `rdma_create_ep`.
-    pub(super) template: Option<Object<ibv_qp_init_attr, ()>>,
+    pub(super) template: Option<Object<ibv_qp_init_attr>>,
 }
 
-/// The context and the default domain of all ids on a device. They are never closed.
-#[derive(Clone, Copy)]
-pub(crate) struct Shared(Ref<ibv_context>, Ref<Pd>);
+impl Public for ibv_sa_path_rec {
+    type State = ();
+}
 
-// SAFETY: any thread may use the two.
-unsafe impl Send for Shared {}
-
-impl Shared {
-    fn of(device: &winverbs::Device) -> Result<Self> {
-        let mut process = process()?;
-        if let Some(shared) = process.for_ids.get(&device.guid()) {
-            return Ok(*shared);
-        }
-        let context = Context::open(&mut process, device)?;
-        let shared = Self(context, Pd::create(context)?);
-        process.for_ids.insert(device.guid(), shared);
-        Ok(shared)
-    }
-
-    pub(crate) fn context(&self) -> Ref<ibv_context> {
-        self.0
-    }
+impl Public for ibv_qp_init_attr {
+    type State = ();
 }
 
 const PORT: u8 = 1;
@@ -132,7 +118,7 @@ impl Id {
         }
         let device = self.handle.device()?;
         if get!(self.verbs).is_null() {
-            let Shared(context, pd) = Shared::of(&device)?;
+            let DeviceDefaults(context, pd) = DeviceDefaults::of(&device)?;
             set!(self.verbs = context);
             set!(self.port_num = PORT);
             if get!(self.pd).is_null() {
@@ -294,7 +280,7 @@ extern "C" fn winverbs_rdma_get_devices(count: Out<c_int>) -> Ref<Ref<ibv_contex
     or_null(|| {
         let _ = count.put(0);
         let devices = process()?.provider.devices()?;
-        let contexts = devices.iter().map(|device| Ok(Shared::of(device)?.context()));
+        let contexts = devices.iter().map(|device| Ok(DeviceDefaults::of(device)?.0));
         Ok(Ref::list(contexts.collect::<Result<_>>()?, count))
     })
 }

@@ -7,7 +7,3 @@ mod endpoint;
 mod event;
 mod id;
 mod queues;
-
-pub(crate) use channel::Channel;
-pub(crate) use event::Event;
-pub(crate) use id::{Id, Shared};

@@ -2,11 +2,10 @@
 
 use std::ffi::c_int;
 
-use super::Id;
 use crate::abi::*;
-use crate::call::{Errno, Result, guard, or_minus_one};
+use crate::call::{guard, or_minus_one};
+use crate::errno::{Errno, Result};
 use crate::pointer::{Out, Ref, get, set};
-use crate::verbs::{CompChannel, Cq, Pd, Qp, Srq};
 
 impl Id {
     /// The one given, or else the id's.

@@ -6,8 +6,6 @@ pub(crate) use libc::{
     freeaddrinfo, getaddrinfo, pthread_cond_t as Condition, pthread_mutex_t as Lock,
 };
 
-use crate::call::{Errno, Result};
-
 unsafe extern "C" {
     fn pthread_setcancelstate(state: c_int, old_state: *mut c_int) -> c_int;
 }
@@ -36,18 +34,18 @@ pub(crate) fn descriptor(channel: &impl AsRawFd) -> c_int {
 }
 
 /// A peek obeys `O_NONBLOCK` and `SA_RESTART` as the `read` in rdma-core does; `poll` would not.
-pub(crate) fn wait_until_readable(descriptor: c_int) -> Result<()> {
+pub(crate) fn wait_until_readable(descriptor: c_int) -> Result<(), c_int> {
     // SAFETY: there is room for the one byte.
     match unsafe { libc::recv(descriptor, [0_u8].as_mut_ptr().cast(), 1, libc::MSG_PEEK) } {
         1 => Ok(()),
         0 => Err(wait_for_ever()),
-        _ => Err(Errno(std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO))),
+        _ => Err(std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO)),
     }
 }
 
 /// What a thread does on Linux whose channel is destroyed while it waits.
-pub(crate) fn wait_for_ever() -> Errno {
+pub(crate) fn wait_for_ever() -> c_int {
     // SAFETY: the call takes no memory.
     unsafe { libc::pause() };
-    Errno(libc::EINTR)
+    libc::EINTR
 }

@@ -15,8 +15,6 @@ use windows_sys::Win32::System::LibraryLoader::{
 use windows_sys::Win32::System::Threading::{INFINITE, WaitForSingleObject};
 use windows_sys::{s, w};
 
-use crate::call::{Errno, Result};
-
 /// As large as x86-64 Linux has them, so that one set of offsets serves both.
 pub(crate) type Lock = [u64; 5];
 pub(crate) type Condition = [u64; 6];
@@ -63,14 +61,10 @@ pub(crate) fn descriptor(channel: &impl AsHandle) -> c_int {
     channel.as_handle().as_raw_handle().addr() as c_int
 }
 
-pub(crate) fn wait_until_readable(descriptor: c_int) -> Result<()> {
+pub(crate) fn wait_until_readable(descriptor: c_int) -> Result<(), c_int> {
     let event = std::ptr::without_provenance_mut(descriptor as usize);
     // SAFETY: the channel keeps its event open.
-    if unsafe { WaitForSingleObject(event, INFINITE) } == 0 {
-        Ok(())
-    } else {
-        Err(Errno(libc::EIO))
-    }
+    if unsafe { WaitForSingleObject(event, INFINITE) } == 0 { Ok(()) } else { Err(libc::EIO) }
 }
 
 /// # Safety
@@ -87,7 +81,7 @@ pub(crate) unsafe fn getaddrinfo(
 }
 
 /// What a thread does on Linux whose channel is destroyed while it waits.
-pub(crate) fn wait_for_ever() -> Errno {
+pub(crate) fn wait_for_ever() -> c_int {
     loop {
         std::thread::park();
     }

@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use winverbs::{AddressHandle, AddressPath, RoutingHeader};
 
-use super::Pd;
 use crate::abi::*;
-use crate::call::{Errno, Result, or_errno, or_minus_one, or_null};
-use crate::pointer::{Object, Out, Ref, get};
+use crate::call::{or_errno, or_minus_one, or_null};
+use crate::errno::{Errno, Result};
+use crate::pointer::{Out, Public, Ref, get};
 
-pub(crate) type Ah = Object<ibv_ah, AhState>;
+impl Public for ibv_ah {
+    type State = AhState;
+}
 
 pub(crate) struct AhState {
     pub(super) handle: AddressHandle,

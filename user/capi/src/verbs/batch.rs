@@ -2,10 +2,13 @@
 
 use std::ffi::c_int;
 
-use super::post::{bind_work, post_sends};
-use super::{Ah, Mw, Qp};
+use winverbs::raw::Refusal;
+use winverbs_abi::ring::SendEntry;
+
+use super::post::{bind_entry, post_sends};
 use crate::abi::*;
-use crate::call::{Errno, Result, or_errno};
+use crate::call::{guard, or_errno};
+use crate::errno::{Errno, Result};
 use crate::pointer::{Out, Ref, get};
 
 /// Each list has its full capacity from the start, so it never allocates or moves.
@@ -90,18 +93,18 @@ impl Batch {
             // SAFETY: it stays where it is until it has been posted.
             first = unsafe { Ref::new(request) };
         }
-        post_sends(qp, first, Out::NULL)
+        post_sends(qp, first, IBV_MW_TYPE_2, Out::NULL)
     }
 }
 
 /// Failures wait for `wr_complete`.
 #[inline]
 fn step(qp: Ref<Qp>, change: impl FnOnce(&Qp, &mut Batch) -> Result<()>) {
-    let Some((qp, turn)) = qp.optional().and_then(|qp| Some((qp, qp.batch.as_ref()?))) else {
+    let Some((qp, lock)) = qp.optional().and_then(|qp| Some((qp, qp.batch.as_ref()?))) else {
         return;
     };
     // SAFETY: C builds work only between `wr_start` and `wr_complete`.
-    let batch = unsafe { turn.value() };
+    let batch = unsafe { lock.value() };
     if batch.failure.is_ok() {
         batch.failure = change(qp, batch);
     }
@@ -150,8 +153,8 @@ pub(super) fn operations() -> ibv_qp_ex {
 }
 
 extern "C" fn start(qp: Ref<Qp>) {
-    if let Some(turn) = qp.optional().and_then(|qp| qp.batch.as_ref()) {
-        turn.begin();
+    if let Some(lock) = qp.optional().and_then(|qp| qp.batch.as_ref()) {
+        lock.begin();
     }
 }
 
@@ -166,15 +169,15 @@ extern "C" fn complete(qp: Ref<Qp>) -> c_int {
 }
 
 extern "C" fn abort(qp: Ref<Qp>) {
-    let Some(turn) = qp.optional().and_then(|qp| qp.batch.as_ref()) else { return };
+    let Some(lock) = qp.optional().and_then(|qp| qp.batch.as_ref()) else { return };
     // SAFETY: C calls this only after `wr_start`.
-    let batch = unsafe { turn.value() };
+    let batch = unsafe { lock.value() };
     batch.requests.clear();
     batch.segments.clear();
     batch.inline.clear();
     batch.failure = Ok(());
     // SAFETY: as above.
-    unsafe { turn.end() };
+    unsafe { lock.end() };
 }
 
 extern "C" fn compare_swap(qp: Ref<Qp>, rkey: u32, remote_addr: u64, compare_add: u64, swap: u64) {
@@ -189,7 +192,8 @@ extern "C" fn fetch_add(qp: Ref<Qp>, rkey: u32, remote_addr: u64, compare_add: u
 
 extern "C" fn bind(qp: Ref<Qp>, mw: Ref<Mw>, rkey: u32, info: Ref<ibv_mw_bind_info>) {
     let bind_mw = Bind { mw, rkey, bind_info: info.optional().copied().unwrap_or_default() };
-    step(qp, |_, _| bind_work(&bind_mw, IBV_MW_TYPE_2).map(drop));
+    let check = || bind_entry(&bind_mw, IBV_MW_TYPE_2).map_err(Refusal::error::<SendEntry>);
+    step(qp, |_, _| guard(|| Ok(check().map(drop)?)));
     add(qp, IBV_WR_BIND_MW, ibv_send_wr { bind_mw, ..<_>::default() });
 }
 

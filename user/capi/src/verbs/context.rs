@@ -11,13 +11,18 @@ use parking_lot::Mutex;
 use winverbs::{DeviceChannel, Limits};
 
 use super::device::Process;
-use super::{Device, cq, memory, poll, post, process, qp, query};
+use super::{cq, memory, poll, post, process, qp, query};
 use crate::abi::*;
-use crate::call::{Errno, Result, or_minus_one, or_null};
-use crate::pointer::{Object, Ref};
+use crate::call::{or_minus_one, or_null};
+use crate::errno::{Errno, Result};
+use crate::pointer::{Object, Public, Ref};
 use crate::sys;
 
-pub(crate) type Context = Object<verbs_context, ContextState>;
+pub(crate) type Context = Object<verbs_context>;
+
+impl Public for verbs_context {
+    type State = ContextState;
+}
 
 pub(crate) struct ContextState {
     /// By address. Each holds its parents too, so an object with a second owner is in use.
@@ -142,6 +147,26 @@ impl Context {
     }
 }
 
+/// The context and the default domain of all ids on a device. They are never closed.
+#[derive(Clone, Copy)]
+pub(crate) struct DeviceDefaults(pub(crate) Ref<ibv_context>, pub(crate) Ref<Pd>);
+
+// SAFETY: any thread may use the two.
+unsafe impl Send for DeviceDefaults {}
+
+impl DeviceDefaults {
+    pub(crate) fn of(device: &winverbs::Device) -> Result<Self> {
+        let mut process = process()?;
+        if let Some(shared) = process.for_ids.get(&device.guid()) {
+            return Ok(*shared);
+        }
+        let context = Context::open(&mut process, device)?;
+        let shared = Self(context, Pd::create(context)?);
+        process.for_ids.insert(device.guid(), shared);
+        Ok(shared)
+    }
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn winverbs_ibv_open_device(device: Ref<Device>) -> Ref<ibv_context> {
     or_null(|| {
@@ -156,7 +181,7 @@ extern "C" fn winverbs_ibv_open_device(device: Ref<Device>) -> Ref<ibv_context> 
 extern "C" fn winverbs_ibv_close_device(context: Ref<ibv_context>) -> c_int {
     or_minus_one(|| {
         // The ids of the whole process share theirs.
-        if process()?.for_ids.values().any(|shared| shared.context() == context) {
+        if process()?.for_ids.values().any(|shared| shared.0 == context) {
             return Ok(());
         }
         // SAFETY: `open` boxed it, and C is done with it.

@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use winverbs::{CompletionQueue, CqWatch, NotifyOn, Watch};
 
-use super::CompChannel;
 use super::poll::{self, Cursor};
 use crate::abi::*;
-use crate::call::{Errno, Result, or_errno, or_null};
-use crate::pointer::{Object, Ref, get, set};
+use crate::call::{or_errno, or_null};
+use crate::errno::{Errno, Result};
+use crate::pointer::{Public, Ref, get, set};
 
-pub(crate) type Cq = Object<ibv_cq_ex, CqState>;
+impl Public for ibv_cq_ex {
+    type State = CqState;
+}
 
 pub(crate) struct CqState {
     pub(super) completions: Option<CqWatch>,

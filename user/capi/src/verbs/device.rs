@@ -8,13 +8,17 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use winverbs::Provider;
 use winverbs::log::{self, Level};
 
+use super::DeviceDefaults;
 use crate::abi::*;
-use crate::call::{Errno, Result, guard, or_null};
-use crate::cm::Shared;
-use crate::pointer::{Object, Out, Ref};
+use crate::call::{guard, or_null};
+use crate::errno::{Errno, Result};
+
+use crate::pointer::{Out, Public, Ref};
 use crate::sys;
 
-pub(crate) type Device = Object<ibv_device, DeviceState>;
+impl Public for ibv_device {
+    type State = DeviceState;
+}
 
 #[repr(C)]
 pub(crate) struct DeviceState {
@@ -30,7 +34,7 @@ pub(crate) struct Process {
     /// By GUID. They are never freed, as programs keep them after freeing the list.
     devices: BTreeMap<u64, Arc<Device>>,
     /// By GUID.
-    pub(crate) for_ids: BTreeMap<u64, Shared>,
+    pub(crate) for_ids: BTreeMap<u64, DeviceDefaults>,
 }
 
 /// Opens the driver on first use, and again in the child of a `fork`.

@@ -7,13 +7,15 @@ use std::ffi::{c_int, c_void};
 
 use winverbs::{CompletionChannel, DeviceEvent, DeviceEventKind as Kind};
 
-use super::Cq;
 use crate::abi::*;
-use crate::call::{Errno, Result, guard, minus_one_if, or_errno, or_null, wait_on};
-use crate::pointer::{Object, Out, Ref, get};
+use crate::call::{guard, minus_one_if, or_errno, or_null, wait_on};
+use crate::errno::{Errno, Result};
+use crate::pointer::{Out, Public, Ref, get};
 use crate::sys;
 
-pub(crate) type CompChannel = Object<ibv_comp_channel, CompletionChannel>;
+impl Public for ibv_comp_channel {
+    type State = CompletionChannel;
+}
 
 impl CompChannel {
     pub(crate) fn create(context: Ref<ibv_context>) -> Result<Ref<Self>> {

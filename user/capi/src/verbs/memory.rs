@@ -7,12 +7,21 @@ use parking_lot::Mutex;
 use winverbs::{Access, MemoryWindow, ProtectionDomain, WindowKind, raw};
 
 use crate::abi::*;
-use crate::call::{Errno, Result, or_errno, or_minus_one, or_null};
-use crate::pointer::{Object, Ref, get, set};
+use crate::call::{or_errno, or_minus_one, or_null};
+use crate::errno::{Errno, Result};
+use crate::pointer::{Public, Ref, get, set};
 
-pub(crate) type Pd = Object<ibv_pd, ProtectionDomain>;
-pub(crate) type Mr = Object<ibv_mr, Mutex<Registered>>;
-pub(crate) type Mw = Object<ibv_mw, Window>;
+impl Public for ibv_pd {
+    type State = ProtectionDomain;
+}
+
+impl Public for ibv_mr {
+    type State = Mutex<Registered>;
+}
+
+impl Public for ibv_mw {
+    type State = Window;
+}
 
 pub(crate) struct Registered {
     registration: raw::Registration,

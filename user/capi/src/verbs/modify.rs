@@ -7,9 +7,10 @@ use winverbs_abi::QpMask;
 use winverbs_abi::limits::READ_DEPTH;
 
 use super::ah::{ah_attributes, path_of};
-use super::{Qp, mtu_code};
+use super::mtu_code;
 use crate::abi::*;
-use crate::call::{Errno, Result, or_errno};
+use crate::call::or_errno;
+use crate::errno::{Errno, Result};
 use crate::pointer::{Out, Ref, get};
 
 fn state_of(code: u32) -> Result<QpState> {
@@ -98,6 +99,8 @@ extern "C" fn winverbs_ibv_modify_qp(qp: Ref<Qp>, given: Ref<ibv_qp_attr>, mask:
     or_errno(|| {
         let (qp, given) = (qp.get()?, given.get()?);
         let mut path = qp.path.lock();
+        let is_reset = mask & IBV_QP_STATE != 0 && given.qp_state == QpState::Reset as u32;
+        let _no_posting = is_reset.then(|| (qp.posting_sends.lock(), qp.posting_receives.lock()));
         qp.pair.modify(&change_of(given, mask)?)?;
         if mask & IBV_QP_AV != 0 || qp.pair.state() == QpState::Reset {
             *path = (mask & IBV_QP_AV != 0).then_some(given.ah_attr);

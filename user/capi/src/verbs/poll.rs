@@ -2,66 +2,72 @@
 
 use std::ffi::c_int;
 
-use winverbs::Completion;
+use winverbs::raw;
+use winverbs_abi::ring::{CompletionEntry, CompletionFlags, WorkStatus};
 
-use super::Cq;
-use super::turn::Turn;
+use super::held_lock::HeldLock;
 use crate::abi::*;
-use crate::call::{Errno, Result, guard};
+use crate::call::{catch, guard};
+use crate::errno::{Errno, Result};
 use crate::pointer::{Out, Ref, set};
+use crate::sys;
 
 /// The current completion, for the thread that is between `start_poll` and `end_poll`.
-pub(super) type Cursor = Turn<ibv_wc>;
+pub(super) type Cursor = HeldLock<ibv_wc>;
 
-const BATCH: usize = 8;
+const _: () = assert!(
+    CompletionFlags::ROUTING_HEADER.bits() == IBV_WC_GRH
+        && CompletionFlags::IMMEDIATE.bits() == IBV_WC_WITH_IMM
+        && CompletionFlags::INVALIDATED.bits() == IBV_WC_WITH_INV
+);
 
 #[inline]
-fn translate(completion: &Completion) -> ibv_wc {
-    let (imm_data, meaning) = match (completion.immediate(), completion.invalidated_key()) {
-        (Some(immediate), _) => (immediate.to_be(), IBV_WC_WITH_IMM),
-        (_, Some(key)) => (key, IBV_WC_WITH_INV),
-        _ => (0, 0),
-    };
-    ibv_wc {
-        wr_id: completion.id(),
-        status: completion.status() as u32,
-        opcode: completion.kind() as u32,
-        byte_len: completion.result().unwrap_or(0) as u32,
-        imm_data,
-        qp_num: completion.qp_number(),
-        src_qp: completion.peer_qp(),
-        wc_flags: meaning | if completion.has_routing_header() { IBV_WC_GRH } else { 0 },
-        pkey_index: completion.pkey_index(),
+fn translate(entry: &CompletionEntry) -> ibv_wc {
+    let has_immediate = entry.flags & IBV_WC_WITH_IMM != 0;
+    let mut wc = ibv_wc {
+        wr_id: entry.id,
+        status: entry.status,
+        opcode: entry.kind,
+        byte_len: entry.length,
+        imm_data: if has_immediate { entry.immediate.to_be() } else { entry.immediate },
+        qp_num: entry.qp_number,
+        src_qp: entry.peer_qp,
+        wc_flags: entry.flags,
+        pkey_index: entry.pkey_index,
         ..<_>::default()
+    };
+    if entry.status != WorkStatus::Success as u32 {
+        log_failure(*entry);
+        wc.byte_len = 0;
     }
+    wc
 }
 
-/// Takes `N` at a time.
-#[inline]
-fn poll_into<const N: usize>(cq: &Cq, wanted: usize, out: Out<ibv_wc>) -> Result<usize> {
-    let (mut batch, mut total) = (std::array::from_fn::<_, N, _>(|_| Completion::default()), 0);
-    while total < wanted {
-        let count = match cq.queue.poll(&mut batch[..N.min(wanted - total)]) {
-            // The next call reports it again.
-            Err(_) if total != 0 => break,
-            count => count?,
-        };
-        for completion in &batch[..count] {
-            out.put_at(total, translate(completion))?;
-            total += 1;
-        }
-        if count < N {
-            break;
-        }
+#[cold]
+fn log_failure(entry: CompletionEntry) {
+    sys::without_cancellation(|| drop(raw::failure(&entry)));
+}
+
+#[inline(always)]
+fn poll(cq: &Cq, most: usize, mut put: impl FnMut(usize, ibv_wc)) -> Result<usize> {
+    // SAFETY: C's queue pairs all post raw.
+    let ring = unsafe { cq.queue.raw() };
+    if ring.is_empty() {
+        guard(|| {
+            ring.progress();
+            Ok(ring.check()?)
+        })?;
     }
-    Ok(total)
+    Ok(ring.take(most, |position, entry, _, _| put(position, translate(entry))))
 }
 
 pub(super) extern "C" fn poll_cq(cq: Ref<Cq>, wanted: c_int, out: Out<ibv_wc>) -> c_int {
-    let count = guard(|| match wanted {
-        ..=0 => Ok(0),
-        1 => poll_into::<1>(cq.get()?, 1, out.check()?),
-        _ => poll_into::<BATCH>(cq.get()?, wanted as usize, out.check()?),
+    if wanted <= 0 {
+        return 0;
+    }
+    let count = catch(|| {
+        let out = out.check()?;
+        poll(cq.get()?, wanted as usize, |position, wc| _ = out.put_at(position, wc))
     });
     count.map_or_else(|errno| -errno.set(), |count| count as c_int)
 }
@@ -109,17 +115,15 @@ extern "C" fn start_poll(cq: Ref<Cq>, mask: Ref<u32>) -> c_int {
 }
 
 extern "C" fn next_poll(cq: Ref<Cq>) -> c_int {
-    let result = guard(|| {
-        let (cq, mut completion) = (cq.get()?, [Completion::default()]);
-        if cq.queue.poll(&mut completion)? == 0 {
-            return Ok(libc::ENOENT);
-        }
-        let wc = translate(&completion[0]);
-        set!(cq.status = wc.status);
-        set!(cq.wr_id = wc.wr_id);
-        // SAFETY: C calls this only between `start_poll` and `end_poll`.
-        *unsafe { cq.cursor.value() } = wc;
-        Ok(0)
+    let result = catch(|| {
+        let cq = cq.get()?;
+        let count = poll(cq, 1, |_, wc| {
+            set!(cq.status = wc.status);
+            set!(cq.wr_id = wc.wr_id);
+            // SAFETY: C calls this only between `start_poll` and `end_poll`.
+            *unsafe { cq.cursor.value() } = wc;
+        });
+        Ok(if count? == 0 { libc::ENOENT } else { 0 })
     });
     result.unwrap_or_else(Errno::set)
 }

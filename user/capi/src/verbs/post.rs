@@ -1,61 +1,52 @@
-//! Posting lists of work requests.
+//! Posting lists of work requests, straight into the rings.
 
 use std::ffi::c_int;
-use std::mem::MaybeUninit;
 
-use winverbs::{Access, Memory, ReceiveWork, RemoteMemory, SendWork, raw};
-use winverbs_abi::limits::INLINE_BYTES;
+use winverbs::raw::{self, Entry, Header, Refusal, Segment, WorkRing};
+use winverbs::{Access, QpKind};
+use winverbs_abi::ring::{ReceiveEntry, SendEntry, SendFlags, SendOpcode};
 
-use super::{Mw, Qp, Srq};
 use crate::abi::*;
-use crate::call::{Errno, Result, or_errno};
+use crate::call::{catch, guard, or_errno};
+use crate::errno::{Errno, Result};
 use crate::pointer::{Out, Ref, get, set};
 
-/// Room to join the pieces of inline data.
-type Scratch = MaybeUninit<[u8; INLINE_BYTES as usize]>;
+const _: () = assert!(
+    SendFlags::FENCE.bits() as u32 == IBV_SEND_FENCE
+        && SendFlags::SIGNALLED.bits() as u32 == IBV_SEND_SIGNALED
+        && SendFlags::SOLICITED.bits() as u32 == IBV_SEND_SOLICITED
+        && SendOpcode::SendInvalidate as u32 == IBV_WR_SEND_WITH_INV
+);
 
-const _: () = assert!(size_of::<ibv_sge>() == size_of::<raw::Segment>());
+/// The request that was refused, and why.
+type Refused<Wr> = (Ref<Wr>, Refusal);
 
 #[inline]
-fn list_of<'a>(list: Ref<ibv_sge>, count: c_int) -> Result<&'a [ibv_sge]> {
-    list.slice(count.try_into().map_err(|_| Errno::INVALID)?)
+fn list_of<'a>(list: Ref<ibv_sge>, count: c_int) -> Result<&'a [ibv_sge], Refusal> {
+    let list = usize::try_from(count).ok().and_then(|count| list.slice(count).ok());
+    list.ok_or(Refusal::Invalid("the list of segments is null, or its length negative"))
 }
 
 #[inline]
-fn registered(list: &[ibv_sge]) -> Memory<'_> {
-    // SAFETY: the two have one layout, and no Rust reference covers C's memory.
-    unsafe { raw::segments(std::slice::from_raw_parts(list.as_ptr().cast(), list.len())) }
+fn put_segments(entry: &Entry<'_, impl Header>, list: &[ibv_sge]) -> Result<u32, Refusal> {
+    let segment = |it: &ibv_sge| Ok(Segment { address: it.addr, length: it.length, key: it.lkey });
+    entry.put_segments(list.iter().map(segment))
 }
 
-/// # Safety
-/// The result must be out of use before `scratch` is used again.
 #[inline]
-unsafe fn inline_data<'a>(list: &[ibv_sge], scratch: *mut Scratch) -> Result<&'a [u8]> {
-    let bytes_of = |piece: &ibv_sge| {
+fn put_inline(entry: &Entry<'_, SendEntry>, list: &[ibv_sge]) -> Result<u32, Refusal> {
+    list.iter().try_fold(0, |written, piece| {
         // SAFETY: in inline work C gives the addresses of its own memory.
-        unsafe { Ref::<u8>::from_token(piece.addr) }.slice(piece.length as usize)
-    };
-    if let [piece] = list {
-        return bytes_of(piece);
-    }
-    let (start, mut length) = (scratch.cast::<u8>(), 0);
-    for piece in list {
-        let bytes = bytes_of(piece)?;
-        let fits = length + bytes.len() <= size_of::<Scratch>();
-        Errno::INVALID.unless(fits, "the inline data is too long")?;
-        // SAFETY: it fits, and the caller lends the room.
-        unsafe { start.add(length).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        length += bytes.len();
-    }
-    // SAFETY: that much has been written.
-    Ok(unsafe { std::slice::from_raw_parts(start, length) })
+        let data = unsafe { Ref::<u8>::from_token(piece.addr) }.slice(piece.length as usize);
+        entry.put_inline(written, data.map_err(|_| Refusal::Invalid("the inline data is null"))?)
+    })
 }
 
 /// Only the low byte of the key is the caller's to choose.
-pub(super) fn bind_work<'a>(bind: &Bind, kind: u32) -> Result<SendWork<'a>> {
-    let (window, info) = (bind.mw.get()?, &bind.bind_info);
+pub(super) fn bind_entry(bind: &Bind, kind: u32) -> Result<SendEntry, Refusal> {
     let cause = "ibv_bind_mw binds windows of type 1, and work requests those of type 2";
-    Errno::INVALID.unless(get!(window.kind) == kind, cause)?;
+    let window = bind.mw.optional().filter(|window| get!(window.kind) == kind);
+    let (window, info) = (window.ok_or(Refusal::Invalid(cause))?, &bind.bind_info);
     let range = raw::WindowRange {
         region_key: info.mr.optional().map_or(0, |region| get!(region.lkey)),
         address: info.addr,
@@ -63,171 +54,188 @@ pub(super) fn bind_work<'a>(bind: &Bind, kind: u32) -> Result<SendWork<'a>> {
         is_zero_based: info.mw_access_flags & IBV_ACCESS_ZERO_BASED != 0,
     };
     let key = get!(window.rkey) & !0xFF | bind.rkey & 0xFF;
-    Ok(raw::bind(key, range, Access::from_bits_truncate(info.mw_access_flags)))
+    Ok(raw::bind(key, range, Access::from_bits_truncate(info.mw_access_flags)).header())
 }
 
+/// Writes the list or the data, and returns the header. A bind is of a window of `window_kind`.
 #[inline]
-fn with_flags<'a>(qp: &Qp, mut work: SendWork<'a>, id: u64, flags: u32) -> SendWork<'a> {
-    if flags & IBV_SEND_SIGNALED == 0 && !qp.signals_all {
-        work = work.unsignalled();
-    }
-    if flags & IBV_SEND_SOLICITED != 0 {
-        work = work.solicited();
-    }
-    if flags & IBV_SEND_FENCE != 0 {
-        work = work.fenced();
-    }
-    work.id(id)
-}
-
-/// # Safety
-/// The result must be out of use before `scratch` is used again.
-#[inline]
-unsafe fn send_work<'a>(
+fn write_send(
     qp: &Qp,
-    wr: &'a ibv_send_wr,
-    scratch: *mut Scratch,
-) -> Result<SendWork<'a>> {
-    // Not read in advance, as programs leave the list unset in work that has none.
-    let memory = || match list_of(wr.sg_list, wr.num_sge)? {
-        list if wr.send_flags & IBV_SEND_INLINE != 0 => {
-            // SAFETY: as the caller promises.
-            unsafe { inline_data(list, scratch) }.map(Memory::inline)
-        }
-        list => Ok(registered(list)),
-    };
-    // Inline means nothing to these, and Linux's adapters ignore it.
-    let results = || list_of(wr.sg_list, wr.num_sge).map(registered);
+    wr: &ibv_send_wr,
+    window_kind: u32,
+    entry: &Entry<'_, SendEntry>,
+) -> Result<SendEntry, Refusal> {
+    let opcode = u8::try_from(wr.opcode).ok().and_then(SendOpcode::from_code);
+    let opcode = opcode.ok_or(Refusal::Invalid("there is no such send operation"))?;
     // SAFETY: any bits make these, and only the one that the work means is used.
     let (rdma, atomic, ud) = unsafe { (&wr.wr.rdma, &wr.wr.atomic, &wr.wr.ud) };
-    let remote = || RemoteMemory { address: rdma.remote_addr, key: rdma.rkey };
-    let word = || RemoteMemory { address: atomic.remote_addr, key: atomic.rkey };
-    let immediate = || u32::from_be(wr.imm_data);
-    let mut work = match wr.opcode {
-        IBV_WR_RDMA_WRITE => SendWork::write(memory()?, remote()),
-        IBV_WR_RDMA_WRITE_WITH_IMM => SendWork::write(memory()?, remote()).immediate(immediate()),
-        IBV_WR_SEND => SendWork::send(memory()?),
-        IBV_WR_SEND_WITH_IMM => SendWork::send(memory()?).immediate(immediate()),
-        IBV_WR_SEND_WITH_INV => SendWork::send(memory()?).invalidating(wr.imm_data),
-        IBV_WR_RDMA_READ => SendWork::read(results()?, remote()),
-        IBV_WR_ATOMIC_CMP_AND_SWP => {
-            SendWork::compare_swap(results()?, word(), atomic.compare_add, atomic.swap)
+    let (mut header, mut datagram) = (SendEntry::default(), None);
+    match opcode {
+        SendOpcode::Send | SendOpcode::SendImmediate => {
+            if qp.pair.kind() == QpKind::Datagram
+                && let Some(ah) = ud.ah.optional()
+            {
+                (header.remote_address, header.remote_key) = (ah.handle.handle(), ud.remote_qkey);
+                header.compare = ud.remote_qpn.into();
+                datagram = Some((header.compare, ah.handle.pd() == qp.pair.pd()));
+            }
         }
-        IBV_WR_ATOMIC_FETCH_AND_ADD => SendWork::fetch_add(results()?, word(), atomic.compare_add),
-        IBV_WR_LOCAL_INV => SendWork::invalidate(wr.imm_data),
-        IBV_WR_BIND_MW => bind_work(&wr.bind_mw, IBV_MW_TYPE_2)?,
-        _ => return Err(Errno::INVALID.because("there is no such send operation")),
-    };
-    if get!(qp.qp_base.qp_type) == IBV_QPT_UD
-        && matches!(wr.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM)
-    {
-        work = work.to(&ud.ah.get()?.handle, ud.remote_qpn, ud.remote_qkey);
+        SendOpcode::Write | SendOpcode::WriteImmediate | SendOpcode::Read => {
+            (header.remote_address, header.remote_key) = (rdma.remote_addr, rdma.rkey);
+        }
+        SendOpcode::CompareSwap | SendOpcode::FetchAdd => {
+            (header.remote_address, header.remote_key) = (atomic.remote_addr, atomic.rkey);
+            (header.compare, header.swap_or_add) = match opcode {
+                SendOpcode::FetchAdd => (0, atomic.compare_add),
+                _ => (atomic.compare_add, atomic.swap),
+            };
+        }
+        SendOpcode::BindWindow => header = bind_entry(&wr.bind_mw, window_kind)?,
+        _ => header.immediate = wr.imm_data,
     }
-    Ok(with_flags(qp, work, wr.wr_id, wr.send_flags))
+    if matches!(opcode, SendOpcode::SendImmediate | SendOpcode::WriteImmediate) {
+        header.immediate = u32::from_be(wr.imm_data);
+    }
+    qp.pair.raw().check(opcode, datagram)?;
+
+    let flags = wr.send_flags & (IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED);
+    let signalled = if qp.signals_all { IBV_SEND_SIGNALED } else { 0 };
+    (header.id, header.opcode, header.flags) = (wr.wr_id, opcode as u8, (flags | signalled) as u8);
+    // Programs leave the list unset in work that has none.
+    if !opcode.is_local() {
+        let list = list_of(wr.sg_list, wr.num_sge)?;
+        // Inline means nothing to a read or an atomic, and Linux's adapters ignore it.
+        header.count = if wr.send_flags & IBV_SEND_INLINE != 0 && !opcode.fetches() {
+            header.flags |= SendFlags::INLINE.bits();
+            put_inline(entry, list)?
+        } else {
+            put_segments(entry, list)?
+        };
+    }
+    Ok(header)
 }
 
-/// Walks C's list, and ends early at a request that cannot be translated.
-struct List<Wr> {
-    next: Ref<Wr>,
-    current: Ref<Wr>,
-    failure: Result<()>,
-}
-
-impl<Wr> List<Wr> {
-    #[inline]
-    fn new(first: Ref<Wr>) -> Self {
-        Self { next: first, current: first, failure: Ok(()) }
+/// Writes C's list into a ring, up to the first request that is refused. `write` returns an
+/// entry's header and the next request.
+///
+/// # Safety
+/// The caller must be the ring's only poster.
+#[inline(always)]
+unsafe fn write_list<H: Header, Wr>(
+    ring: &WorkRing<H>,
+    mut next: Ref<Wr>,
+    write: impl Fn(&Wr, &Entry<'_, H>) -> Result<(H, Ref<Wr>), Refusal>,
+) -> Result<(), Refused<Wr>> {
+    while let Some(wr) = next.optional() {
+        // SAFETY: as the caller promises.
+        let entry = unsafe { ring.next_entry() }.map_err(|refusal| (next, refusal))?;
+        let header;
+        (header, next) = write(wr, &entry).map_err(|refusal| (next, refusal))?;
+        // SAFETY: no Rust reference covers C's memory.
+        unsafe { entry.commit(&header) };
     }
-
-    #[inline]
-    fn take<'a, Work>(
-        &mut self,
-        translate: impl FnOnce(&'a Wr) -> (Ref<Wr>, Result<Work>),
-    ) -> Option<Work>
-    where
-        Wr: 'a,
-    {
-        let (next, work) = translate(self.next.optional()?);
-        self.current = std::mem::replace(&mut self.next, next);
-        work.map_err(|errno| self.failure = Err(errno)).ok()
-    }
-
-    /// The request that was taken last is the one that either side has refused.
-    #[inline]
-    fn finish(self, posted: Result<()>, refused: Out<Ref<Wr>>) -> Result<()> {
-        posted.and(self.failure).inspect_err(|_| {
-            // Some programs pass a null, having no use for it.
-            let _ = refused.put(self.current);
-        })
-    }
-}
-
-impl List<ibv_recv_wr> {
-    #[inline]
-    fn receives<'a>(&mut self) -> impl Iterator<Item = ReceiveWork<'a>> {
-        std::iter::from_fn(|| {
-            self.take(|wr| {
-                let memory = list_of(wr.sg_list, wr.num_sge).map(registered);
-                (wr.next, memory.map(|memory| ReceiveWork::new(memory).id(wr.wr_id)))
-            })
-        })
-    }
+    Ok(())
 }
 
 #[inline]
+fn write_receive(
+    wr: &ibv_recv_wr,
+    entry: &Entry<'_, ReceiveEntry>,
+) -> Result<(ReceiveEntry, Ref<ibv_recv_wr>), Refusal> {
+    let count = put_segments(entry, list_of(wr.sg_list, wr.num_sge)?)?;
+    Ok((ReceiveEntry { id: wr.wr_id, count, reserved: 0 }, wr.next))
+}
+
+/// Logs the cause, and tells C which request it was.
+#[cold]
+fn refuse<H: Header, Wr>((wr, refusal): Refused<Wr>, bad_wr: Out<Ref<Wr>>) -> Result<()> {
+    // Some programs pass a null, having no use for it.
+    let _ = bad_wr.put(wr);
+    guard(|| Err(refusal.error::<H>().into()))
+}
+
+/// If only the doorbell fails, every request is posted, and `bad_wr` is null.
+#[inline(always)]
+fn post<H: Header, Wr>(
+    (qp, ring, posting): (&Qp, &WorkRing<H>, &parking_lot::Mutex<()>),
+    first: Ref<Wr>,
+    bad_wr: Out<Ref<Wr>>,
+    write: impl Fn(&Wr, &Entry<'_, H>) -> Result<(H, Ref<Wr>), Refusal>,
+) -> Result<()> {
+    let posting = posting.lock();
+    // SAFETY: we hold the ring's posting lock.
+    let (written, needs_doorbell) = unsafe { (write_list(ring, first, write), ring.publish()) };
+    drop(posting);
+    let rung = match needs_doorbell {
+        true => guard(|| Ok(qp.pair.raw().ring_doorbell()?)),
+        false => Ok(()),
+    };
+    match written {
+        Ok(()) => rung.inspect_err(|_| _ = bad_wr.put(Ref::NULL)),
+        Err(refused) => rung.and(refuse::<H, _>(refused, bad_wr)),
+    }
+}
+
+#[inline(always)]
 pub(super) fn post_sends(
     qp: &Qp,
     first: Ref<ibv_send_wr>,
-    refused: Out<Ref<ibv_send_wr>>,
+    window_kind: u32,
+    bad_wr: Out<Ref<ibv_send_wr>>,
 ) -> Result<()> {
-    let (mut list, mut scratch) = (List::new(first), Scratch::uninit());
-    let scratch = &raw mut scratch;
-    // SAFETY: posting copies each work before it asks for the next.
-    let sends =
-        std::iter::from_fn(|| list.take(|wr| (wr.next, unsafe { send_work(qp, wr, scratch) })));
-    let posted = qp.pair.post_sends(sends).map_err(Errno::from);
-    list.finish(posted, refused)
+    post((qp, &qp.pair.raw().sends, &qp.posting_sends), first, bad_wr, |wr, entry| {
+        Ok((write_send(qp, wr, window_kind, entry)?, wr.next))
+    })
 }
 
 pub(super) extern "C" fn post_send(
     qp: Ref<Qp>,
     first: Ref<ibv_send_wr>,
-    refused: Out<Ref<ibv_send_wr>>,
+    bad_wr: Out<Ref<ibv_send_wr>>,
 ) -> c_int {
-    or_errno(|| post_sends(qp.get()?, first, refused))
+    catch(|| post_sends(qp.get()?, first, IBV_MW_TYPE_2, bad_wr)).map_or_else(Errno::set, |()| 0)
 }
 
 pub(super) extern "C" fn post_recv(
     qp: Ref<Qp>,
     first: Ref<ibv_recv_wr>,
-    refused: Out<Ref<ibv_recv_wr>>,
+    bad_wr: Out<Ref<ibv_recv_wr>>,
 ) -> c_int {
-    or_errno(|| {
-        let mut list = List::new(first);
-        let posted = qp.get()?.pair.post_receives(list.receives()).map_err(Errno::from);
-        list.finish(posted, refused)
-    })
+    let result = catch(|| {
+        let qp = qp.get()?;
+        match qp.pair.raw().receives() {
+            Ok(ring) => post((qp, ring, &qp.posting_receives), first, bad_wr, write_receive),
+            Err(_) if first.is_null() => Ok(()),
+            Err(refusal) => refuse::<ReceiveEntry, _>((first, refusal), bad_wr),
+        }
+    });
+    result.map_or_else(Errno::set, |()| 0)
 }
 
 pub(super) extern "C" fn post_srq_recv(
     srq: Ref<Srq>,
     first: Ref<ibv_recv_wr>,
-    refused: Out<Ref<ibv_recv_wr>>,
+    bad_wr: Out<Ref<ibv_recv_wr>>,
 ) -> c_int {
-    or_errno(|| {
-        let (mut list, srq) = (List::new(first), srq.get()?);
-        let posted = list.receives().try_for_each(|work| Ok(srq.queue.post_receive(work)?));
-        list.finish(posted, refused)
-    })
+    let result = catch(|| {
+        // SAFETY: C's queue pairs all post raw.
+        let shared = unsafe { srq.get()?.queue.raw() };
+        // SAFETY: `post` holds the ring's lock.
+        let written = shared.post(|ring| unsafe { write_list(ring, first, write_receive) });
+        written.or_else(|refused| refuse::<ReceiveEntry, _>(refused, bad_wr))
+    });
+    result.map_or_else(Errno::set, |()| 0)
 }
 
 pub(super) extern "C" fn bind_mw(qp: Ref<Qp>, mw: Ref<Mw>, request: Ref<ibv_mw_bind>) -> c_int {
     or_errno(|| {
-        let (qp, window, request) = (qp.get()?, mw.get()?, request.get()?);
+        let (window, &ibv_mw_bind { wr_id, send_flags, bind_info }) = (mw.get()?, request.get()?);
         let old = get!(window.rkey);
         let rkey = old & !0xFF | old.wrapping_add(1) & 0xFF;
-        let work = bind_work(&Bind { mw, rkey, bind_info: request.bind_info }, IBV_MW_TYPE_1)?;
-        qp.pair.post_send(with_flags(qp, work, request.wr_id, request.send_flags))?;
+        let (opcode, bind_mw) = (IBV_WR_BIND_MW, Bind { mw, rkey, bind_info });
+        let wr = ibv_send_wr { wr_id, opcode, send_flags, bind_mw, ..<_>::default() };
+        // SAFETY: it outlives the call.
+        post_sends(qp.get()?, unsafe { Ref::new(&wr) }, IBV_MW_TYPE_1, Out::NULL)?;
         set!(window.rkey = rkey);
         Ok(())
     })

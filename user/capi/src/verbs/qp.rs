@@ -10,24 +10,28 @@ use winverbs::{ProtectionDomain, QpConfig, QpKind, QueuePair, Watch};
 
 use super::ah::address_of;
 use super::batch::{self, Batch};
-use super::turn::Turn;
-use super::{Cq, Pd, Srq};
+use super::held_lock::HeldLock;
 use crate::abi::*;
-use crate::call::{Errno, Result, or_errno, or_null};
-use crate::pointer::{Object, Out, Ref, get, set};
+use crate::call::{or_errno, or_null};
+use crate::errno::{Errno, Result};
+use crate::pointer::{Out, Public, Ref, get, set};
 
-pub(crate) type Qp = Object<ibv_qp_ex, QpState>;
+impl Public for ibv_qp_ex {
+    type State = QpState;
+}
 
 pub(crate) struct QpState {
     pub(super) watch: Watch,
     pub(crate) pair: QueuePair,
+    pub(super) posting_sends: Mutex<()>,
+    pub(super) posting_receives: Mutex<()>,
     pub(super) granted: ibv_qp_cap,
     pub(super) signals_all: bool,
     /// The last path given. The driver keeps only its addresses.
     pub(super) path: Mutex<Option<ibv_ah_attr>>,
     groups: Mutex<BTreeSet<IpAddr>>,
     /// If it was made with `send_ops_flags`.
-    pub(super) batch: Option<Turn<Batch>>,
+    pub(super) batch: Option<HeldLock<Batch>>,
     _parents: (Arc<Pd>, [Arc<Cq>; 2], Option<Arc<Srq>>),
 }
 
@@ -71,6 +75,8 @@ impl Qp {
             .max_send_segments(granted.max_send_sge as usize)
             .max_receive_segments(granted.max_recv_sge as usize)
             .max_inline(granted.max_inline_data as usize);
+        // SAFETY: `post` is the only way in which C posts.
+        let config = unsafe { config.posts_raw() };
         let pair =
             make(&domain, &shared.iter().fold(config, |it, srq| it.shared_receives(&srq.queue)))?;
         (granted.max_send_wr, granted.max_recv_wr) =
@@ -83,11 +89,13 @@ impl Qp {
             let state = QpState {
                 watch: owner.events.watch_qp(&pair, token)?,
                 pair,
+                posting_sends: Mutex::default(),
+                posting_receives: Mutex::default(),
                 granted,
                 signals_all: wanted.sq_sig_all != 0,
                 path: Mutex::default(),
                 groups: Mutex::default(),
-                batch: operations.map(|allowed| Turn::new(Batch::new(&granted, allowed))),
+                batch: operations.map(|allowed| HeldLock::new(Batch::new(&granted, allowed))),
                 _parents: (domain, cqs, shared),
             };
             Ok(Self::new(ibv_qp_ex { qp_base, ..batch::operations() }, state))

@@ -6,10 +6,12 @@ use std::net::IpAddr;
 use winverbs::Counter;
 use winverbs_abi::limits;
 
+use super::context::Context;
 use super::device::c_text;
-use super::{Context, gid_of};
+use super::gid_of;
 use crate::abi::*;
-use crate::call::{Errno, Result, guard, or_errno, or_minus_one};
+use crate::call::{guard, or_errno, or_minus_one};
+use crate::errno::{Errno, Result};
 use crate::pointer::{Out, Ref};
 use crate::sys;
 

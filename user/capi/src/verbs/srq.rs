@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use winverbs::{SharedReceiveQueue, SrqWatch};
 
-use super::Pd;
 use crate::abi::*;
-use crate::call::{Errno, Result, or_errno, or_null};
-use crate::pointer::{Object, Out, Ref, get};
+use crate::call::{or_errno, or_null};
+use crate::errno::{Errno, Result};
+use crate::pointer::{Out, Public, Ref, get};
 
-pub(crate) type Srq = Object<ibv_srq, SrqState>;
+impl Public for ibv_srq {
+    type State = SrqState;
+}
 
 pub(crate) struct SrqState {
     pub(super) watch: SrqWatch,

@@ -46,22 +46,22 @@ struct Inner {
     path: AddressPath,
 }
 
-impl AddressHandle {
-    pub(crate) fn new(pd: &ProtectionDomain, path: &AddressPath) -> Result<Self> {
-        let (Object { session, handle }, &AddressPath { port, gid_index, peer }) =
-            (pd.object(), path);
+impl ProtectionDomain {
+    /// A path for the datagrams of this domain's queue pairs. It fails if there is no route.
+    pub fn create_address_handle(&self, path: &AddressPath) -> Result<AddressHandle> {
+        let Object { session, handle } = self.object();
+        let AddressPath { port, gid_index, peer } = *path;
         let create =
             AhCreate { pd: *handle, peer_gid: peer.into(), gid_index, port, ..<_>::default() };
         let created = session
             .call("create an address handle", create)
             .map_err(|error| error.doing(format!("find a path from GID {gid_index} to {peer}")))?;
-        Ok(Self(Arc::new(Inner {
-            object: session.own(created.handle),
-            pd: pd.clone(),
-            path: *path,
-        })))
+        let object = session.own(created.handle);
+        Ok(AddressHandle(Arc::new(Inner { object, pd: self.clone(), path: *path })))
     }
+}
 
+impl AddressHandle {
     /// What it was made from.
     pub fn path(&self) -> AddressPath {
         self.0.path
@@ -72,8 +72,11 @@ impl AddressHandle {
         &self.0.pd
     }
 
-    pub(crate) fn object(&self) -> &Object {
-        &self.0.object
+    /// What a send entry names it by.
+    #[doc(hidden)]
+    #[inline]
+    pub fn handle(&self) -> u64 {
+        self.0.object.handle.0
     }
 }
 

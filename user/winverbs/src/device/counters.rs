@@ -1,9 +1,9 @@
 //! What the driver counts.
 
-use winverbs_abi::{Counter, CounterValue, Listing, PortCounterList, QpCounterList};
+use winverbs_abi::{Counter, CounterValue, Listing, PortCounterList};
 
 use crate::host::session::{Object, Session};
-use crate::{Device, QueuePair, Result};
+use crate::{Device, Result};
 
 /// The counters of the driver, a port or a queue pair at one moment.
 #[derive(Clone, Debug)]
@@ -34,12 +34,5 @@ impl Device {
     pub fn counters(&self, port: u8) -> Result<Counters> {
         let Object { session, handle } = self.object();
         Counters::read(session, PortCounterList { device: *handle, port, ..<_>::default() })
-    }
-}
-
-impl QueuePair {
-    /// What it has counted since it was made.
-    pub fn counters(&self) -> Result<Counters> {
-        Counters::read(&self.object().session, QpCounterList { qp: self.object().handle })
     }
 }

@@ -12,10 +12,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
+use winverbs_abi::ring::Shape;
 use winverbs_abi::{DeviceInfo, DeviceNotify, DeviceOpen, PkeySet, PortEvents, PortQuery, Status};
 
+use crate::host::ring_memory::{RingMemory, RingPool};
 use crate::host::session::{Object, Session};
-use crate::{CompletionQueue, Error, Pending, ProtectionDomain, Result};
+use crate::{Error, Pending, Result};
 use tables::PortTables;
 
 /// A network interface as an RDMA adapter. Ports count from 1.
@@ -36,6 +38,7 @@ pub struct Device(Arc<Inner>);
 struct Inner {
     tables: Vec<PortTables>,
     object: Object,
+    rings: Arc<RingPool>,
     name: String,
     info: DeviceInfo,
 }
@@ -63,6 +66,7 @@ impl Device {
         Ok(Self(Arc::new(Inner {
             tables: (1..=info.ports).map(PortTables::new).collect(),
             object: session.own(opened.handle),
+            rings: Arc::default(),
             name: String::from_utf8_lossy(name).into_owned(),
             info,
         })))
@@ -160,19 +164,12 @@ impl Device {
         Ok(PortWatcher { device: self.clone(), port, seen })
     }
 
-    /// A new protection domain.
-    pub fn create_pd(&self) -> Result<ProtectionDomain> {
-        ProtectionDomain::new(self)
-    }
-
-    /// A completion queue with room for at least `depth` completions. It must have room for all
-    /// the signalled work of its queue pairs, and for all their work if they may be flushed.
-    pub fn create_cq(&self, depth: usize) -> Result<CompletionQueue> {
-        CompletionQueue::new(self, depth)
-    }
-
     pub(crate) fn object(&self) -> &Object {
         &self.0.object
+    }
+
+    pub(crate) fn allocate_ring(&self, action: &'static str, shape: Shape) -> Result<RingMemory> {
+        self.0.rings.allocate(&self.object().session, action, shape)
     }
 
     fn port_info(&self, port: u8) -> Result<winverbs_abi::PortInfo> {

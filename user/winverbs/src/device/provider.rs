@@ -9,9 +9,7 @@ use winverbs_abi::{CounterList, DeviceList, Status};
 
 use crate::host::session::Session;
 use crate::host::{self, Host};
-use crate::{
-    Counters, Device, Endpoint, Error, HostKind, ListenOptions, Listener, PortSpace, Result, log,
-};
+use crate::{Counters, Device, Error, ErrorKind, HostKind, Result, log};
 
 /// An open handle to the driver. Clones share it, and it closes when its last object is dropped.
 #[derive(Clone)]
@@ -19,6 +17,8 @@ pub struct Provider {
     pub(crate) session: Arc<Session>,
     /// Kept open, so that their caches outlive any one connection.
     devices: Arc<Mutex<Vec<Device>>>,
+    /// How many of its ids are connected to each address and port.
+    pub(crate) connected: Arc<Mutex<foldhash::HashMap<SocketAddr, usize>>>,
 }
 
 /// What the driver allows. One more is refused with [`LimitExceeded`](crate::ErrorKind).
@@ -60,18 +60,22 @@ impl Provider {
     /// installed but refuses is an error. The environment variable `WINVERBS_HOST`, set to
     /// `driver` or `embedded`, forces the choice.
     pub fn open() -> Result<Self> {
-        log::check_setting()?;
+        check_log_setting()?;
         Self::on(host::open()?)
     }
 
     /// Opens the driver on this host or fails, whatever `WINVERBS_HOST` says.
     pub fn open_on(host: HostKind) -> Result<Self> {
-        log::check_setting()?;
+        check_log_setting()?;
         Self::on(host::open_kind(host)?)
     }
 
     pub(crate) fn on(host: Box<dyn Host>) -> Result<Self> {
-        Ok(Self { session: Session::new(host)?, devices: Arc::default() })
+        Ok(Self {
+            session: Session::new(host)?,
+            devices: Arc::default(),
+            connected: Arc::default(),
+        })
     }
 
     /// Where the driver runs.
@@ -121,30 +125,6 @@ impl Provider {
         Ok(present)
     }
 
-    /// A new endpoint, to [bind](Endpoint::bind) before it listens or connects.
-    pub fn create_endpoint(&self) -> Result<Endpoint> {
-        Endpoint::new(self, PortSpace::Connected)
-    }
-
-    /// A new endpoint that [looks up](Endpoint::lookup) a datagram service, or listens as one.
-    pub fn create_datagram_endpoint(&self) -> Result<Endpoint> {
-        Endpoint::new(self, PortSpace::Datagram)
-    }
-
-    /// Listens on a local address with the default options. Port 0 picks a free one.
-    pub fn listen(&self, address: SocketAddr) -> Result<Listener> {
-        let endpoint = self.create_endpoint()?;
-        endpoint.bind(address)?;
-        endpoint.listen(&ListenOptions::new())
-    }
-
-    /// An endpoint that is ready to connect to `peer`, from the address that routing picks.
-    pub fn resolve(&self, peer: SocketAddr) -> Result<Endpoint> {
-        let endpoint = self.create_endpoint()?;
-        endpoint.resolve(peer)?;
-        Ok(endpoint)
-    }
-
     pub(crate) fn device(&self, guid: u64) -> Result<Device> {
         let find = |devices: &[Device]| devices.iter().find(|one| one.guid() == guid).cloned();
         let known = find(&self.devices.lock());
@@ -154,6 +134,11 @@ impl Provider {
                 .ok_or_else(|| Error::driver("find the endpoint's device", Status::DEVICE_REMOVED)),
         }
     }
+}
+
+fn check_log_setting() -> Result<()> {
+    let refusal = |cause| Err(Error::new(ErrorKind::InvalidInput, "set up logging", cause));
+    log::bad_setting().map_or(Ok(()), refusal)
 }
 
 impl fmt::Debug for Provider {

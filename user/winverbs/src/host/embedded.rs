@@ -3,11 +3,11 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Instant;
 
-use winverbs_abi::{Status, ring};
+use winverbs_abi::{Handle, Status, ring};
 use winverbs_embedded::File;
 use winverbs_embedded::request::Operation;
 
-use super::{Host, HostKind, Overlapped};
+use super::{Doorbell, Host, HostKind, Overlapped};
 use crate::{Error, Result};
 
 pub(crate) fn open() -> Result<Box<dyn Host>> {
@@ -49,6 +49,11 @@ impl Host for Arc<File> {
         // SAFETY: the caller makes the same promise.
         let operation = unsafe { File::submit(self, code, input, output_capacity) }?;
         Ok(Box::new(Submitted { operation, file: self.clone() }))
+    }
+
+    fn doorbell(&self, qp: Handle) -> Result<Doorbell, Status> {
+        let doorbell = File::doorbell(self, qp)?;
+        Ok(Box::new(move || doorbell.ring()))
     }
 
     fn progress(&self, will_poll_again: bool) {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use winverbs_abi::Status;
+use winverbs_abi::{Handle, Status};
 
-use super::{Host, Overlapped, Tell};
-use crate::{HostKind, Provider};
+use super::{Doorbell, Host, Overlapped, Tell};
+use crate::HostKind;
 
 type Hook = Box<dyn FnOnce() -> Result<(), Status> + Send>;
 
@@ -26,9 +26,9 @@ pub(crate) struct Script {
 pub(crate) struct Intercepted(Box<dyn Host>, Arc<Mutex<Script>>);
 
 impl Intercepted {
-    pub(crate) fn provider() -> (Provider, Arc<Mutex<Script>>) {
+    pub(crate) fn open() -> (Box<dyn Host>, Arc<Mutex<Script>>) {
         let script = Arc::<Mutex<Script>>::default();
-        (Provider::on(Box::new(Self(super::open().unwrap(), script.clone()))).unwrap(), script)
+        (Box::new(Self(super::open().unwrap(), script.clone())), script)
     }
 
     fn step_in(&self, code: u32) -> Result<(), Status> {
@@ -55,7 +55,7 @@ impl Host for Intercepted {
     ) -> Result<Box<dyn Overlapped>, Status> {
         // SAFETY: the caller makes the same promise.
         let started = unsafe { self.0.submit(code, input, room) }?;
-        self.step_in(code)?;
+        self.step_in(code).inspect_err(|_| started.cancel())?;
         let mut script = self.1.lock();
         let is_next = started.status() == Status::PENDING
             && std::mem::take(&mut script.hides_next_completion);
@@ -63,6 +63,10 @@ impl Host for Intercepted {
             return Ok(Box::new(NeverCompletes));
         }
         Ok(started)
+    }
+
+    fn doorbell(&self, qp: Handle) -> Result<Doorbell, Status> {
+        self.0.doorbell(qp)
     }
 
     fn progress(&self, _: bool) {}

@@ -1,4 +1,4 @@
-//! The ways to the driver. Everything above this module speaks only in ioctls and rings.
+//! The ways to the driver, and what all of them offer: ioctls, operations in flight and pinned memory.
 
 mod choice;
 pub(crate) mod dispatcher;
@@ -8,14 +8,16 @@ mod driver;
 mod embedded;
 #[cfg(all(test, feature = "embedded"))]
 pub(crate) mod intercepted;
+pub(crate) mod pages;
 pub(crate) mod pending;
+pub(crate) mod ring_memory;
 pub(crate) mod session;
 
 use std::fmt;
 use std::ptr::NonNull;
 use std::time::Instant;
 
-use winverbs_abi::Status;
+use winverbs_abi::{Handle, Status};
 
 pub(crate) use choice::{open, open_kind};
 
@@ -54,6 +56,9 @@ pub(crate) trait Host: Send + Sync {
         output_capacity: usize,
     ) -> Result<Box<dyn Overlapped>, Status>;
 
+    /// The way to have the driver look at the rings of a queue pair.
+    fn doorbell(&self, qp: Handle) -> Result<Doorbell, Status>;
+
     /// Lends this thread to the driver for a moment, if the host can use it.
     fn progress(&self, will_poll_again: bool);
 
@@ -73,6 +78,8 @@ pub(crate) trait Host: Send + Sync {
     /// The arguments must be those of one `allocate`, and nothing may use the memory again.
     unsafe fn free(&self, start: NonNull<u8>, bytes: usize);
 }
+
+pub(crate) type Doorbell = Box<dyn Fn() -> Result<(), Status> + Send + Sync>;
 
 pub(crate) type Tell = Box<dyn FnOnce(Status) + Send>;
 

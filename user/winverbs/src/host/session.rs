@@ -8,7 +8,6 @@ use winverbs_abi::{
 };
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::cm::id::Peers;
 use crate::host::dispatcher::Dispatcher;
 use crate::host::{Host, Overlapped};
 use crate::{Error, Result};
@@ -17,14 +16,14 @@ pub(crate) struct Session {
     pub(crate) host: Box<dyn Host>,
     pub(crate) limits: HelloReply,
     pub(crate) dispatcher: Dispatcher,
-    pub(crate) peers: Peers,
+
     last_pin: AtomicU64,
 }
 
 impl Session {
     pub(crate) fn new(host: Box<dyn Host>) -> Result<Arc<Self>> {
-        let (limits, dispatcher, peers, last_pin) = Default::default();
-        let mut session = Self { host, limits, dispatcher, peers, last_pin };
+        let (limits, dispatcher, last_pin) = Default::default();
+        let mut session = Self { host, limits, dispatcher, last_pin };
         let hello = Hello { version: winverbs_abi::VERSION, ..Hello::default() };
         session.limits = session.call("open the driver", hello)?;
         Ok(Arc::new(session))

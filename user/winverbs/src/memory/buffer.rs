@@ -25,8 +25,20 @@ pub struct Buffer {
     pub(super) length: usize,
 }
 
+impl ProtectionDomain {
+    /// A zeroed buffer of this length and capacity.
+    pub fn create_buffer(&self, capacity: usize) -> Result<Buffer> {
+        Ok(Buffer::create(self, 1, capacity)?.next().expect("one buffer"))
+    }
+
+    /// Many buffers in one registration, which is cheaper than one each.
+    pub fn create_buffers(&self, count: usize, capacity: usize) -> Result<Vec<Buffer>> {
+        Ok(Buffer::create(self, count, capacity)?.collect())
+    }
+}
+
 impl Buffer {
-    pub(crate) fn create(
+    fn create(
         pd: &ProtectionDomain,
         count: usize,
         capacity: usize,

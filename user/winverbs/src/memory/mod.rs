@@ -1,15 +1,15 @@
-//! Registered memory, and how work holds on to it.
+//! Registered memory, and the work requests that name it.
 
 mod buffer;
-mod pages;
 mod region;
+mod registered;
 pub(crate) mod work;
 
 use winverbs_abi::ring::Segment;
 
 pub use buffer::Buffer;
-pub(crate) use pages::{Pages, REGISTER, Registered};
 pub use region::{Region, RemoteMemory, Slice};
+pub(crate) use registered::{REGISTER, Registered};
 
 /// The local side of some work. It is made from a [`Buffer`], a [`Slice`], or a `Vec` of either
 /// for scatter/gather; the default is no memory at all.
@@ -90,12 +90,12 @@ impl Held {
         }
     }
 
-    /// The count of pieces, and each with its length. A receive may use a buffer's whole capacity.
+    /// Each piece with its length. A receive may use a buffer's whole capacity.
     #[inline]
     pub(crate) fn pieces(
         &self,
         for_receive: bool,
-    ) -> (usize, impl Iterator<Item = (&Slice, usize)>) {
+    ) -> impl ExactSizeIterator<Item = (&Slice, usize)> {
         let (buffers, slices): (&[Buffer], &[Slice]) = match self {
             Self::Nothing => (&[], &[]),
             Self::Buffer(buffer) => (std::slice::from_ref(buffer), &[]),
@@ -110,7 +110,7 @@ impl Held {
             }
             None => (&slices[position], slices[position].length),
         };
-        (count, (0..count).map(piece))
+        (0..count).map(piece)
     }
 
     /// Gives each buffer the length of its share of a message.

@@ -62,8 +62,26 @@ impl RemoteMemory {
     }
 }
 
+impl ProtectionDomain {
+    /// A zeroed region. A remote right to change it brings [`Access::LOCAL_WRITE`] with it.
+    pub fn create_region(&self, length: usize, access: Access) -> Result<Region> {
+        Region::create(self, length, access, None)
+    }
+
+    /// A region whose first byte the peer names by `remote_address`, such as 0, and not by where
+    /// it lies in this process.
+    pub fn create_region_at(
+        &self,
+        remote_address: u64,
+        length: usize,
+        access: Access,
+    ) -> Result<Region> {
+        Region::create(self, length, access, Some(remote_address))
+    }
+}
+
 impl Region {
-    pub(crate) fn create(
+    fn create(
         pd: &ProtectionDomain,
         length: usize,
         mut access: Access,

@@ -1,6 +1,6 @@
 //! Work requests.
 
-use winverbs_abi::ring::{SendFlags, SendOpcode};
+use winverbs_abi::ring::{SendEntry, SendFlags, SendOpcode};
 
 use crate::{AddressHandle, Memory, RemoteMemory};
 
@@ -86,6 +86,24 @@ impl<'a> SendWork<'a> {
         }
     }
 
+    /// The start of its ring entry, for work with no data.
+    #[doc(hidden)]
+    #[inline]
+    pub fn header(&self) -> SendEntry {
+        SendEntry {
+            id: self.id,
+            remote_address: self.remote.address,
+            remote_key: self.remote.key,
+            immediate: self.immediate.unwrap_or(self.operand),
+            opcode: self.opcode as u8,
+            flags: self.flags.bits(),
+            compare: self.compare,
+            swap_or_add: self.swap_or_add,
+            count: 0,
+            reserved: [0; _],
+        }
+    }
+
     /// A value for its [`Completion`](crate::Completion::id).
     pub fn id(self, id: u64) -> Self {
         Self { id, ..self }
@@ -107,7 +125,7 @@ impl<'a> SendWork<'a> {
     /// [`MULTICAST_QP`](crate::MULTICAST_QP). A `qkey` with the top bit set stands for the sender's
     /// own.
     pub fn to(self, address: &AddressHandle, qp: u32, qkey: u32) -> Self {
-        let remote = RemoteMemory { address: address.object().handle.0, key: qkey };
+        let remote = RemoteMemory { address: address.handle(), key: qkey };
         Self { remote, compare: qp.into(), address: Some(address.clone()), ..self }
     }
 

@@ -17,6 +17,10 @@
 //! # Ok::<_, winverbs::Error>(())
 //! ```
 
+pub(crate) mod completion_ring;
+mod shared_ring;
+mod work_ring;
+
 use std::fmt;
 use std::ptr::NonNull;
 
@@ -24,8 +28,17 @@ pub use winverbs_abi::ring::Segment;
 use winverbs_abi::ring::{SendOpcode, ZERO_BASED};
 use winverbs_abi::{Access, MrQuery, Status};
 
-use crate::memory::{Pages, REGISTER, Registered, Source};
+use crate::host::pages::Pages;
+use crate::memory::{REGISTER, Registered, Source};
 use crate::{Error, Memory, ProtectionDomain, RemoteMemory, Result, SendWork};
+
+// The rings, on which the safe queues and the C libraries both stand.
+#[doc(hidden)]
+pub use {
+    completion_ring::{CompletionRing, failure},
+    shared_ring::SharedRing,
+    work_ring::{Entry, Header, Refusal, WorkRing, WorkRings},
+};
 
 /// The application's own memory, registered. Once it is dropped the driver makes no further
 /// access, and work that still names it fails.

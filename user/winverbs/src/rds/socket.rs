@@ -11,9 +11,9 @@ use winverbs_abi::{
 use super::readable::Readable;
 use super::staging::{Staging, range_in, range_of};
 use super::{Event, MAX_BYTES, Message, Options, Registration};
+use crate::host::pages::sized;
 use crate::host::pending::{Deadline, timed_out};
 use crate::host::session::Object;
-use crate::verbs::entries::sized;
 use crate::{Error, Pending, ProtectionDomain, Provider, Region, Result, Slice};
 
 const SEND: &str = "send an RDS message";

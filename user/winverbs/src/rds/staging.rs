@@ -5,8 +5,8 @@ use std::sync::Arc;
 use winverbs_abi::{Immediate, RdsRange, Status};
 use zerocopy::{FromZeros, IntoBytes};
 
+use crate::host::pages::Pages;
 use crate::host::session::Session;
-use crate::memory::Pages;
 use crate::{Error, ErrorKind, Result, Slice};
 
 const SMALLEST_BYTES: usize = 4096;

@@ -5,7 +5,7 @@ use std::fmt;
 use winverbs_abi::ring::{CompletionEntry, CompletionFlags, CompletionKind, WorkStatus};
 
 use crate::memory::Held;
-use crate::{Buffer, Error, Result};
+use crate::{Buffer, Result, raw};
 
 /// The end of one work request. The default is a blank to poll into.
 ///
@@ -46,25 +46,10 @@ impl Completion {
     /// The bytes transferred, or the failure as an error.
     #[inline]
     pub fn result(&self) -> Result<usize> {
-        match self.status() {
-            WorkStatus::Success => Ok(self.entry.length as usize),
-            status => Err(self.failure(status)),
+        match self.entry.status == WorkStatus::Success as u32 {
+            true => Ok(self.entry.length as usize),
+            false => Err(raw::failure(&self.entry)),
         }
-    }
-
-    #[cold]
-    fn failure(&self, status: WorkStatus) -> Error {
-        let action = match self.kind() {
-            CompletionKind::Send => "send",
-            CompletionKind::Write => "write",
-            CompletionKind::Read => "read",
-            CompletionKind::CompareSwap => "compare and swap",
-            CompletionKind::FetchAdd => "fetch and add",
-            CompletionKind::BindWindow => "bind the window",
-            CompletionKind::LocalInvalidate => "invalidate the key",
-            _ => "receive",
-        };
-        Error::work(action, status)
     }
 
     /// The value that came with a received message.

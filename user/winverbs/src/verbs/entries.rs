@@ -1,176 +1,118 @@
 //! Checking work, and writing it into a ring.
 
-use winverbs_abi::ring::{MULTICAST_QP, ReceiveEntry, Segment, SendEntry, SendFlags, SendOpcode};
-use winverbs_abi::{OutOfBounds, QpKind, QpState, Span};
+use winverbs_abi::ring::{ReceiveEntry, Segment, SendEntry, SendFlags, SendOpcode};
 
 use crate::memory::Source;
-use crate::{
-    AddressHandle, Error, ErrorKind, Memory, ProtectionDomain, ReceiveWork, Result, SendWork,
-};
+use crate::raw::{Entry, Header, Refusal, WorkRings};
+use crate::{AddressHandle, Memory, ProtectionDomain, ReceiveWork, SendWork};
 
-/// What a queue takes.
-pub(crate) struct Bounds<'a> {
-    pub(crate) pd: &'a ProtectionDomain,
-    pub(crate) kind: QpKind,
-    pub(crate) max_segments: usize,
-    pub(crate) max_inline: usize,
-}
+pub(super) trait Work<'a> {
+    type Header: Header;
 
-pub(crate) trait Work<'a> {
-    const ACTION: &'static str;
-    /// Those in which a queue pair takes it.
-    const STATES: &'static [QpState];
-
-    /// Checks the work, and writes it into a ring entry that the driver cannot see yet.
-    fn write(&self, bounds: &Bounds<'_>, entry: Span<'_>) -> Result<()>;
+    /// Checks the work, writes its list or its data into the entry, and returns the entry's header.
+    fn write(
+        &self,
+        pd: &ProtectionDomain,
+        rings: &WorkRings,
+        entry: &Entry<'_, Self::Header>,
+    ) -> Result<Self::Header, Refusal>;
 
     /// What must live until the work has completed.
     fn into_parts(self) -> (Memory<'a>, Option<AddressHandle>);
 
-    fn queue_is_full() -> Error {
-        Error::new(ErrorKind::QueueFull, Self::ACTION, "the queue is full; poll its completions")
-    }
+    /// Work with no memory.
+    fn blank() -> Self;
 }
 
-pub(crate) fn sized<T>(access: Result<T, OutOfBounds>) -> T {
-    access.expect("ring entries are sized for the limits that were checked")
-}
-
-/// The indexes of a ring from `start` up to `end`, across the wrap.
-pub(crate) fn indexes(start: u32, end: u32) -> impl Iterator<Item = u32> {
-    (0..end.wrapping_sub(start)).map(move |age| start.wrapping_add(age))
-}
-
-fn invalid(action: &'static str, cause: &'static str) -> Error {
-    Error::new(ErrorKind::InvalidInput, action, cause)
-}
-
-/// Writes the scatter/gather list at `offset`, and returns its length.
+/// Writes the scatter/gather list, and returns its length.
 #[inline]
-fn write_segments<'a, W: Work<'a>>(
-    bounds: &Bounds<'_>,
+pub(super) fn put_segments<H: Header>(
+    entry: &Entry<'_, H>,
+    pd: &ProtectionDomain,
     memory: &Memory<'_>,
     for_receive: bool,
-    entry: Span<'_>,
-    offset: usize,
-) -> Result<u32> {
-    let check_count =
-        |count| Error::check_limit(W::ACTION, "the count of segments", count, bounds.max_segments);
+) -> Result<u32, Refusal> {
     let held = match &memory.0 {
-        Source::Inline(_) => return Err(invalid(W::ACTION, "inline data cannot be written to")),
-        Source::Raw(segments) => {
-            check_count(segments.len())?;
-            sized(entry.write(offset, *segments));
-            return Ok(segments.len() as u32);
-        }
         Source::Held(held) => held,
+        Source::Raw(segments) => return entry.put_segments(segments.iter().copied().map(Ok)),
+        Source::Inline(_) => return Err(Refusal::Invalid("inline data cannot be written to")),
     };
-    let most_bytes = bounds.pd.object().session.limits.max_message_bytes;
-    let (count, pieces) = held.pieces(for_receive);
-    check_count(count)?;
-    for (position, (slice, length)) in pieces.enumerate() {
+    let most_bytes = pd.object().session.limits.max_message_bytes as usize;
+    entry.put_segments(held.pieces(for_receive).map(|(slice, length)| {
         // Keys mean something else in another provider.
-        if slice.pd() != bounds.pd {
-            return Err(invalid(W::ACTION, "the memory belongs to another protection domain"));
+        if slice.pd() != pd {
+            return Err(Refusal::Invalid("the memory belongs to another protection domain"));
         }
-        Error::check_limit(W::ACTION, "a segment's length", length, most_bytes as usize)?;
+        Refusal::above("a segment's length", length, most_bytes)?;
         let (address, key, _) = slice.place();
-        let segment = Segment { address, length: length as u32, key };
-        sized(entry.write(offset + position * size_of::<Segment>(), &segment));
-    }
-    Ok(count as u32)
+        Ok(Segment { address, length: length as u32, key })
+    }))
 }
 
 #[inline]
-fn checked_opcode(work: &SendWork<'_>, bounds: &Bounds<'_>) -> Result<SendOpcode, &'static str> {
-    let opcode = match (work.opcode, work.immediate, work.invalidates) {
-        (opcode, None, false) => opcode,
-        (SendOpcode::Send, None, true) => SendOpcode::SendInvalidate,
-        (_, _, true) => return Err("only a send without immediate data invalidates a peer's key"),
-        (SendOpcode::Send, Some(_), _) => SendOpcode::SendImmediate,
-        (SendOpcode::Write, Some(_), _) => SendOpcode::WriteImmediate,
-        _ => return Err("only a send or a write has immediate data"),
-    };
-    match (&work.address, bounds.kind == QpKind::Datagram) {
-        _ if !opcode.suits(bounds.kind) => Err("a queue pair of this kind cannot do that work"),
-        (None, true) => Err("a datagram needs an address handle"),
-        (Some(_), false) => Err("only a datagram has an address handle"),
-        (Some(address), _) if address.pd() != bounds.pd => {
-            Err("the address handle belongs to another protection domain")
-        }
-        (Some(_), _) if work.compare > MULTICAST_QP.into() => {
-            Err("a queue pair's number has 24 bits")
-        }
-        _ => Ok(opcode),
+fn opcode_of(work: &SendWork<'_>) -> Result<SendOpcode, &'static str> {
+    match (work.opcode, work.immediate, work.invalidates) {
+        (opcode, None, false) => Ok(opcode),
+        (SendOpcode::Send, None, true) => Ok(SendOpcode::SendInvalidate),
+        (_, _, true) => Err("only a send without immediate data invalidates a peer's key"),
+        (SendOpcode::Send, Some(_), _) => Ok(SendOpcode::SendImmediate),
+        (SendOpcode::Write, Some(_), _) => Ok(SendOpcode::WriteImmediate),
+        _ => Err("only a send or a write has immediate data"),
     }
 }
 
 impl<'a> Work<'a> for SendWork<'a> {
-    const ACTION: &'static str = "post a send";
-    const STATES: &'static [QpState] =
-        &[QpState::ReadyToSend, QpState::SendDrained, QpState::SendError, QpState::Error];
+    type Header = SendEntry;
 
     #[inline]
-    fn write(&self, bounds: &Bounds<'_>, entry: Span<'_>) -> Result<()> {
-        let opcode = checked_opcode(self, bounds).map_err(|cause| invalid(Self::ACTION, cause))?;
+    fn write(
+        &self,
+        pd: &ProtectionDomain,
+        rings: &WorkRings,
+        entry: &Entry<'_, SendEntry>,
+    ) -> Result<SendEntry, Refusal> {
+        let opcode = opcode_of(self).map_err(Refusal::Invalid)?;
+        rings.check(opcode, self.address.as_ref().map(|to| (self.compare, to.pd() == pd)))?;
         let (flags, count) = match self.memory.0 {
             _ if opcode.is_local() => (self.flags, 0),
             Source::Inline(data) if !opcode.fetches() => {
-                Error::check_limit(
-                    Self::ACTION,
-                    "the inline data's length",
-                    data.len(),
-                    bounds.max_inline,
-                )?;
-                sized(entry.copy_in(size_of::<SendEntry>(), data));
-                (self.flags | SendFlags::INLINE, data.len() as u32)
+                (self.flags | SendFlags::INLINE, entry.put_inline(0, data)?)
             }
-            _ => (
-                self.flags,
-                write_segments::<Self>(bounds, &self.memory, false, entry, size_of::<SendEntry>())?,
-            ),
+            _ => (self.flags, put_segments(entry, pd, &self.memory, false)?),
         };
-        let header = SendEntry {
-            id: self.id,
-            remote_address: self.remote.address,
-            remote_key: self.remote.key,
-            immediate: self.immediate.unwrap_or(self.operand),
-            count,
-            opcode: opcode as u8,
-            flags: flags.bits(),
-            compare: self.compare,
-            swap_or_add: self.swap_or_add,
-            reserved: [0; _],
-        };
-        sized(entry.write(0, &header));
-        Ok(())
+        Ok(SendEntry { opcode: opcode as u8, flags: flags.bits(), count, ..self.header() })
     }
 
+    #[inline]
     fn into_parts(self) -> (Memory<'a>, Option<AddressHandle>) {
         (self.memory, self.address)
+    }
+
+    fn blank() -> Self {
+        Self::write(Memory::default(), <_>::default()).unsignalled()
     }
 }
 
 impl<'a> Work<'a> for ReceiveWork<'a> {
-    const ACTION: &'static str = "post a receive";
-    const STATES: &'static [QpState] = &[
-        QpState::ReadyToSend,
-        QpState::Init,
-        QpState::ReadyToReceive,
-        QpState::SendDrained,
-        QpState::SendError,
-        QpState::Error,
-    ];
+    type Header = ReceiveEntry;
 
     #[inline]
-    fn write(&self, bounds: &Bounds<'_>, entry: Span<'_>) -> Result<()> {
-        let count =
-            write_segments::<Self>(bounds, &self.memory, true, entry, size_of::<ReceiveEntry>())?;
-        sized(entry.write(0, &ReceiveEntry { id: self.id, count, reserved: 0 }));
-        Ok(())
+    fn write(
+        &self,
+        pd: &ProtectionDomain,
+        _: &WorkRings,
+        entry: &Entry<'_, ReceiveEntry>,
+    ) -> Result<ReceiveEntry, Refusal> {
+        let count = put_segments(entry, pd, &self.memory, true)?;
+        Ok(ReceiveEntry { id: self.id, count, reserved: 0 })
     }
 
+    #[inline]
     fn into_parts(self) -> (Memory<'a>, Option<AddressHandle>) {
         (self.memory, None)
+    }
+
+    fn blank() -> Self {
+        Self::new(Memory::default())
     }
 }

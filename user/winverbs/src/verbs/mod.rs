@@ -3,9 +3,10 @@
 pub(crate) mod channel;
 pub(crate) mod completion;
 pub(crate) mod cq;
-pub(crate) mod entries;
+mod entries;
 #[cfg(doctest)]
 mod posted;
 pub(crate) mod qp;
+mod slots;
 pub(crate) mod srq;
 pub(crate) mod window;

@@ -2,16 +2,16 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use winverbs_abi::ring::Shape;
-use winverbs_abi::{QpKind, SrqCreate, SrqNotify, SrqQuery, SrqResize, Status};
+use winverbs_abi::ring::ReceiveEntry;
+use winverbs_abi::{SrqNotify, SrqQuery};
 
-use crate::host::session::{Object, Session};
-use crate::memory::{Held, Pages};
-use crate::verbs::entries::{Bounds, Work, indexes, sized};
+use super::entries::put_segments;
+use super::slots::SharedSlots;
+use crate::host::session::Object;
+use crate::raw::SharedRing;
 use crate::{Error, ErrorKind, Pending, PostError, ProtectionDomain, ReceiveWork, Result};
 
 /// Receives that any of several queue pairs may take, oldest first. Clones share the queue.
@@ -20,89 +20,39 @@ use crate::{Error, ErrorKind, Pending, PostError, ProtectionDomain, ReceiveWork,
 /// [context](crate::Completion::qp_context). A queue pair that fails flushes only the receive that
 /// it has begun; one that is dropped or reset drops the memory of those that it has taken.
 #[derive(Clone)]
-pub struct SharedReceiveQueue(Arc<Inner>);
-
-struct Inner {
-    object: Object,
-    posted: Mutex<Posted>,
-    max_segments: usize,
-    pd: ProtectionDomain,
+pub struct SharedReceiveQueue {
+    /// Dropped first: the driver must let go of the posted memory before the slots do.
+    pub(super) ring: Arc<SharedRing>,
+    pub(super) slots: Arc<Mutex<SharedSlots>>,
 }
 
-/// Receives leave the ring in order but complete in any, so their memory is kept by index. Those
-/// still in the ring are among these, so it has room whenever this has.
-struct Posted {
-    count: u32,
-    memory: foldhash::HashMap<u32, Held>,
-    pages: Pages,
-    shape: Shape,
-}
-
-fn allocate(
-    session: &Arc<Session>,
-    action: &'static str,
-    depth: usize,
-    max_segments: usize,
-) -> Result<(Pages, Shape)> {
-    let limits = &session.limits;
-    Error::check_limit(action, "its depth", depth, limits.max_queue_depth as usize)?;
-    Error::check_limit(
-        action,
-        "the count of segments",
-        max_segments,
-        limits.max_segments as usize,
-    )?;
-    let shape = Shape::receives(depth.next_power_of_two() as u32, max_segments as u16);
-    Ok((Pages::allocate(session, action, shape.bytes() as usize)?, shape))
+impl ProtectionDomain {
+    /// A receive queue for queue pairs of this domain to [share](crate::QpConfig::shared_receives),
+    /// with room for at least `depth` receives of up to `max_segments` pieces each.
+    pub fn create_srq(&self, depth: usize, max_segments: usize) -> Result<SharedReceiveQueue> {
+        let ring = Arc::new(SharedRing::new(self, depth, max_segments)?);
+        let srq = SharedReceiveQueue { ring, slots: Arc::default() };
+        srq.slots.lock().make_room(depth.next_power_of_two());
+        Ok(srq)
+    }
 }
 
 impl SharedReceiveQueue {
-    pub(crate) fn new(pd: &ProtectionDomain, depth: usize, max_segments: usize) -> Result<Self> {
-        const ACTION: &str = "create a shared receive queue";
-        let Object { session, handle } = pd.object();
-        let (pages, shape) = allocate(session, ACTION, depth, max_segments)?;
-        let ring = pages.ring_place(0, shape);
-        let create =
-            SrqCreate { pd: *handle, ring, max_segments: max_segments as u16, ..<_>::default() };
-        let object = session.own(session.call(ACTION, create)?.handle);
-        // Half empty, the table reuses its places and never grows.
-        let mut memory = foldhash::HashMap::default();
-        memory.reserve(2 * shape.entries as usize);
-        let posted = Mutex::new(Posted { count: 0, memory, pages, shape });
-        Ok(Self(Arc::new(Inner { object, posted, max_segments, pd: pd.clone() })))
-    }
-
     /// Its domain.
     pub fn pd(&self) -> &ProtectionDomain {
-        &self.0.pd
+        &self.ring.pd
     }
 
     /// Receives that can be posted and not yet polled.
     pub fn depth(&self) -> usize {
-        self.0.posted.lock().shape.entries as usize
+        self.ring.ring.lock().depth() as usize
     }
 
     /// Gives it room for at least `depth` receives, while it is in use. It fails, and changes
     /// nothing, if more than the new room are posted and not yet polled.
     pub fn resize(&self, depth: usize) -> Result<()> {
-        const ACTION: &str = "resize the shared receive queue";
-        let Object { session, handle } = self.object();
-        let (pages, shape) = allocate(session, ACTION, depth, self.0.max_segments)?;
-        let mut posted = self.0.posted.lock();
-        let held = posted.memory.len() as u32;
-        if held > shape.entries {
-            return Err(Error::driver(ACTION, Status::QUEUE_TOO_SMALL));
-        }
-        let (old, new) = (posted.pages.ring(0, posted.shape), pages.ring(0, shape));
-        let mut entry = vec![0; shape.entry_bytes as usize];
-        for index in indexes(posted.count.wrapping_sub(held), posted.count) {
-            sized(old.entry(index).copy_out(0, &mut entry));
-            sized(new.entry(index).copy_in(0, &entry));
-        }
-        new.producer.store(posted.count, Release);
-        session.call(ACTION, SrqResize { srq: *handle, ring: pages.ring_place(0, shape) })?;
-        posted.memory.reserve((2 * shape.entries - held) as usize);
-        (posted.pages, posted.shape) = (pages, shape);
+        self.ring.resize(depth)?;
+        self.slots.lock().make_room(depth.next_power_of_two());
         Ok(())
     }
 
@@ -118,23 +68,22 @@ impl SharedReceiveQueue {
         &self,
         work: ReceiveWork<'a>,
     ) -> Result<(), PostError<ReceiveWork<'a>>> {
-        let &Inner { max_segments, ref pd, .. } = &*self.0;
-        let Posted { count, memory, pages, shape } = &mut *self.0.posted.lock();
-        let (ring, index) = (pages.ring(0, *shape), *count);
-        // The indexes can wrap while one receive stays unpolled.
-        let written = if memory.len() == shape.entries as usize || memory.contains_key(&index) {
-            Err(ReceiveWork::queue_is_full())
-        } else {
-            let bounds = Bounds { pd, kind: QpKind::Reliable, max_segments, max_inline: 0 };
-            work.write(&bounds, ring.entry(index))
-        };
-        if let Err(error) = written {
-            return Err(PostError { error, work });
-        }
-        memory.insert(index, work.memory.into_held());
-        *count = index.wrapping_add(1);
-        ring.producer.store(*count, Release);
-        Ok(())
+        self.ring.post(|ring| {
+            // SAFETY: `post` holds the ring's lock.
+            let written = unsafe { ring.next_entry() }.and_then(|entry| {
+                Ok((put_segments(&entry, self.pd(), &work.memory, true)?, entry))
+            });
+            let (count, entry) = match written {
+                Ok(written) => written,
+                Err(refusal) => {
+                    return Err(PostError::refused(refusal.error::<ReceiveEntry>(), work));
+                }
+            };
+            let id = self.slots.lock().insert(work.id, work.memory.into_held());
+            // SAFETY: the slot keeps the memory until the work has completed.
+            unsafe { entry.commit(&ReceiveEntry { id, count, reserved: 0 }) };
+            Ok(())
+        })
     }
 
     /// Waits until a message takes a receive and leaves fewer than `limit`, from 1 to the depth.
@@ -156,12 +105,17 @@ impl SharedReceiveQueue {
     }
 
     pub(crate) fn object(&self) -> &Object {
-        &self.0.object
+        &self.ring.object
     }
 
-    /// For a receive that the driver has completed. `None` if it was retired before.
-    pub(crate) fn retire(&self, index: u32) -> Option<Held> {
-        self.0.posted.lock().memory.remove(&index)
+    /// Its ring, for queue pairs that [post on raw rings](crate::QpConfig::posts_raw).
+    ///
+    /// # Safety
+    /// No other queue pair may share it.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn raw(&self) -> &SharedRing {
+        &self.ring
     }
 }
 

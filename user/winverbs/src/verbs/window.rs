@@ -43,15 +43,18 @@ pub struct WindowBinding {
     pub access: Access,
 }
 
-impl MemoryWindow {
-    pub(crate) fn new(pd: &ProtectionDomain, kind: WindowKind) -> Result<Self> {
-        let Object { session, handle } = pd.object();
+impl ProtectionDomain {
+    /// An unbound memory window.
+    pub fn create_window(&self, kind: WindowKind) -> Result<MemoryWindow> {
+        let Object { session, handle } = self.object();
         let create = MwCreate { pd: *handle, kind: kind as u8, ..MwCreate::default() };
         let created = session.call("create a memory window", create)?;
         let object = session.own(created.handle);
-        Ok(Self { object, first_key: created.key, binds: AtomicU8::new(0), _pd: pd.clone() })
+        Ok(MemoryWindow { object, first_key: created.key, binds: 0.into(), _pd: self.clone() })
     }
+}
 
+impl MemoryWindow {
     /// Its first key. Each binding has a key that differs from this in the low byte alone.
     pub fn key(&self) -> u32 {
         self.first_key

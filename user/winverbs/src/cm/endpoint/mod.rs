@@ -43,6 +43,32 @@ pub struct Endpoint {
     steps: future::Steps,
 }
 
+impl Provider {
+    /// A new endpoint, to [bind](Endpoint::bind) before it listens or connects.
+    pub fn create_endpoint(&self) -> Result<Endpoint> {
+        Endpoint::new(self, PortSpace::Connected)
+    }
+
+    /// A new endpoint that [looks up](Endpoint::lookup) a datagram service, or listens as one.
+    pub fn create_datagram_endpoint(&self) -> Result<Endpoint> {
+        Endpoint::new(self, PortSpace::Datagram)
+    }
+
+    /// Listens on a local address with the default options. Port 0 picks a free one.
+    pub fn listen(&self, address: SocketAddr) -> Result<Listener> {
+        let endpoint = self.create_endpoint()?;
+        endpoint.bind(address)?;
+        endpoint.listen(&ListenOptions::new())
+    }
+
+    /// An endpoint that is ready to connect to `peer`, from the address that routing picks.
+    pub fn resolve(&self, peer: SocketAddr) -> Result<Endpoint> {
+        let endpoint = self.create_endpoint()?;
+        endpoint.resolve(peer)?;
+        Ok(endpoint)
+    }
+}
+
 impl Endpoint {
     pub(crate) fn new(provider: &Provider, space: PortSpace) -> Result<Self> {
         let created = provider.session.call("create an endpoint", EndpointCreate::default())?;
@@ -275,6 +301,10 @@ impl Endpoint {
             // It fails only if the peer has just ended the attempt itself.
             let _ = self.reject(&[]);
         }
+    }
+
+    pub(crate) fn provider(&self) -> &Provider {
+        &self.provider
     }
 
     pub(crate) fn session(&self) -> &Session {

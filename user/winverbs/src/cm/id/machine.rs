@@ -13,7 +13,7 @@ use winverbs_abi::{ConnectParameters, Handle};
 
 use super::event::News;
 use super::multicast::Group;
-use super::retry::Presence;
+use super::retry::Connected;
 use super::{CmEvent, CmEventKind as Kind, CmRef, EventChannel};
 use crate::host::dispatcher::Reactor;
 use crate::verbs::channel::Source;
@@ -38,7 +38,7 @@ pub(super) struct Live {
     pub(super) disconnect: Disconnect,
     pub(super) groups: Vec<(IpAddr, Group)>,
     /// From the reply to its request until its end.
-    presence: Option<Presence>,
+    connected: Option<Connected>,
     pub(super) patience: Duration,
     pub(super) waited: Duration,
 }
@@ -96,7 +96,7 @@ impl Live {
             was_established: false,
             disconnect: Disconnect::NotAsked,
             groups: Vec::new(),
-            presence: None,
+            connected: None,
             patience: Duration::ZERO,
             waited: Duration::ZERO,
         }
@@ -133,7 +133,7 @@ impl Id {
             self.fail(live, error);
         }
         if matches!(live.phase, Phase::Ended) {
-            (live.end, live.presence) = (None, None);
+            (live.end, live.connected) = (None, None);
         }
     }
 
@@ -157,7 +157,7 @@ impl Id {
                         return Ok(());
                     }
                 };
-                live.presence = Some(Presence::of(&live.endpoint)?);
+                live.connected = Some(Connected::count(&live.endpoint)?);
                 if parameters.qp == Handle::NONE {
                     self.post(0, News { peer, ..Kind::ConnectResponse.into() });
                     Phase::Replied(parameters)

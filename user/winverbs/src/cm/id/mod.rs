@@ -19,7 +19,6 @@ use crate::host::dispatcher::Reactor;
 use crate::{Channel, Endpoint, Error, ErrorKind, PortSpace, Provider, Result};
 pub use event::{CmEvent, CmEventKind};
 use machine::{Id, Live, Phase};
-pub(crate) use retry::Peers;
 
 /// The events of any number of [ids](CmId). Each id's events leave in order.
 ///

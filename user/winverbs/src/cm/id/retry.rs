@@ -7,35 +7,30 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use winverbs_abi::ConnectParameters;
 
 use super::CmRef;
 use super::machine::{Id, Live, Phase};
 use crate::host::dispatcher::RETRY_PAUSE;
-use crate::{Endpoint, Error, Rejection, Result};
+use crate::{Endpoint, Error, Provider, Rejection, Result};
 
 /// For a peer that is connected on the same port, and so has listened there before.
 const WITH_A_KNOWN_PEER: Duration = Duration::from_secs(2);
 
-/// How many of a provider's ids are connected to each address and port.
-#[derive(Default)]
-pub(crate) struct Peers(Arc<Mutex<foldhash::HashMap<SocketAddr, usize>>>);
+/// Counts an id among its provider's connections to a peer, until it is dropped.
+pub(super) struct Connected(Provider, SocketAddr);
 
-/// Counts among the [`Peers`] until it is dropped.
-pub(super) struct Presence(Peers, SocketAddr);
-
-impl Presence {
-    pub(super) fn of(endpoint: &Endpoint) -> Result<Self> {
-        let (peers, peer) = (Peers(endpoint.session().peers.0.clone()), endpoint.peer_address()?);
-        *peers.0.lock().entry(peer).or_default() += 1;
-        Ok(Self(peers, peer))
+impl Connected {
+    pub(super) fn count(endpoint: &Endpoint) -> Result<Self> {
+        let (provider, peer) = (endpoint.provider().clone(), endpoint.peer_address()?);
+        *provider.connected.lock().entry(peer).or_default() += 1;
+        Ok(Self(provider, peer))
     }
 }
 
-impl Drop for Presence {
+impl Drop for Connected {
     fn drop(&mut self) {
-        let mut counts = self.0.0.lock();
+        let mut counts = self.0.connected.lock();
         if let Some(others @ 1..) = counts.remove(&self.1).map(|count| count - 1) {
             counts.insert(self.1, others);
         }
@@ -66,7 +61,7 @@ impl Id {
             return Err(refusal);
         }
         let (local, peer) = (live.endpoint.local_address()?, live.endpoint.peer_address()?);
-        let is_known = live.endpoint.session().peers.0.lock().contains_key(&peer);
+        let is_known = live.endpoint.provider().connected.lock().contains_key(&peer);
         if live.waited >= live.patience && (live.waited >= WITH_A_KNOWN_PEER || !is_known) {
             return Err(refusal);
         }

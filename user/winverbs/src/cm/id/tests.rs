@@ -3,19 +3,25 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use winverbs_abi::{EndpointConnect, EndpointCreate, EndpointGetRequest, Ioctl, Status};
 
-use crate::host::intercepted::Intercepted;
+use crate::host::intercepted::{Intercepted, Script};
 use crate::{CmEventKind, ConnectParams, ErrorKind, PortSpace, Provider, QpName};
 
 const WAIT: Duration = Duration::from_secs(60);
 const QP: QpName<'static> = QpName::number(17);
 const PARAMS: ConnectParams<'static> = ConnectParams::new();
 
+fn intercepted() -> (Provider, Arc<Mutex<Script>>) {
+    let (host, script) = Intercepted::open();
+    (Provider::on(host).unwrap(), script)
+}
+
 #[test]
 fn race_15_a_listener_that_cannot_replace_its_spare_recovers_unaided() {
     for failing in [EndpointCreate::CODE, EndpointGetRequest::CODE] {
-        let (provider, script) = Intercepted::provider();
+        let (provider, script) = intercepted();
         let channel = provider.create_event_channel().unwrap();
         let listener = channel.create_id(PortSpace::Connected, 0).unwrap();
         listener.bind(([127, 0, 0, 1], 0).into()).unwrap();
@@ -30,7 +36,7 @@ fn race_15_a_listener_that_cannot_replace_its_spare_recovers_unaided() {
 
 #[test]
 fn race_15_a_request_that_cannot_be_started_leaves_nothing_that_keeps_the_id() {
-    let (provider, script) = Intercepted::provider();
+    let (provider, script) = intercepted();
     let silent = Provider::open().unwrap().listen(([127, 0, 0, 1], 0).into()).unwrap();
     let channel = provider.create_event_channel().unwrap();
     let id = channel.create_id(PortSpace::Connected, 0).unwrap();

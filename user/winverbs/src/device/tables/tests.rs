@@ -21,11 +21,11 @@ struct Rig {
 impl Rig {
     fn new() -> Self {
         static ALONE: Mutex<()> = Mutex::new(());
-        let (_alone, (provider, script)) = (ALONE.lock(), Intercepted::provider());
+        let (_alone, (host, script)) = (ALONE.lock(), Intercepted::open());
         let loopback = |provider: Provider| provider.devices().unwrap().remove(0);
         let administrator = loopback(Provider::open().unwrap());
         administrator.set_pkey(1, 100, 0).unwrap();
-        Self { device: loopback(provider), administrator, script, _alone }
+        Self { device: loopback(Provider::on(host).unwrap()), administrator, script, _alone }
     }
 
     fn after(&self, code: u32, hook: impl FnOnce() -> Result<(), Status> + Send + 'static) {

@@ -14,9 +14,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use windows_sys::Win32::Storage::FileSystem::FILE_FLAG_OVERLAPPED;
-use winverbs_abi::{Ioctl, PinPages, Status};
+use winverbs_abi::{Handle, Ioctl, PinPages, QpDoorbell, Status};
+use zerocopy::IntoBytes;
 
-use super::{Host, HostKind, Overlapped, Tell};
+use super::{Doorbell, Host, HostKind, Overlapped, Tell};
 use crate::{Error, ErrorKind, Result};
 use port::{Operation, Port};
 use sections::Sections;
@@ -93,6 +94,11 @@ impl Host for Arc<Device> {
             self.port.catch_up();
         }
         Ok(Box::new(Submitted { operation, device: self.clone() }))
+    }
+
+    fn doorbell(&self, qp: Handle) -> Result<Doorbell, Status> {
+        let (device, input) = (self.clone(), QpDoorbell { qp });
+        Ok(Box::new(move || device.call(QpDoorbell::CODE, input.as_bytes(), &mut []).map(drop)))
     }
 
     fn progress(&self, _: bool) {

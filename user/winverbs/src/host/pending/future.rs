@@ -9,7 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::host::dispatcher::Reactor;
-use crate::{Completion, CompletionQueue, NotifyOn, Pending, Result};
+use crate::{Pending, Result};
 
 /// The tasks that wait for one thing.
 #[derive(Default)]
@@ -127,24 +127,5 @@ impl<T> Resumable<T> {
     /// Futures that wait for it start another when it ends.
     pub(crate) fn take(&self) -> Option<Pending<T>> {
         self.running.lock().take()
-    }
-}
-
-impl CompletionQueue {
-    /// Like [`wait`](Self::wait), in a task. It takes completions only in the poll that returns
-    /// them, so dropping it loses none.
-    pub async fn wait_async(&self, completions: &mut [Completion]) -> Result<usize> {
-        let mut armed: Option<Pending<()>> = None;
-        loop {
-            let count = self.poll(completions)?;
-            if count > 0 || completions.is_empty() {
-                return Ok(count);
-            }
-            match armed.take() {
-                None => armed = Some(self.start_notify(NotifyOn::Completion)?),
-                Some(event) if event.is_complete() => event.wait(Duration::ZERO)?,
-                Some(event) => armed.insert(event).ready().await?,
-            }
-        }
     }
 }

@@ -14,6 +14,7 @@ pub struct QpConfig<'a> {
     pub(super) max_receive_segments: usize,
     pub(super) max_inline: usize,
     pub(super) context: u64,
+    pub(super) posts_raw: bool,
 }
 
 impl<'a> QpConfig<'a> {
@@ -30,6 +31,7 @@ impl<'a> QpConfig<'a> {
             max_receive_segments: 1,
             max_inline: 80,
             context: 0,
+            posts_raw: false,
         }
     }
 
@@ -76,5 +78,14 @@ impl<'a> QpConfig<'a> {
     /// A value for each [`Completion`](crate::Completion::qp_context) of the queue pair.
     pub fn context(self, context: u64) -> Self {
         Self { context, ..self }
+    }
+
+    /// Keeps no slots for the memory of work.
+    ///
+    /// # Safety
+    /// Work must be posted only on the [raw rings](crate::QueuePair::raw), also to a shared queue.
+    #[doc(hidden)]
+    pub unsafe fn posts_raw(self) -> Self {
+        Self { posts_raw: true, ..self }
     }
 }

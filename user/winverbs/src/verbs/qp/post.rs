@@ -1,88 +1,185 @@
-//! Posting to a queue pair's own rings.
+//! Posting to a queue pair, and holding the memory of its work until that has completed.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::fence;
+use parking_lot::ReentrantMutex;
+use winverbs_abi::Handle;
+use winverbs_abi::ring::ReceiveEntry;
 
-use parking_lot::Mutex;
-use winverbs_abi::ring::{Ring, Shape};
-use winverbs_abi::{QpDoorbell, QpState};
+use super::{QpConfig, QueuePair};
+use crate::raw::completion_ring::WorkQueue;
+use crate::raw::{Header, WorkRing};
+use crate::verbs::entries::Work;
+use crate::verbs::slots::{Lender, Slots};
+use crate::{CompletionQueue, PostError, ReceiveWork, SendWork, SharedReceiveQueue};
 
-use super::{QueuePair, Slots};
-use crate::verbs::entries::{Bounds, Work};
-use crate::{Error, ErrorKind, PostError, Result};
-
-/// The library's end of a send or receive ring.
-pub(super) struct WorkQueue {
-    pub(super) offset: usize,
-    pub(super) shape: Shape,
-    pub(super) max_segments: usize,
-    pub(super) slots: Arc<Slots>,
-    /// The count of posted work. Its lock is the posting lock.
-    pub(super) posted: Mutex<u32>,
+/// What the safe layer adds to a send or a receive ring.
+pub(super) struct Queue {
+    /// It is held while the caller's iterator runs, and that may post too.
+    posting: ReentrantMutex<()>,
+    /// Absent if the ring is shared or raw.
+    slots: Option<Slots>,
+    cq: CompletionQueue,
+    /// In the completion queue's table.
+    pub(super) place: u32,
 }
 
-impl WorkQueue {
-    pub(super) fn new(offset: usize, shape: Shape, max_segments: usize) -> Self {
-        let slots = Arc::new(Slots::new(shape.entries));
-        Self { offset, shape, max_segments, slots, posted: 0.into() }
+impl Queue {
+    pub(super) fn on(cq: &CompletionQueue) -> Self {
+        Self {
+            posting: ReentrantMutex::new(()),
+            slots: None,
+            cq: cq.clone(),
+            place: cq.0.reserve(),
+        }
     }
 
-    /// Where the next ring in the same pages may begin.
-    pub(super) fn end(&self) -> usize {
-        self.offset + self.shape.bytes() as usize
+    pub(super) fn attach_own(
+        &mut self,
+        qp: Handle,
+        config: &QpConfig<'_>,
+        ring: &WorkRing<impl Header>,
+    ) {
+        self.slots = (!config.posts_raw).then(|| Slots::new(ring.depth()));
+        let owner = self.slots.clone().map_or_else(Lender::nobody, Lender::Queue);
+        let (context, retired, depth) = (config.context, ring.retired.clone(), Some(ring.depth()));
+        self.cq.0.attach(self.place, WorkQueue { qp, context, retired, depth, owner });
     }
-}
 
-impl QueuePair {
-    /// Posts until the first failure, and then rings the doorbell once if the driver wants it.
-    #[inline]
-    pub(super) fn post<'a, W: Work<'a>>(
+    pub(super) fn attach_shared(
         &self,
-        queue: &WorkQueue,
+        qp: Handle,
+        config: &QpConfig<'_>,
+        srq: &SharedReceiveQueue,
+    ) {
+        let owner =
+            if config.posts_raw { Lender::nobody() } else { Lender::Shared(srq.slots.clone()) };
+        let (context, retired) = (config.context, srq.ring.ring.lock().retired.clone());
+        self.cq.0.attach(self.place, WorkQueue { qp, context, retired, depth: None, owner });
+    }
+
+    /// # Safety
+    /// As for [`QueuePair::withdraw`].
+    unsafe fn withdraw_own(&self, posted: u32) {
+        self.cq.0.withdraw_own(self.place, posted, |oldest| {
+            // SAFETY: this runs under the completion queue's lock, and the caller promises the rest.
+            self.slots.iter().for_each(|slots| unsafe { slots.clear(oldest, posted) });
+        });
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.cq.0.release(self.place);
+    }
+}
+
+#[expect(clippy::result_large_err, reason = "refused work comes back without an allocation")]
+impl QueuePair {
+    /// Posts to the send queue. The queue pair must have reached "ready to send", or have failed.
+    #[inline]
+    pub fn post_send<'a>(&self, work: SendWork<'a>) -> Result<(), PostError<SendWork<'a>>> {
+        self.post_sends([work])
+    }
+
+    /// Posts a list, which lets small messages share a system call. It stops at the first that
+    /// is refused; pass `&mut iterator` to keep the rest. Other threads that post to the send
+    /// queue wait while the iterator runs.
+    #[inline]
+    pub fn post_sends<'a>(
+        &self,
+        works: impl IntoIterator<Item = SendWork<'a>>,
+    ) -> Result<(), PostError<SendWork<'a>>> {
+        self.post(&self.sends, &self.rings.sends, works)
+    }
+
+    /// Posts a receive. The queue pair must have left the reset state.
+    #[inline]
+    pub fn post_receive<'a>(
+        &self,
+        work: ReceiveWork<'a>,
+    ) -> Result<(), PostError<ReceiveWork<'a>>> {
+        self.post_receives([work])
+    }
+
+    /// Posts a list of receives, as [`post_sends`](Self::post_sends) does sends.
+    #[inline]
+    pub fn post_receives<'a>(
+        &self,
+        works: impl IntoIterator<Item = ReceiveWork<'a>>,
+    ) -> Result<(), PostError<ReceiveWork<'a>>> {
+        match self.rings.receives() {
+            Ok(ring) => self.post(&self.receives, ring, works),
+            Err(refusal) => works.into_iter().next().map_or(Ok(()), |work| {
+                Err(PostError::refused(refusal.error::<ReceiveEntry>(), work))
+            }),
+        }
+    }
+
+    /// Posts until the first refusal, and then rings the doorbell once if the driver wants it.
+    #[inline]
+    fn post<'a, W: Work<'a>>(
+        &self,
+        queue: &Queue,
+        ring: &WorkRing<W::Header>,
         works: impl IntoIterator<Item = W>,
     ) -> Result<(), PostError<W>> {
-        let ring = self.pages.ring(queue.offset, queue.shape);
-        let result = works.into_iter().try_for_each(|work| self.post_one(queue, &ring, work));
-        fence(SeqCst);
-        if ring.signal.load(Relaxed) != 0 {
-            // It fails only where the driver no longer has the queue pair.
-            let _ = self.object.session.call(W::ACTION, QpDoorbell { qp: self.object.handle });
+        let slots = queue.slots.as_ref().expect("a queue pair that posts raw has no safe posts");
+        let (posting, mut refused) = (queue.posting.lock(), None);
+        for work in works {
+            // SAFETY: we hold the posting lock.
+            let written = unsafe { ring.next_entry() }
+                .and_then(|entry| Ok((work.write(&self.pd, &self.rings, &entry)?, entry)));
+            let (header, entry) = match written {
+                Ok(written) => written,
+                Err(refusal) => {
+                    refused = Some((refusal, work));
+                    break;
+                }
+            };
+            let (memory, address) = work.into_parts();
+            // SAFETY: we hold the posting lock, the entry is the next, and its slot keeps the memory.
+            unsafe {
+                slots.fill(entry.index, memory, address);
+                entry.commit(&header);
+            }
         }
-        result
+        // SAFETY: we hold the posting lock.
+        let needs_doorbell = unsafe { ring.publish() };
+        drop(posting);
+        match (if needs_doorbell { self.rings.ring_doorbell() } else { Ok(()) }, refused) {
+            (Ok(()), None) => Ok(()),
+            (Ok(()), Some((why, work))) => Err(PostError::refused(why.error::<W::Header>(), work)),
+            (Err(error), Some((_, work))) => Err(PostError::refused(error, work)),
+            (Err(error), None) => Err(PostError { error, work: W::blank(), is_posted: true }),
+        }
     }
 
-    /// The lock is not held while the caller's iterator runs, as that may post too.
-    #[inline]
-    fn post_one<'a, W: Work<'a>>(
-        &self,
-        queue: &WorkQueue,
-        ring: &Ring<'_>,
-        work: W,
-    ) -> Result<(), PostError<W>> {
-        let mut posted = queue.posted.lock();
-        ring.prefetch_after(*posted);
-        let state = QpState::from_code(ring.state.load(Acquire) as u8).unwrap_or(QpState::Error);
-        let written = if !W::STATES.contains(&state) {
-            let cause = format!("the queue pair is in the state {state:?}");
-            Err(Error::new(ErrorKind::InvalidState, W::ACTION, cause))
-        } else if queue.slots.room_after(*posted) == 0 {
-            Err(W::queue_is_full())
-        } else {
-            let (pd, max_segments, max_inline) = (&self.pd, queue.max_segments, self.max_inline);
-            work.write(
-                &Bounds { pd, kind: self.kind, max_segments, max_inline },
-                ring.entry(*posted),
-            )
-        };
-        if let Err(error) = written {
-            return Err(PostError { error, work });
+    /// Keeps other threads from posting. A list that this thread is in the middle of is published,
+    /// so that a reset has the driver forget it too.
+    pub(super) fn stop_posting(&self) -> impl Sized {
+        let locks = (self.sends.posting.lock(), self.receives.posting.lock());
+        // SAFETY: we hold both posting locks.
+        unsafe {
+            self.rings.sends.publish();
+            self.rings.receives.as_ref().map(|ring| ring.publish());
         }
-        let (memory, address) = work.into_parts();
-        // SAFETY: we hold the posting lock, and have found room for the next index.
-        unsafe { queue.slots.fill(*posted, memory, address) };
-        *posted = posted.wrapping_add(1);
-        ring.producer.store(*posted, Release);
-        Ok(())
+        locks
+    }
+
+    /// Drops the memory of all unpolled work, whose completions are then skipped.
+    ///
+    /// # Safety
+    /// The driver must have forgotten that work, and nothing may be posted meanwhile.
+    pub(super) unsafe fn withdraw(&self) {
+        // SAFETY: as the caller promises.
+        unsafe { self.sends.withdraw_own(self.rings.sends.posted()) };
+        match &self.rings.receives {
+            // SAFETY: as above.
+            Some(ring) => unsafe { self.receives.withdraw_own(ring.posted()) },
+            None => self.receives.cq.0.withdraw_shared(self.receives.place, |entry, lender| {
+                if let Lender::Shared(slots) = lender {
+                    let _memory = slots.lock().remove(entry.id);
+                }
+            }),
+        }
     }
 }

@@ -1,15 +1,14 @@
-//! Memory that the driver can reach: allocated, pinned, and registered.
+//! Pinned memory, which the driver can reach.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use winverbs_abi::ring::{Ring, Shape};
-use winverbs_abi::{Access, Ioctl, MrRegister, PinPages, RingPlace, Span, Status};
+use winverbs_abi::{Ioctl, OutOfBounds, PinPages, Span, Status};
 use zerocopy::IntoBytes;
 
 use crate::host::Overlapped;
-use crate::host::session::{Object, Session};
-use crate::{Error, ErrorKind, ProtectionDomain, Result};
+use crate::host::session::Session;
+use crate::{Error, ErrorKind, Result};
 
 /// Pinned memory. Dropping it returns once the driver has let go.
 ///
@@ -93,19 +92,6 @@ impl Pages {
         // SAFETY: the invariant covers the mapping, and no reference to such memory is ever made.
         unsafe { Span::new(self.start, self.length, self.is_owned) }
     }
-
-    pub(crate) fn ring_place(&self, offset: usize, shape: Shape) -> RingPlace {
-        let Shape { entries, entry_bytes } = shape;
-        RingPlace { pin: self.pin_id, offset: offset as u64, entries, entry_bytes }
-    }
-
-    #[inline]
-    pub(crate) fn ring(&self, offset: usize, shape: Shape) -> Ring<'_> {
-        let memory = self.span().part(offset, shape.bytes() as usize);
-        memory
-            .and_then(|memory| Ring::new(memory, shape))
-            .expect("the pages were sized for the ring")
-    }
 }
 
 impl Drop for Pages {
@@ -123,56 +109,8 @@ impl Drop for Pages {
     }
 }
 
-/// A memory region in the driver.
-pub(crate) struct Registered {
-    pub(crate) object: Object,
-    pub(crate) pages: Pages,
-    pub(crate) pd: ProtectionDomain,
-    pub(crate) address: u64,
-    pub(crate) length: usize,
-    pub(crate) local_key: u32,
-    pub(crate) remote_key: u32,
-}
-
-pub(crate) const REGISTER: &str = "register memory";
-
-impl Registered {
-    pub(crate) fn new(
-        pd: &ProtectionDomain,
-        pages: Pages,
-        length: usize,
-        access: Access,
-        address: Option<u64>,
-    ) -> Result<Self> {
-        let (Object { session, handle }, address) =
-            (pd.object(), address.unwrap_or(pages.address()));
-        let register = MrRegister {
-            pd: *handle,
-            pin: pages.pin_id,
-            length: length as u64,
-            address,
-            access: access.bits(),
-            ..MrRegister::default()
-        };
-        let region = session.call(REGISTER, register)?;
-        Ok(Self {
-            object: session.own(region.handle),
-            pages,
-            pd: pd.clone(),
-            address,
-            length,
-            local_key: region.local_key,
-            remote_key: region.remote_key,
-        })
-    }
-
-    pub(crate) fn allocate(
-        pd: &ProtectionDomain,
-        length: usize,
-        access: Access,
-        address: Option<u64>,
-    ) -> Result<Arc<Self>> {
-        let pages = Pages::allocate(&pd.object().session, REGISTER, length)?;
-        Self::new(pd, pages, length, access, address).map(Arc::new)
-    }
+/// For an access to memory that was allocated for it.
+#[inline]
+pub(crate) fn sized<T>(access: Result<T, OutOfBounds>) -> T {
+    access.expect("the memory is sized for the limits that were checked")
 }

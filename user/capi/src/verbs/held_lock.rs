@@ -3,9 +3,9 @@
 use parking_lot::Mutex;
 
 #[derive(Default)]
-pub(super) struct Turn<T>(Mutex<T>);
+pub(super) struct HeldLock<T>(Mutex<T>);
 
-impl<T> Turn<T> {
+impl<T> HeldLock<T> {
     pub(super) fn new(value: T) -> Self {
         Self(value.into())
     }
@@ -16,7 +16,7 @@ impl<T> Turn<T> {
     }
 
     /// # Safety
-    /// It must be this thread's turn, and the result of an earlier call must be out of use.
+    /// This thread must hold the lock, and the result of an earlier call must be out of use.
     #[inline]
     #[expect(clippy::mut_from_ref, reason = "the lock is held")]
     pub(super) unsafe fn value(&self) -> &mut T {
@@ -25,7 +25,7 @@ impl<T> Turn<T> {
     }
 
     /// # Safety
-    /// It must be this thread's turn.
+    /// This thread must hold the lock.
     #[inline]
     pub(super) unsafe fn end(&self) {
         // SAFETY: `begin` has forgotten the guard.

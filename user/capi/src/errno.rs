@@ -1,0 +1,68 @@
+//! Errors as C has them.
+
+use std::ffi::c_int;
+
+use winverbs::ErrorKind;
+use winverbs::log::{self, Level};
+use winverbs_abi::Status;
+
+use crate::sys;
+
+pub(crate) type Result<T, E = Errno> = std::result::Result<T, E>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Errno(pub(crate) c_int);
+
+impl Errno {
+    pub(crate) const INVALID: Self = Self(libc::EINVAL);
+    pub(crate) const UNSUPPORTED: Self = Self(libc::EOPNOTSUPP);
+    pub(crate) const BUSY: Self = Self(libc::EBUSY);
+
+    /// Logs the cause, which a number cannot carry.
+    #[cold]
+    pub(crate) fn because(self, cause: &str) -> Self {
+        sys::without_cancellation(|| log::write(Level::Info, format_args!("{cause}")));
+        self
+    }
+
+    /// Fails with this unless `holds`.
+    #[inline]
+    pub(crate) fn unless(self, holds: bool, cause: &str) -> Result<()> {
+        if holds { Ok(()) } else { Err(self.because(cause)) }
+    }
+
+    pub(crate) fn set(self) -> c_int {
+        sys::set_errno(self.0);
+        self.0
+    }
+}
+
+impl From<&winverbs::Error> for Errno {
+    fn from(error: &winverbs::Error) -> Self {
+        Self(match (error.ntstatus().map(Status), error.kind()) {
+            (Some(Status::ACCESS_VIOLATION), _) => libc::EFAULT,
+            (Some(Status::OBJECT_LIMIT | Status::MULTICAST_LIMIT), _) => libc::ENOMEM,
+            (Some(Status::NO_SUCH_DEVICE), _) => libc::ENODEV,
+            (Some(Status::NETWORK_UNREACHABLE), _) => libc::ENETUNREACH,
+            (_, ErrorKind::InvalidInput | ErrorKind::InvalidState) => libc::EINVAL,
+            (_, ErrorKind::NotFound | ErrorKind::LimitExceeded) => libc::EINVAL,
+            (_, ErrorKind::QueueFull | ErrorKind::OutOfResources) => libc::ENOMEM,
+            (_, ErrorKind::AddressInUse) => libc::EADDRINUSE,
+            (_, ErrorKind::AddressNotAvailable) => libc::EADDRNOTAVAIL,
+            (_, ErrorKind::Unreachable) => libc::EHOSTUNREACH,
+            (_, ErrorKind::Refused) => libc::ECONNREFUSED,
+            (_, ErrorKind::TimedOut) => libc::ETIMEDOUT,
+            (_, ErrorKind::Cancelled) => libc::ECANCELED,
+            (_, ErrorKind::DeviceRemoved | ErrorKind::Unavailable) => libc::ENODEV,
+            (_, ErrorKind::Overrun) => libc::EOVERFLOW,
+            (_, ErrorKind::PermissionDenied) => libc::EPERM,
+            _ => libc::EIO,
+        })
+    }
+}
+
+impl From<winverbs::Error> for Errno {
+    fn from(error: winverbs::Error) -> Self {
+        (&error).into()
+    }
+}

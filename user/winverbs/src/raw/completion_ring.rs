@@ -1,0 +1,218 @@
+//! The polling end of a completion ring. Polling is what frees the entries of work rings.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use parking_lot::Mutex;
+use winverbs_abi::ring::{CompletionEntry, CompletionKind, Ring, Shape, WorkStatus};
+use winverbs_abi::{CqCreate, CqResize, Handle, Status};
+
+use crate::host::pages::sized;
+use crate::host::ring_memory::{RingMemory, indexes};
+use crate::host::session::Object;
+use crate::{Device, Error, Result};
+
+/// `T` is what the layer above keeps for each work queue that completes here.
+pub struct CompletionRing<T> {
+    pub(crate) object: Object,
+    first: RingMemory,
+    consumer: Mutex<Consumer<T>>,
+    device: Device,
+}
+
+struct Consumer<T> {
+    /// Where the entries have been since a resize. The header stays, as it is read without a lock.
+    moved: Option<RingMemory>,
+    /// By place. A completion carries its queue's place: see [`driver_context`].
+    queues: Vec<Option<WorkQueue<T>>>,
+    free_places: Vec<u32>,
+}
+
+/// A send or receive queue that completes here.
+pub(crate) struct WorkQueue<T> {
+    pub(crate) qp: Handle,
+    /// The application's, for its completions.
+    pub(crate) context: u64,
+    pub(crate) retired: Arc<AtomicU32>,
+    /// `None` for a shared queue, where a completion frees one entry and not all before it.
+    pub(crate) depth: Option<u32>,
+    pub(crate) owner: T,
+}
+
+/// The context that the driver is given for a queue pair: the places of its two queues.
+pub(crate) fn driver_context([sends, receives]: [u32; 2]) -> u64 {
+    u64::from(receives) << 32 | u64::from(sends)
+}
+
+#[inline]
+fn place_of(entry: &CompletionEntry) -> u32 {
+    let is_receive = entry.kind >= CompletionKind::Receive as u32;
+    (entry.qp_context >> if is_receive { 32 } else { 0 }) as u32
+}
+
+fn allocate(device: &Device, action: &'static str, depth: usize) -> Result<RingMemory> {
+    let most = device.object().session.limits.max_cq_depth;
+    Error::check_limit(action, "its depth", depth, most as usize)?;
+    device.allocate_ring(action, Shape::completions(depth.next_power_of_two() as u32))
+}
+
+impl<T> CompletionRing<T> {
+    pub(crate) fn new(device: &Device, depth: usize) -> Result<Self> {
+        const ACTION: &str = "create a completion queue";
+        let (Object { session, handle }, first) =
+            (device.object(), allocate(device, ACTION, depth)?);
+        let created = session.call(ACTION, CqCreate { device: *handle, ring: first.place() })?;
+        let consumer = Consumer { moved: None, queues: Vec::new(), free_places: Vec::new() }.into();
+        Ok(Self { object: session.own(created.handle), first, consumer, device: device.clone() })
+    }
+
+    #[inline]
+    pub(crate) fn header(&self) -> &Ring<'_> {
+        self.first.ring()
+    }
+
+    #[inline]
+    fn entries<'a>(&'a self, consumer: &'a Consumer<T>) -> &'a RingMemory {
+        consumer.moved.as_ref().unwrap_or(&self.first)
+    }
+
+    pub(crate) fn depth(&self) -> u32 {
+        self.entries(&self.consumer.lock()).ring().depth()
+    }
+
+    pub(crate) fn resize(&self, depth: usize) -> Result<()> {
+        const ACTION: &str = "resize the completion queue";
+        let (memory, mut consumer) = (allocate(&self.device, ACTION, depth)?, self.consumer.lock());
+        let resize = CqResize { cq: self.object.handle, ring: memory.place() };
+        let end = self.object.session.call(ACTION, resize)?.produced;
+        memory.copy_entries(self.entries(&consumer), self.header().consumer.load(Relaxed), end);
+        consumer.moved = Some(memory);
+        Ok(())
+    }
+
+    /// This only reads memory.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.header().producer.load(Acquire) == self.header().consumer.load(Relaxed)
+    }
+
+    /// Lends the thread to the driver. A caller that has armed the queue is about to sleep.
+    #[inline]
+    pub fn progress(&self) {
+        self.object.session.host.progress(self.header().signal.load(Relaxed) == 0);
+    }
+
+    /// Fails if the queue has stopped, and all its completions have been taken.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        // Read first: the driver adds nothing after a fault, so none can then be overlooked.
+        match Status(self.header().state.load(Acquire)).into_result() {
+            Err(status) if self.is_empty() => Err(Error::driver("poll", status)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Takes up to `most` completions, with one lock and one update of the index. `each` gets the
+    /// position, the entry, its queue's `T`, and the oldest index of that queue that it frees.
+    #[inline]
+    pub fn take(
+        &self,
+        most: usize,
+        mut each: impl FnMut(usize, &CompletionEntry, &T, u32),
+    ) -> usize {
+        if self.is_empty() {
+            return 0;
+        }
+        let (header, consumer) = (self.header(), self.consumer.lock());
+        let entries = *self.entries(&consumer).ring();
+        let (mut next, end) = (header.consumer.load(Relaxed), header.producer.load(Acquire));
+        let mut count = 0;
+        while next != end && count < most {
+            let mut entry: CompletionEntry = sized(entries.entry(next).read(0));
+            next = next.wrapping_add(1);
+            // A queue pair that has been dropped or reset has withdrawn its completions.
+            let Some(queue) = consumer.queue_of(&entry) else { continue };
+            let oldest = queue.retired.load(Relaxed);
+            if queue.depth.is_some_and(|depth| entry.index.wrapping_sub(oldest) >= depth) {
+                continue;
+            }
+            entry.qp_context = queue.context;
+            each(count, &entry, &queue.owner, oldest);
+            match queue.depth {
+                Some(_) => queue.retired.store(entry.index.wrapping_add(1), Release),
+                None => drop(queue.retired.fetch_add(1, Release)),
+            }
+            count += 1;
+        }
+        header.consumer.store(next, Release);
+        count
+    }
+
+    /// A place for a work queue, until [`release`](Self::release).
+    pub(crate) fn reserve(&self) -> u32 {
+        let Consumer { queues, free_places, .. } = &mut *self.consumer.lock();
+        free_places.pop().unwrap_or_else(|| {
+            queues.push(None);
+            queues.len() as u32 - 1
+        })
+    }
+
+    pub(crate) fn attach(&self, place: u32, queue: WorkQueue<T>) {
+        self.consumer.lock().queues[place as usize] = Some(queue);
+    }
+
+    pub(crate) fn release(&self, place: u32) {
+        let mut consumer = self.consumer.lock();
+        let _queue = consumer.queues[place as usize].take();
+        consumer.free_places.push(place);
+        drop(consumer);
+    }
+
+    /// Frees the entries of a queue pair's own ring up to `posted`, which the driver has forgotten,
+    /// so that their completions are skipped. `each` gets the oldest index that is freed.
+    pub(crate) fn withdraw_own(&self, place: u32, posted: u32, each: impl FnOnce(u32)) {
+        if let Some(queue) = &self.consumer.lock().queues[place as usize] {
+            each(queue.retired.load(Relaxed));
+            queue.retired.store(posted, Release);
+        }
+    }
+
+    /// Voids the unpolled completions of receives that a queue pair has taken from a shared queue.
+    pub(crate) fn withdraw_shared(&self, place: u32, mut each: impl FnMut(&CompletionEntry, &T)) {
+        let (header, consumer) = (self.header(), self.consumer.lock());
+        for index in indexes(header.consumer.load(Relaxed), header.producer.load(Acquire)) {
+            let bytes = self.entries(&consumer).ring().entry(index);
+            let entry: CompletionEntry = sized(bytes.read(0));
+            if let Some(queue) = consumer.queue_of(&entry).filter(|_| place_of(&entry) == place) {
+                sized(bytes.write(offset_of!(CompletionEntry, qp), &Handle::NONE));
+                each(&entry, &queue.owner);
+                queue.retired.fetch_add(1, Release);
+            }
+        }
+    }
+}
+
+impl<T> Consumer<T> {
+    #[inline]
+    fn queue_of(&self, entry: &CompletionEntry) -> Option<&WorkQueue<T>> {
+        self.queues.get(place_of(entry) as usize)?.as_ref().filter(|queue| queue.qp == entry.qp)
+    }
+}
+
+/// The error of work that has failed. Making it logs it.
+#[cold]
+pub fn failure(entry: &CompletionEntry) -> Error {
+    let action = match CompletionKind::from_code(entry.kind) {
+        Some(CompletionKind::Send) => "send",
+        Some(CompletionKind::Write) => "write",
+        Some(CompletionKind::Read) => "read",
+        Some(CompletionKind::CompareSwap) => "compare and swap",
+        Some(CompletionKind::FetchAdd) => "fetch and add",
+        Some(CompletionKind::BindWindow) => "bind the window",
+        Some(CompletionKind::LocalInvalidate) => "invalidate the key",
+        _ => "receive",
+    };
+    Error::work(action, WorkStatus::from_code(entry.status).unwrap_or(WorkStatus::LocalOperation))
+}
