@@ -16,10 +16,10 @@ use winverbs_abi::{DEVICE_INTERFACE, Status};
 use winverbs_driver::Driver;
 use winverbs_framework::{Passive, Shared, heap};
 
+use crate::deferred_delete::DeferredDelete;
 use crate::engine::Engine;
 use crate::file::{self, FileContext, OpenFile};
 use crate::host::{Kernel, Lock};
-use crate::janitor::Janitor;
 use crate::object::{attributes, check, context, context_type, nt_status, size};
 use crate::queue;
 use crate::request::{self, RequestContext};
@@ -35,7 +35,7 @@ context_type!(unsafe DeviceContext, c"Device");
 
 pub(crate) struct Started {
     pub(crate) driver: Shared<Driver<Kernel>>,
-    pub(crate) janitor: Shared<Janitor>,
+    pub(crate) deferred: Shared<DeferredDelete>,
     engine: Lock<Option<Engine>>,
     /// In order of address, so that a walk survives changes.
     files: Lock<Vec<Shared<OpenFile>>>,
@@ -111,9 +111,9 @@ impl Started {
         }
         let _ = STARTED.compare_exchange(this.as_ptr().cast_mut(), null_mut(), SeqCst, SeqCst);
         nap_until(irql, || this.files.read().is_empty());
-        let janitor = this.janitor.clone();
+        let deferred = this.deferred.clone();
         drop(this);
-        Janitor::finish(janitor, irql);
+        DeferredDelete::finish(deferred, irql);
     }
 }
 
@@ -150,7 +150,7 @@ pub(crate) unsafe extern "C" fn add(_: WDFDRIVER, mut init: PWDFDEVICE_INIT) -> 
     };
     let (mut per_request, mut own) =
         (attributes::<RequestContext>(), attributes::<DeviceContext>());
-    let mut entrance = WDF_IO_QUEUE_CONFIG { DefaultQueue: 1, ..queue::manual_config() };
+    let mut default_queue = WDF_IO_QUEUE_CONFIG { DefaultQueue: 1, ..queue::manual_config() };
     let interface = GUID {
         Data1: (DEVICE_INTERFACE >> 96) as _,
         Data2: (DEVICE_INTERFACE >> 80) as _,
@@ -167,7 +167,9 @@ pub(crate) unsafe extern "C" fn add(_: WDFDRIVER, mut init: PWDFDEVICE_INIT) -> 
         wdf!(WdfDeviceInitSetRequestAttributes, init, &mut per_request);
         wdf!(WdfDeviceInitSetIoInCallerContextCallback, init, Some(request::dispatch));
         check(wdf!(WdfDeviceCreate, &mut init, &mut own, &mut device))
-            .and_then(|()| check(wdf!(WdfIoQueueCreate, device, &mut entrance, none, null_mut())))
+            .and_then(|()| {
+                check(wdf!(WdfIoQueueCreate, device, &mut default_queue, none, null_mut()))
+            })
             .and_then(|()| check(wdf!(WdfDeviceCreateDeviceInterface, device, &interface, null())))
     })
 }
@@ -175,13 +177,13 @@ pub(crate) unsafe extern "C" fn add(_: WDFDRIVER, mut init: PWDFDEVICE_INIT) -> 
 /// `EvtDeviceSelfManagedIoInit`. If it fails, KMDF still calls `stop` and `finish`.
 unsafe extern "C" fn start(device: WDFDEVICE) -> NTSTATUS {
     // SAFETY: called at passive level, with a device that outlives `finish`.
-    let (irql, slot, janitor) = unsafe {
-        (&Passive::assume(), context::<DeviceContext>(device.cast()), Janitor::new(device))
+    let (irql, slot, deferred) = unsafe {
+        (&Passive::assume(), context::<DeviceContext>(device.cast()), DeferredDelete::new(device))
     };
-    nt_status(janitor.and_then(|janitor| {
+    nt_status(deferred.and_then(|deferred| {
         let started = heap::share(Started {
-            driver: Driver::new(Kernel::new(irql, &janitor)?)?,
-            janitor,
+            driver: Driver::new(Kernel::new(irql, &deferred)?)?,
+            deferred,
             engine: Lock::new(None),
             files: Lock::new(Vec::new()),
             is_removed: AtomicBool::new(false),

@@ -18,7 +18,7 @@ use crate::sync::Event;
 const RETRY: Duration = Duration::from_millis(200);
 
 /// How anything at any level gets the thread's attention.
-pub(crate) struct Alarm {
+pub(crate) struct EngineWakeup {
     event: Event,
     /// When the thread will wake by itself; 0 while it is awake.
     planned: AtomicU64,
@@ -26,7 +26,7 @@ pub(crate) struct Alarm {
     is_stopping: AtomicBool,
 }
 
-impl Alarm {
+impl EngineWakeup {
     pub(crate) fn new() -> Result<Shared<Self>, Status> {
         heap::share(Self {
             event: Event::new()?,
@@ -36,21 +36,21 @@ impl Alarm {
         })
     }
 
-    pub(crate) fn ring(&self) {
+    pub(crate) fn wake(&self) {
         self.event.set();
     }
 
-    pub(crate) fn ring_by(&self, deadline: Instant) {
+    pub(crate) fn wake_by(&self, deadline: Instant) {
         // Pairs with the fence in `sleep`: it sees the new deadline, or we see its plan.
         fence(SeqCst);
         if deadline.0 < self.planned.load(SeqCst) {
-            self.ring();
+            self.wake();
         }
     }
 
     pub(crate) fn note_interface_change(&self) {
         self.interfaces_changed.store(true, SeqCst);
-        self.ring();
+        self.wake();
     }
 
     fn sleep(&self, irql: &Passive, driver: &Driver<Kernel>, latest: Instant) {
@@ -74,11 +74,11 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn start(irql: &Passive, driver: &Shared<Driver<Kernel>>) -> Result<Self, Status> {
-        let alarm = &driver.host().alarm;
-        let subscription = Subscription::new(irql, alarm)?;
+        let wakeup = &driver.host().wakeup;
+        let subscription = Subscription::new(irql, wakeup)?;
         // Early in a boot the network stack may not answer yet.
         if interfaces::publish(irql, driver).is_err() {
-            alarm.note_interface_change();
+            wakeup.note_interface_change();
         }
         let mut attributes = OBJECT_ATTRIBUTES {
             Length: size::<OBJECT_ATTRIBUTES>(),
@@ -105,9 +105,9 @@ impl Engine {
 
     pub(crate) fn stop(self, _: &Passive) {
         drop(self.subscription);
-        let alarm = &self.driver.host().alarm;
-        alarm.is_stopping.store(true, SeqCst);
-        alarm.ring();
+        let wakeup = &self.driver.host().wakeup;
+        wakeup.is_stopping.store(true, SeqCst);
+        wakeup.wake();
         // SAFETY: at passive level, with a handle that is ours and is closed once.
         unsafe {
             let _ = ntddk::ZwWaitForSingleObject(self.thread.0, 0, null_mut());
@@ -119,16 +119,16 @@ impl Engine {
 unsafe extern "C" fn run(driver: PVOID) {
     // SAFETY: a system thread starts at passive level, and `Engine` keeps the driver alive.
     let (irql, driver) = unsafe { (&Passive::assume(), &*driver.cast::<Driver<Kernel>>()) };
-    let (host, alarm) = (driver.host(), &driver.host().alarm);
+    let (host, wakeup) = (driver.host(), &driver.host().wakeup);
     let mut retry_at = Instant::NEVER;
-    while !alarm.is_stopping.load(SeqCst) {
+    while !wakeup.is_stopping.load(SeqCst) {
         let is_retry_due = retry_at != Instant::NEVER && retry_at <= host.now();
-        if alarm.interfaces_changed.swap(false, SeqCst) || is_retry_due {
+        if wakeup.interfaces_changed.swap(false, SeqCst) || is_retry_due {
             let published = interfaces::publish(irql, driver);
             retry_at = published.map_or(host.now() + RETRY, |()| Instant::NEVER);
         }
         if !driver.step(irql) {
-            alarm.sleep(irql, driver, retry_at);
+            wakeup.sleep(irql, driver, retry_at);
         }
     }
     // SAFETY: this is a system thread, and it holds nothing.

@@ -13,9 +13,9 @@ use winverbs_abi::Status;
 use winverbs_driver::Provider;
 use winverbs_framework::{Opener, Passive, Platform, Shared, heap};
 
+use crate::deferred_delete::DeferredDelete;
 use crate::device::Started;
 use crate::host::{Kernel, Lock};
-use crate::janitor::Janitor;
 use crate::object::{Handle, context, context_type, create_work_item, nt_status};
 use crate::queue::Queue;
 use crate::sync::nap_until;
@@ -121,7 +121,7 @@ fn find_opener(_: &Passive) -> Result<Opener, Status> {
 
 pub(crate) struct Session {
     opener: Opener,
-    janitor: Shared<Janitor>,
+    deferred: Shared<DeferredDelete>,
     /// Children of the file object. Emptied before KMDF deletes them.
     workers: Lock<Vec<Handle<WDFWORKITEM__>>>,
 }
@@ -130,7 +130,7 @@ impl winverbs_framework::Session for Session {
     type Queue = Queue;
 
     fn create_queue(&self) -> Result<Queue, Status> {
-        Queue::new(&self.janitor)
+        Queue::new(&self.deferred)
     }
 
     fn opener(&self) -> Opener {
@@ -168,8 +168,8 @@ unsafe fn open(irql: &Passive, device: WDFDEVICE, object: WDFFILEOBJECT) -> Resu
     }
     // Room first: a provider that has opened must be closed, so it cannot be lost to a failure.
     let mut room = triomphe::UniqueArc::<OpenFile>::try_new_uninit().map_err(heap::exhausted)?;
-    let (opener, janitor) = (find_opener(irql)?, started.janitor.clone());
-    let session = Session { opener, janitor, workers: Lock::new(workers) };
+    let (opener, deferred) = (find_opener(irql)?, started.deferred.clone());
+    let session = Session { opener, deferred, workers: Lock::new(workers) };
     room.write(OpenFile {
         provider: Provider::open(&started.driver, session, is_administrator(irql))?,
         owner: current_process(),

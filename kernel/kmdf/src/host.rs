@@ -9,9 +9,9 @@ use wdk_sys::{ALL_PROCESSOR_GROUPS, ntddk};
 use winverbs_abi::Status;
 use winverbs_framework::{Instant, Passive, Platform, Shared};
 
-use crate::engine::Alarm;
+use crate::deferred_delete::DeferredDelete;
+use crate::engine::EngineWakeup;
 use crate::headers::bcrypt::{BCRYPT_USE_SYSTEM_PREFERRED_RNG, BCryptGenRandom};
-use crate::janitor::Janitor;
 use crate::network::Network;
 use crate::object::check;
 use crate::{crc, file, queue, request, sync};
@@ -23,7 +23,7 @@ const MAX_PROCESSORS: u32 = 8;
 
 pub(crate) struct Kernel {
     pub(crate) network: Network,
-    pub(crate) alarm: Shared<Alarm>,
+    pub(crate) wakeup: Shared<EngineWakeup>,
     processors: usize,
     machine_bytes: u64,
     /// The system's source needs passive level, so it only keys a hash of a counter.
@@ -32,16 +32,16 @@ pub(crate) struct Kernel {
 }
 
 impl Kernel {
-    pub(crate) fn new(irql: &Passive, janitor: &Shared<Janitor>) -> Result<Self, Status> {
+    pub(crate) fn new(irql: &Passive, deferred: &Shared<DeferredDelete>) -> Result<Self, Status> {
         let (mut random_key, source) = ([0; 16], BCRYPT_USE_SYSTEM_PREFERRED_RNG);
         // SAFETY: at passive level, with a buffer of that length.
         check(unsafe { BCryptGenRandom(null_mut(), random_key.as_mut_ptr(), 16, source) })?;
         // SAFETY: it only reads a count.
         let processors = unsafe { ntddk::KeQueryActiveProcessorCountEx(ALL_PROCESSOR_GROUPS as _) };
-        let alarm = Alarm::new()?;
+        let wakeup = EngineWakeup::new()?;
         Ok(Self {
-            network: Network::new(janitor, &alarm)?,
-            alarm,
+            network: Network::new(deferred, &wakeup)?,
+            wakeup,
             processors: processors.clamp(1, MAX_PROCESSORS) as usize,
             machine_bytes: physical_bytes(irql)?,
             random_key,
@@ -101,6 +101,6 @@ impl Platform for Kernel {
     }
 
     fn wake_engine(&self, deadline: Instant) {
-        self.alarm.ring_by(deadline);
+        self.wakeup.wake_by(deadline);
     }
 }

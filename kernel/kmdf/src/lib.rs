@@ -15,12 +15,12 @@ extern crate alloc;
 extern crate wdk_panic;
 
 mod crc;
+mod deferred_delete;
 mod device;
 mod engine;
 mod file;
 mod headers;
 mod host;
-mod janitor;
 mod network;
 mod object;
 mod pool;

@@ -10,8 +10,8 @@ use wdk_sys::{
 use winverbs_abi::Status;
 use winverbs_framework::{HostQueue, Label, Shared};
 
+use crate::deferred_delete::{DeferredDelete, NextRetired};
 use crate::file::OpenFile;
-use crate::janitor::{Janitor, NextRetired};
 use crate::object::{Handle, Reference, attributes, check, size};
 use crate::request::{self, Request};
 
@@ -28,18 +28,18 @@ pub(crate) fn manual_config() -> WDF_IO_QUEUE_CONFIG {
 /// Invariant: the queue is alive.
 pub(crate) struct Queue {
     handle: Handle<WDFQUEUE__>,
-    janitor: Shared<Janitor>,
+    deferred: Shared<DeferredDelete>,
 }
 
 impl Queue {
-    pub(crate) fn new(janitor: &Shared<Janitor>) -> Result<Self, Status> {
+    pub(crate) fn new(deferred: &Shared<DeferredDelete>) -> Result<Self, Status> {
         let mut config =
             WDF_IO_QUEUE_CONFIG { EvtIoCanceledOnQueue: Some(cancelled), ..manual_config() };
         let (mut attributes, mut queue) = (attributes::<NextRetired>(), null_mut());
-        let device = janitor.device.0;
-        // SAFETY: the device outlives its janitor, and the rest is initialised.
+        let device = deferred.device.0;
+        // SAFETY: the device outlives `deferred`, and the rest is initialised.
         check(unsafe { wdf!(WdfIoQueueCreate, device, &mut config, &mut attributes, &mut queue) })?;
-        Ok(Self { handle: Handle(queue), janitor: janitor.clone() })
+        Ok(Self { handle: Handle(queue), deferred: deferred.clone() })
     }
 
     /// Looks at the request after `previous`, or at the first.
@@ -100,7 +100,7 @@ impl HostQueue for Queue {
 impl Drop for Queue {
     fn drop(&mut self) {
         // SAFETY: `new` gave it that context, and this is its last use.
-        unsafe { self.janitor.retire(self.handle.0) };
+        unsafe { self.deferred.retire(self.handle.0) };
     }
 }
 

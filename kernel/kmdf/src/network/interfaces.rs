@@ -13,7 +13,7 @@ use winverbs_driver::Driver;
 use winverbs_framework::network::Interface;
 use winverbs_framework::{Passive, Shared, heap};
 
-use crate::engine::Alarm;
+use crate::engine::EngineWakeup;
 use crate::headers::netio::{
     self, MIB_IF_ROW2, MIB_IPFORWARD_ROW2, MIB_UNICASTIPADDRESS_ROW, SOCKADDR_INET,
 };
@@ -121,23 +121,24 @@ pub(crate) fn publish(irql: &Passive, driver: &Driver<Kernel>) -> Result<(), Sta
     driver.set_interfaces(irql, &views)
 }
 
-/// Rings the alarm on every change. It must be dropped at passive level.
+/// Wakes the engine on every change. It must be dropped at passive level.
 pub(crate) struct Subscription {
     handles: [Handle<core::ffi::c_void>; 2],
     /// The callbacks borrow this.
-    _alarm: Shared<Alarm>,
+    _wakeup: Shared<EngineWakeup>,
 }
 
 impl Subscription {
-    pub(crate) fn new(_: &Passive, alarm: &Shared<Alarm>) -> Result<Self, Status> {
-        unsafe extern "C" fn changed(alarm: PVOID, _: PVOID, _: i32) {
-            // SAFETY: the subscription keeps the alarm until no callback can run.
-            unsafe { &*alarm.cast::<Alarm>() }.note_interface_change();
+    pub(crate) fn new(_: &Passive, wakeup: &Shared<EngineWakeup>) -> Result<Self, Status> {
+        unsafe extern "C" fn changed(wakeup: PVOID, _: PVOID, _: i32) {
+            // SAFETY: the subscription keeps the wakeup until no callback can run.
+            unsafe { &*wakeup.cast::<EngineWakeup>() }.note_interface_change();
         }
-        let mut new = Self { handles: [null_mut(); 2].map(Handle), _alarm: alarm.clone() };
+        let mut new = Self { handles: [null_mut(); 2].map(Handle), _wakeup: wakeup.clone() };
         let calls = [netio::NotifyIpInterfaceChange, netio::NotifyUnicastIpAddressChange];
         for (subscribe, kept) in calls.into_iter().zip(&mut new.handles) {
-            let (context, mut handle): (_, HANDLE) = (alarm.as_ptr().cast_mut().cast(), null_mut());
+            let (context, mut handle): (_, HANDLE) =
+                (wakeup.as_ptr().cast_mut().cast(), null_mut());
             // SAFETY: at passive level, and `drop` cancels it.
             check(unsafe { subscribe(netio::AF_UNSPEC, changed, context, 0, &mut handle) })?;
             kept.0 = handle;

@@ -18,9 +18,9 @@ use winverbs_framework::network::{
 use winverbs_framework::{Passive, Shared};
 use winverbs_roce::UDP_PORT;
 
-use crate::engine::Alarm;
+use crate::deferred_delete::DeferredDelete;
+use crate::engine::EngineWakeup;
 use crate::host::Lock;
-use crate::janitor::Janitor;
 use inbox::Inbox;
 use sockets::Lease;
 pub(crate) use sockets::Sockets;
@@ -30,7 +30,7 @@ const MAX_SEGMENTS: usize = 64;
 
 pub(crate) struct Network {
     inbox: Shared<Inbox>,
-    janitor: Shared<Janitor>,
+    deferred: Shared<DeferredDelete>,
     own_addresses: Lock<Vec<IpAddr>>,
 }
 
@@ -43,9 +43,12 @@ pub(crate) struct Socket {
 }
 
 impl Network {
-    pub(crate) fn new(janitor: &Shared<Janitor>, alarm: &Shared<Alarm>) -> Result<Self, Status> {
+    pub(crate) fn new(
+        deferred: &Shared<DeferredDelete>,
+        wakeup: &Shared<EngineWakeup>,
+    ) -> Result<Self, Status> {
         let own_addresses = Lock::new(Vec::new());
-        Ok(Self { inbox: Inbox::new(alarm)?, janitor: janitor.clone(), own_addresses })
+        Ok(Self { inbox: Inbox::new(wakeup)?, deferred: deferred.clone(), own_addresses })
     }
 
     fn is_own(&self, address: IpAddr) -> bool {
@@ -53,7 +56,7 @@ impl Network {
     }
 
     fn lease(&self, irql: &Passive, interface: u32, address: IpAddr) -> Result<Lease, Status> {
-        Lease::new(irql, &self.janitor, &self.inbox, on_interface(address, UDP_PORT, interface))
+        Lease::new(irql, &self.deferred, &self.inbox, on_interface(address, UDP_PORT, interface))
     }
 }
 

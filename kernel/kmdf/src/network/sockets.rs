@@ -12,10 +12,10 @@ use winverbs_framework::{Passive, Shared, heap};
 
 use super::inbox::Inbox;
 use super::udp::Udp;
+use crate::deferred_delete::DeferredDelete;
 use crate::headers::wsk::{
     self, WSK_CLIENT_DISPATCH, WSK_CLIENT_NPI, WSK_PROVIDER_NPI, WSK_REGISTRATION,
 };
-use crate::janitor::Janitor;
 use crate::object::{Handle, check};
 use crate::sync::{WaitLock, nap_until};
 
@@ -124,17 +124,17 @@ impl Sockets {
 pub(super) struct Lease {
     entry: ManuallyDrop<Shared<Entry>>,
     membership: Option<Shared<Membership>>,
-    janitor: Shared<Janitor>,
+    deferred: Shared<DeferredDelete>,
 }
 
 impl Lease {
     pub(super) fn new(
         irql: &Passive,
-        janitor: &Shared<Janitor>,
+        deferred: &Shared<DeferredDelete>,
         inbox: &Shared<Inbox>,
         address: SocketAddr,
     ) -> Result<Self, Status> {
-        let Sockets { device, table } = &janitor.sockets;
+        let Sockets { device, table } = &deferred.sockets;
         let entry = table.with(irql, |table| {
             if let Some(entry) = table.open.iter().find(|entry| entry.0.address == address) {
                 return Ok(entry.clone());
@@ -151,12 +151,12 @@ impl Lease {
             table.open.push(entry.clone());
             Ok(entry)
         })?;
-        Ok(Self { entry: ManuallyDrop::new(entry), membership: None, janitor: janitor.clone() })
+        Ok(Self { entry: ManuallyDrop::new(entry), membership: None, deferred: deferred.clone() })
     }
 
     /// Has a socket of the group's family and interface receive for it, while this lease lasts.
     pub(super) fn join(mut self, irql: &Passive, group: (IpAddr, u32)) -> Result<Self, Status> {
-        let membership = self.janitor.sockets.table.with(irql, |table| {
+        let membership = self.deferred.sockets.table.with(irql, |table| {
             if let Some(known) = table.memberships.iter().find(|known| known.group == group) {
                 return Ok(known.clone());
             }
@@ -180,8 +180,8 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         self.membership = None;
-        // SAFETY: this is its last use. It goes first, for the janitor to find it unused.
+        // SAFETY: this is its last use. It goes first, for the work item to find it unused.
         unsafe { ManuallyDrop::drop(&mut self.entry) };
-        self.janitor.summon();
+        self.deferred.schedule();
     }
 }

@@ -18,7 +18,7 @@ use crate::object::{Handle, context, context_type, create_work_item};
 use crate::sync::nap_until;
 
 /// Invariant: the device and the work item outlive it, as [`finish`](Self::finish) ensures.
-pub(crate) struct Janitor {
+pub(crate) struct DeferredDelete {
     pub(crate) device: Handle<WDFDEVICE__>,
     pub(crate) sockets: Sockets,
     item: Handle<WDFWORKITEM__>,
@@ -26,13 +26,13 @@ pub(crate) struct Janitor {
     retired: AtomicPtr<WDFQUEUE__>,
 }
 
-struct ItemContext(AtomicPtr<Janitor>);
-context_type!(unsafe ItemContext, c"Janitor");
+struct ItemContext(AtomicPtr<DeferredDelete>);
+context_type!(unsafe ItemContext, c"DeferredDelete");
 
 pub(crate) struct NextRetired(AtomicPtr<WDFQUEUE__>);
 context_type!(unsafe NextRetired, c"NextRetired");
 
-impl Janitor {
+impl DeferredDelete {
     /// # Safety
     /// The device must stay alive until `finish` has returned.
     pub(crate) unsafe fn new(device: WDFDEVICE) -> Result<Shared<Self>, Status> {
@@ -41,18 +41,20 @@ impl Janitor {
             let item = create_work_item::<ItemContext>(device.cast(), Some(run))?;
             (item, wdf!(WdfDeviceWdmGetDeviceObject, device))
         };
-        let janitor = heap::share(Self {
+        let deferred = heap::share(Self {
             device: Handle(device),
             sockets: Sockets::new(Handle(object))?,
             item: Handle(item),
             retired: AtomicPtr::default(),
         })?;
         // SAFETY: the item has just been made with this context.
-        unsafe { context::<ItemContext>(item.cast()) }.0.store(janitor.as_ptr().cast_mut(), SeqCst);
-        Ok(janitor)
+        unsafe { context::<ItemContext>(item.cast()) }
+            .0
+            .store(deferred.as_ptr().cast_mut(), SeqCst);
+        Ok(deferred)
     }
 
-    pub(crate) fn summon(&self) {
+    pub(crate) fn schedule(&self) {
         // SAFETY: by the invariant.
         unsafe { wdf!(WdfWorkItemEnqueue, self.item.0) };
     }
@@ -66,7 +68,7 @@ impl Janitor {
             next.0.store(first, SeqCst);
             queue
         });
-        self.summon();
+        self.schedule();
     }
 
     /// Runs may overlap: each takes a whole list for itself.
@@ -84,12 +86,12 @@ impl Janitor {
     }
 
     /// Returns when every queue and socket has been dropped, and is gone.
-    pub(crate) fn finish(janitor: Shared<Self>, irql: &Passive) {
-        nap_until(irql, || janitor.is_unique());
+    pub(crate) fn finish(deferred: Shared<Self>, irql: &Passive) {
+        nap_until(irql, || deferred.is_unique());
         // SAFETY: by the invariant, and at passive level.
-        unsafe { wdf!(WdfWorkItemFlush, janitor.item.0) };
-        janitor.sweep(irql);
-        janitor.sockets.deregister(irql);
+        unsafe { wdf!(WdfWorkItemFlush, deferred.item.0) };
+        deferred.sweep(irql);
+        deferred.sockets.deregister(irql);
     }
 }
 
