@@ -13,9 +13,9 @@ use wdk_sys::{
 use winverbs_abi::Status;
 use winverbs_framework::{Passive, Shared, heap};
 
-use crate::network::Sockets;
 use crate::object::{Handle, context, context_type, create_work_item};
 use crate::sync::nap_until;
+use crate::wsk::sockets::Sockets;
 
 /// Invariant: the device and the work item outlive it, as [`finish`](Self::finish) ensures.
 pub(crate) struct DeferredDelete {

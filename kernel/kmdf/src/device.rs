@@ -1,6 +1,5 @@
 //! The device, from its arrival to its removal.
 
-use alloc::vec::Vec;
 use core::ptr::{null, null_mut};
 use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst};
 
@@ -9,20 +8,21 @@ use wdk_sys::_WDF_TRI_STATE::WdfUseDefault;
 use wdk_sys::{
     BOOLEAN, FILE_DEVICE_INFINIBAND, GUID, HANDLE, NTSTATUS, PWDFDEVICE_INIT,
     WDF_FILEOBJECT_CONFIG, WDF_IO_QUEUE_CONFIG, WDF_NO_OBJECT_ATTRIBUTES, WDF_OBJECT_ATTRIBUTES,
-    WDF_PNPPOWER_EVENT_CALLBACKS, WDFDEVICE, WDFDRIVER, call_unsafe_wdf_function_binding as wdf,
-    ntddk,
+    WDF_PNPPOWER_EVENT_CALLBACKS, WDFDEVICE, WDFDRIVER, WDFFILEOBJECT, WDFREQUEST,
+    call_unsafe_wdf_function_binding as wdf, ntddk,
 };
 use winverbs_abi::{DEVICE_INTERFACE, Status};
 use winverbs_driver::Driver;
 use winverbs_framework::{Passive, Shared, heap};
 
 use crate::deferred_delete::DeferredDelete;
+use crate::dispatch::dispatch;
 use crate::engine::Engine;
-use crate::file::{self, FileContext, OpenFile};
+use crate::file::{self, FileContext, OpenFiles};
 use crate::host::{Kernel, Lock};
 use crate::object::{attributes, check, context, context_type, nt_status, size};
 use crate::queue;
-use crate::request::{self, RequestContext};
+use crate::request::RequestContext;
 use crate::sync::nap_until;
 
 /// The one started device, for the process callback, which has no context. A second would
@@ -33,50 +33,20 @@ static STARTED: AtomicPtr<Started> = AtomicPtr::new(null_mut());
 struct DeviceContext(AtomicPtr<Started>);
 context_type!(unsafe DeviceContext, c"Device");
 
-pub(crate) struct Started {
-    pub(crate) driver: Shared<Driver<Kernel>>,
-    pub(crate) deferred: Shared<DeferredDelete>,
+struct Started {
+    driver: Shared<Driver<Kernel>>,
+    deferred: Shared<DeferredDelete>,
     engine: Lock<Option<Engine>>,
-    /// In order of address, so that a walk survives changes.
-    files: Lock<Vec<Shared<OpenFile>>>,
-    is_removed: AtomicBool,
+    files: OpenFiles,
     watches_processes: AtomicBool,
 }
 
 impl Started {
     /// # Safety
     /// The device must not be removed during `'a`.
-    pub(crate) unsafe fn of<'a>(device: WDFDEVICE) -> Option<&'a Self> {
+    unsafe fn of<'a>(device: WDFDEVICE) -> Option<&'a Self> {
         // SAFETY: every device has this context, whose count lasts until removal.
         unsafe { context::<DeviceContext>(device.cast()).0.load(SeqCst).as_ref() }
-    }
-
-    pub(crate) fn add_file(&self, file: &Shared<OpenFile>) -> Result<(), Status> {
-        let mut files = self.files.lock();
-        if self.is_removed.load(SeqCst) {
-            return Err(Status::DEVICE_REMOVED);
-        }
-        files.try_reserve(1).map_err(heap::exhausted)?;
-        let place = files.partition_point(|other| other.as_ptr() < file.as_ptr());
-        #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
-        files.insert(place, file.clone());
-        Ok(())
-    }
-
-    pub(crate) fn remove_file(&self, file: &Shared<OpenFile>) {
-        self.files.lock().retain(|other| !Shared::ptr_eq(other, file));
-    }
-
-    fn close_files(&self, irql: &Passive, refusal: Status, wanted: impl Fn(&OpenFile) -> bool) {
-        let after = |last| {
-            let files = self.files.read();
-            files.iter().find(|file| file.as_ptr() > last && wanted(file)).cloned()
-        };
-        let mut last = null();
-        while let Some(file) = after(last) {
-            file.close(irql, refusal);
-            last = file.as_ptr();
-        }
     }
 
     fn start(&self, irql: &Passive) -> Result<(), Status> {
@@ -93,14 +63,14 @@ impl Started {
 
     /// Ends all work. Handles may stay open for any time after a surprise removal.
     fn stop(&self, irql: &Passive) {
-        self.is_removed.store(true, SeqCst);
+        self.files.is_removed.store(true, SeqCst);
         let engine = self.engine.lock().take();
         if let Some(engine) = engine {
             engine.stop(irql);
         }
         // Waiters learn that their device has gone. With no interface, nothing is allocated.
         let _ = self.driver.set_interfaces(irql, &[]);
-        self.close_files(irql, Status::DEVICE_REMOVED, |_| true);
+        self.files.close(irql, Status::DEVICE_REMOVED, |_| true);
     }
 
     fn finish(this: Shared<Self>, irql: &Passive) {
@@ -110,7 +80,7 @@ impl Started {
             let _ = unsafe { ntddk::PsSetCreateProcessNotifyRoutine(Some(process_changed), 1) };
         }
         let _ = STARTED.compare_exchange(this.as_ptr().cast_mut(), null_mut(), SeqCst, SeqCst);
-        nap_until(irql, || this.files.read().is_empty());
+        nap_until(irql, || this.files.is_empty());
         let deferred = this.deferred.clone();
         drop(this);
         DeferredDelete::finish(deferred, irql);
@@ -123,7 +93,7 @@ unsafe extern "C" fn process_changed(_parent: HANDLE, process: HANDLE, is_new: B
     // SAFETY: called at passive level, and only while `STARTED` is set.
     let (started, irql) = unsafe { (STARTED.load(SeqCst).as_ref(), Passive::assume()) };
     if let Some(started) = started.filter(|_| is_new == 0) {
-        started.close_files(&irql, Status::ACCESS_DENIED, |file| file.owner == process.addr());
+        started.files.close(&irql, Status::ACCESS_DENIED, |file| file.owner == process.addr());
     }
 }
 
@@ -138,7 +108,7 @@ pub(crate) unsafe extern "C" fn add(_: WDFDRIVER, mut init: PWDFDEVICE_INIT) -> 
     };
     let mut files = WDF_FILEOBJECT_CONFIG {
         Size: size::<WDF_FILEOBJECT_CONFIG>(),
-        EvtDeviceFileCreate: Some(file::create),
+        EvtDeviceFileCreate: Some(create_file),
         EvtFileClose: Some(file::close),
         EvtFileCleanup: Some(file::clean_up),
         AutoForwardCleanupClose: WdfUseDefault,
@@ -165,7 +135,7 @@ pub(crate) unsafe extern "C" fn add(_: WDFDRIVER, mut init: PWDFDEVICE_INIT) -> 
         wdf!(WdfDeviceInitSetPnpPowerEventCallbacks, init, &mut callbacks);
         wdf!(WdfDeviceInitSetFileObjectConfig, init, &mut files, &mut per_file);
         wdf!(WdfDeviceInitSetRequestAttributes, init, &mut per_request);
-        wdf!(WdfDeviceInitSetIoInCallerContextCallback, init, Some(request::dispatch));
+        wdf!(WdfDeviceInitSetIoInCallerContextCallback, init, Some(dispatch));
         check(wdf!(WdfDeviceCreate, &mut init, &mut own, &mut device))
             .and_then(|()| {
                 check(wdf!(WdfIoQueueCreate, device, &mut default_queue, none, null_mut()))
@@ -185,8 +155,7 @@ unsafe extern "C" fn start(device: WDFDEVICE) -> NTSTATUS {
             driver: Driver::new(Kernel::new(irql, &deferred)?)?,
             deferred,
             engine: Lock::new(None),
-            files: Lock::new(Vec::new()),
-            is_removed: AtomicBool::new(false),
+            files: OpenFiles::new(),
             watches_processes: AtomicBool::new(false),
         })?;
         slot.0.store(Shared::into_raw(started.clone()).cast_mut(), SeqCst);
@@ -211,4 +180,16 @@ unsafe extern "C" fn finish(device: WDFDEVICE) {
             Started::finish(Shared::from_raw(started), &Passive::assume());
         }
     }
+}
+
+/// `EvtDeviceFileCreate`, which runs in the opener's thread.
+unsafe extern "C" fn create_file(device: WDFDEVICE, request: WDFREQUEST, object: WDFFILEOBJECT) {
+    // SAFETY: called at passive level, and a device is not removed while it has a file object.
+    let (started, irql) = unsafe { (Started::of(device), &Passive::assume()) };
+    let opened = started.ok_or(Status::DEVICE_REMOVED).and_then(|it| {
+        // SAFETY: the object is new, and `finish` waits for the files to go.
+        unsafe { file::open(irql, object, &it.files, &it.driver, &it.deferred) }
+    });
+    // SAFETY: the request is ours.
+    unsafe { wdf!(WdfRequestCompleteWithInformation, request, nt_status(opened), 0) };
 }

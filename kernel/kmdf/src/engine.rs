@@ -1,68 +1,20 @@
 //! The system thread that steps the driver and follows the machine's interfaces.
 
 use core::ptr::null_mut;
-use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst, fence};
+use core::sync::atomic::Ordering::SeqCst;
 use core::time::Duration;
 
 use wdk_sys::{OBJ_KERNEL_HANDLE, OBJECT_ATTRIBUTES, PVOID, SYNCHRONIZE, ntddk};
 use winverbs_abi::Status;
 use winverbs_driver::Driver;
-use winverbs_framework::{Instant, Passive, Platform, Shared, heap};
+use winverbs_framework::{Instant, Passive, Platform, Shared};
 
 use crate::host::Kernel;
 use crate::network::interfaces::{self, Subscription};
 use crate::object::{Handle, check, size};
-use crate::sync::Event;
 
 /// How soon to read the interfaces again after failing to.
 const RETRY: Duration = Duration::from_millis(200);
-
-/// How anything at any level gets the thread's attention.
-pub(crate) struct EngineWakeup {
-    event: Event,
-    /// When the thread will wake by itself; 0 while it is awake.
-    planned: AtomicU64,
-    interfaces_changed: AtomicBool,
-    is_stopping: AtomicBool,
-}
-
-impl EngineWakeup {
-    pub(crate) fn new() -> Result<Shared<Self>, Status> {
-        heap::share(Self {
-            event: Event::new()?,
-            planned: AtomicU64::new(0),
-            interfaces_changed: AtomicBool::new(false),
-            is_stopping: AtomicBool::new(false),
-        })
-    }
-
-    pub(crate) fn wake(&self) {
-        self.event.set();
-    }
-
-    pub(crate) fn wake_by(&self, deadline: Instant) {
-        // Pairs with the fence in `sleep`: it sees the new deadline, or we see its plan.
-        fence(SeqCst);
-        if deadline.0 < self.planned.load(SeqCst) {
-            self.wake();
-        }
-    }
-
-    pub(crate) fn note_interface_change(&self) {
-        self.interfaces_changed.store(true, SeqCst);
-        self.wake();
-    }
-
-    fn sleep(&self, irql: &Passive, driver: &Driver<Kernel>, latest: Instant) {
-        self.planned.store(Instant::NEVER.0, SeqCst);
-        fence(SeqCst);
-        let deadline = driver.next_deadline().min(latest);
-        self.planned.store(deadline.0, SeqCst);
-        let timeout = (deadline != Instant::NEVER).then(|| deadline.since(driver.host().now()));
-        self.event.wait(irql, timeout);
-        self.planned.store(0, SeqCst);
-    }
-}
 
 /// A running thread. Its owner must [`stop`](Self::stop) it.
 pub(crate) struct Engine {
@@ -77,7 +29,7 @@ impl Engine {
         let wakeup = &driver.host().wakeup;
         let subscription = Subscription::new(irql, wakeup)?;
         // Early in a boot the network stack may not answer yet.
-        if interfaces::publish(irql, driver).is_err() {
+        if interfaces::publish(irql, &driver.host().network, driver).is_err() {
             wakeup.note_interface_change();
         }
         let mut attributes = OBJECT_ATTRIBUTES {
@@ -124,7 +76,7 @@ unsafe extern "C" fn run(driver: PVOID) {
     while !wakeup.is_stopping.load(SeqCst) {
         let is_retry_due = retry_at != Instant::NEVER && retry_at <= host.now();
         if wakeup.interfaces_changed.swap(false, SeqCst) || is_retry_due {
-            let published = interfaces::publish(irql, driver);
+            let published = interfaces::publish(irql, &host.network, driver);
             retry_at = published.map_or(host.now() + RETRY, |()| Instant::NEVER);
         }
         if !driver.step(irql) {

@@ -2,22 +2,22 @@
 
 use alloc::vec::Vec;
 use core::mem::ManuallyDrop;
-use core::ptr::null_mut;
-use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize, Ordering::SeqCst};
+use core::ptr::{null, null_mut};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Ordering::SeqCst};
 
 use wdk_sys::{
-    _TOKEN_INFORMATION_CLASS, TOKEN_USER, WDFDEVICE, WDFFILEOBJECT, WDFOBJECT, WDFREQUEST,
-    WDFWORKITEM, WDFWORKITEM__, call_unsafe_wdf_function_binding as wdf, ntddk,
+    _TOKEN_INFORMATION_CLASS, TOKEN_USER, WDFFILEOBJECT, WDFOBJECT, WDFQUEUE, WDFREQUEST,
+    WDFWORKITEM, call_unsafe_wdf_function_binding as wdf, ntddk,
 };
 use winverbs_abi::Status;
-use winverbs_driver::Provider;
+use winverbs_driver::{Driver, Provider};
 use winverbs_framework::{Opener, Passive, Platform, Shared, heap};
 
 use crate::deferred_delete::DeferredDelete;
-use crate::device::Started;
-use crate::host::{Kernel, Lock};
-use crate::object::{Handle, context, context_type, create_work_item, nt_status};
-use crate::queue::Queue;
+
+use crate::host::{Kernel, Lock, Session};
+use crate::object::{Handle, context, context_type, create_work_item};
+use crate::request::Request;
 use crate::sync::nap_until;
 
 pub(crate) struct OpenFile {
@@ -29,10 +29,60 @@ pub(crate) struct OpenFile {
     closers: AtomicUsize,
 }
 
+/// The open files of a device.
+pub(crate) struct OpenFiles {
+    /// In order of address, so that a walk survives changes.
+    all: Lock<Vec<Shared<OpenFile>>>,
+    pub(crate) is_removed: AtomicBool,
+}
+
+impl OpenFiles {
+    pub(crate) fn new() -> Self {
+        Self { all: Lock::new(Vec::new()), is_removed: AtomicBool::new(false) }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.all.read().is_empty()
+    }
+
+    fn add(&self, file: &Shared<OpenFile>) -> Result<(), Status> {
+        let mut files = self.all.lock();
+        if self.is_removed.load(SeqCst) {
+            return Err(Status::DEVICE_REMOVED);
+        }
+        files.try_reserve(1).map_err(heap::exhausted)?;
+        let place = files.partition_point(|other| other.as_ptr() < file.as_ptr());
+        #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
+        files.insert(place, file.clone());
+        Ok(())
+    }
+
+    fn remove(&self, file: &Shared<OpenFile>) {
+        self.all.lock().retain(|other| !Shared::ptr_eq(other, file));
+    }
+
+    pub(crate) fn close(
+        &self,
+        irql: &Passive,
+        refusal: Status,
+        wanted: impl Fn(&OpenFile) -> bool,
+    ) {
+        let after = |last| {
+            let files = self.all.read();
+            files.iter().find(|file| file.as_ptr() > last && wanted(file)).cloned()
+        };
+        let mut last = null();
+        while let Some(file) = after(last) {
+            file.close(irql, refusal);
+            last = file.as_ptr();
+        }
+    }
+}
+
 /// Holds a count of the `OpenFile`, from a successful create until the file object is deleted.
 pub(crate) struct FileContext {
     file: AtomicPtr<OpenFile>,
-    device: AtomicPtr<Started>,
+    table: AtomicPtr<OpenFiles>,
 }
 context_type!(unsafe FileContext, c"File");
 
@@ -119,44 +169,22 @@ fn find_opener(_: &Passive) -> Result<Opener, Status> {
     Ok(opener)
 }
 
-pub(crate) struct Session {
-    opener: Opener,
-    deferred: Shared<DeferredDelete>,
-    /// Children of the file object. Emptied before KMDF deletes them.
-    workers: Lock<Vec<Handle<WDFWORKITEM__>>>,
-}
-
-impl winverbs_framework::Session for Session {
-    type Queue = Queue;
-
-    fn create_queue(&self) -> Result<Queue, Status> {
-        Queue::new(&self.deferred)
-    }
-
-    fn opener(&self) -> Opener {
-        self.opener
-    }
-
-    fn schedule_worker(&self, worker: usize) {
-        if let Some(item) = self.workers.read().get(worker) {
-            // SAFETY: the item is alive while it is in the list.
-            unsafe { wdf!(WdfWorkItemEnqueue, item.0) };
-        }
-    }
-}
-
 /// # Safety
-/// The file object must be new, and the device alive.
-unsafe fn open(irql: &Passive, device: WDFDEVICE, object: WDFFILEOBJECT) -> Result<(), Status> {
-    // SAFETY: a device is not removed while a file object of it exists.
-    let (started, name) =
-        unsafe { (Started::of(device), wdf!(WdfFileObjectGetFileName, object).as_ref()) };
-    let started = started.ok_or(Status::DEVICE_REMOVED)?;
+/// The file object must be new, and `files` must outlive it.
+pub(crate) unsafe fn open(
+    irql: &Passive,
+    object: WDFFILEOBJECT,
+    files: &OpenFiles,
+    driver: &Shared<Driver<Kernel>>,
+    deferred: &Shared<DeferredDelete>,
+) -> Result<(), Status> {
+    // SAFETY: the file object is alive.
+    let name = unsafe { wdf!(WdfFileObjectGetFileName, object).as_ref() };
     if name.is_some_and(|name| name.Length != 0) {
         return Err(Status::NO_SUCH_DEVICE);
     }
     let mut workers = Vec::new();
-    for number in 0..started.driver.host().processors() {
+    for number in 0..driver.host().processors() {
         // SAFETY: the parent is alive, and the item is made with that context.
         let (item, context) = unsafe {
             let item = create_work_item::<WorkerContext>(object.cast(), Some(run_worker))?;
@@ -168,35 +196,22 @@ unsafe fn open(irql: &Passive, device: WDFDEVICE, object: WDFFILEOBJECT) -> Resu
     }
     // Room first: a provider that has opened must be closed, so it cannot be lost to a failure.
     let mut room = triomphe::UniqueArc::<OpenFile>::try_new_uninit().map_err(heap::exhausted)?;
-    let (opener, deferred) = (find_opener(irql)?, started.deferred.clone());
-    let session = Session { opener, deferred, workers: Lock::new(workers) };
+    let (opener, deferred) = (find_opener(irql)?, deferred.clone());
+    let session = Session { opener, deferred, on_cancel: cancelled, workers: Lock::new(workers) };
     room.write(OpenFile {
-        provider: Provider::open(&started.driver, session, is_administrator(irql))?,
+        provider: Provider::open(driver, session, is_administrator(irql))?,
         owner: current_process(),
         refusal: AtomicU32::new(0),
         closers: AtomicUsize::new(0),
     });
     // SAFETY: it has just been written.
     let file = unsafe { triomphe::UniqueArc::assume_init(room) }.shareable();
-    started.add_file(&file).inspect_err(|status| file.close(irql, *status))?;
+    files.add(&file).inspect_err(|status| file.close(irql, *status))?;
     // SAFETY: every file object has this context.
     let context = unsafe { context::<FileContext>(object.cast()) };
-    context.device.store(core::ptr::from_ref(started).cast_mut(), SeqCst);
+    context.table.store(core::ptr::from_ref(files).cast_mut(), SeqCst);
     context.file.store(Shared::into_raw(file).cast_mut(), SeqCst);
     Ok(())
-}
-
-/// `EvtDeviceFileCreate`, which runs in the opener's thread.
-pub(crate) unsafe extern "C" fn create(
-    device: WDFDEVICE,
-    request: WDFREQUEST,
-    file: WDFFILEOBJECT,
-) {
-    // SAFETY: KMDF calls this at passive level, with live objects and a request that is ours.
-    unsafe {
-        let status = nt_status(open(&Passive::assume(), device, file));
-        wdf!(WdfRequestCompleteWithInformation, request, status, 0);
-    }
 }
 
 /// `EvtFileCleanup`: the last handle has been closed.
@@ -218,11 +233,11 @@ pub(crate) unsafe extern "C" fn close(object: WDFFILEOBJECT) {
 /// The file object's `EvtCleanupCallback`, which follows the last run of its work items.
 pub(crate) unsafe extern "C" fn release(object: WDFOBJECT) {
     // SAFETY: every file object has this context.
-    let FileContext { file, device } = unsafe { context(object) };
+    let FileContext { file, table } = unsafe { context(object) };
     let file = file.swap(null_mut(), SeqCst);
     if !file.is_null() {
         // SAFETY: this is the context's count, and the device waits for its files to go.
-        unsafe { (*device.load(SeqCst)).remove_file(&Shared::from_raw(file)) };
+        unsafe { (*table.load(SeqCst)).remove(&Shared::from_raw(file)) };
     }
 }
 
@@ -234,5 +249,17 @@ unsafe extern "C" fn run_worker(item: WDFWORKITEM) {
     };
     if let Some(file) = file {
         file.provider.run_worker(&irql, number);
+    }
+}
+
+/// `EvtIoCanceledOnQueue`.
+unsafe extern "C" fn cancelled(_: WDFQUEUE, request: WDFREQUEST) {
+    // SAFETY: KMDF hands us the request, whose file stays open until it is completed. That may
+    // be before this returns, hence the clone.
+    let (file, request) = unsafe { (OpenFile::of_request(request), Request::own(request)) };
+    let request = winverbs_framework::Request::new(request);
+    match file {
+        Some(file) => file.provider.cancelled(request),
+        None => request.complete(Status::CANCELLED),
     }
 }

@@ -1,20 +1,24 @@
 //! The framework's `Platform`, in the kernel.
 
+use alloc::vec::Vec;
 use core::hash::Hasher;
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use siphasher::sip::SipHasher24;
-use wdk_sys::{ALL_PROCESSOR_GROUPS, ntddk};
+use wdk_sys::{
+    ALL_PROCESSOR_GROUPS, WDFWORKITEM__, call_unsafe_wdf_function_binding as wdf, ntddk,
+};
 use winverbs_abi::Status;
-use winverbs_framework::{Instant, Passive, Platform, Shared};
+use winverbs_framework::{Instant, Opener, Passive, Platform, Shared};
 
 use crate::deferred_delete::DeferredDelete;
-use crate::engine::EngineWakeup;
 use crate::headers::bcrypt::{BCRYPT_USE_SYSTEM_PREFERRED_RNG, BCryptGenRandom};
 use crate::network::Network;
-use crate::object::check;
-use crate::{crc, file, queue, request, sync};
+use crate::object::{Handle, check};
+use crate::queue::{OnCancel, Queue};
+use crate::wakeup::EngineWakeup;
+use crate::{crc, request, sync};
 
 pub(crate) type Lock<T> = winverbs_framework::Lock<Kernel, T>;
 
@@ -67,8 +71,8 @@ fn physical_bytes(_: &Passive) -> Result<u64, Status> {
 impl Platform for Kernel {
     type Lock = sync::SpinLock;
     type Request = request::Request;
-    type Queue = queue::Queue;
-    type Session = file::Session;
+    type Queue = Queue;
+    type Session = Session;
     type Network = Network;
 
     #[inline]
@@ -102,5 +106,32 @@ impl Platform for Kernel {
 
     fn wake_engine(&self, deadline: Instant) {
         self.wakeup.wake_by(deadline);
+    }
+}
+
+pub(crate) struct Session {
+    pub(crate) opener: Opener,
+    pub(crate) deferred: Shared<DeferredDelete>,
+    pub(crate) on_cancel: OnCancel,
+    /// Children of the file object. Emptied before KMDF deletes them.
+    pub(crate) workers: Lock<Vec<Handle<WDFWORKITEM__>>>,
+}
+
+impl winverbs_framework::Session for Session {
+    type Queue = Queue;
+
+    fn create_queue(&self) -> Result<Queue, Status> {
+        Queue::new(&self.deferred, self.on_cancel)
+    }
+
+    fn opener(&self) -> Opener {
+        self.opener
+    }
+
+    fn schedule_worker(&self, worker: usize) {
+        if let Some(item) = self.workers.read().get(worker) {
+            // SAFETY: the item is alive while it is in the list.
+            unsafe { wdf!(WdfWorkItemEnqueue, item.0) };
+        }
     }
 }

@@ -17,6 +17,7 @@ extern crate wdk_panic;
 mod crc;
 mod deferred_delete;
 mod device;
+mod dispatch;
 mod engine;
 mod file;
 mod headers;
@@ -27,6 +28,8 @@ mod pool;
 mod queue;
 mod request;
 mod sync;
+mod wakeup;
+mod wsk;
 
 use wdk_sys::{
     NTSTATUS, PCUNICODE_STRING, PDRIVER_OBJECT, WDF_DRIVER_CONFIG, WDF_NO_HANDLE,

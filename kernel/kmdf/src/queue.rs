@@ -11,7 +11,7 @@ use winverbs_abi::Status;
 use winverbs_framework::{HostQueue, Label, Shared};
 
 use crate::deferred_delete::{DeferredDelete, NextRetired};
-use crate::file::OpenFile;
+
 use crate::object::{Handle, Reference, attributes, check, size};
 use crate::request::{self, Request};
 
@@ -25,6 +25,9 @@ pub(crate) fn manual_config() -> WDF_IO_QUEUE_CONFIG {
     }
 }
 
+/// `EvtIoCanceledOnQueue`.
+pub(crate) type OnCancel = unsafe extern "C" fn(WDFQUEUE, WDFREQUEST);
+
 /// Invariant: the queue is alive.
 pub(crate) struct Queue {
     handle: Handle<WDFQUEUE__>,
@@ -32,9 +35,12 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub(crate) fn new(deferred: &Shared<DeferredDelete>) -> Result<Self, Status> {
+    pub(crate) fn new(
+        deferred: &Shared<DeferredDelete>,
+        on_cancel: OnCancel,
+    ) -> Result<Self, Status> {
         let mut config =
-            WDF_IO_QUEUE_CONFIG { EvtIoCanceledOnQueue: Some(cancelled), ..manual_config() };
+            WDF_IO_QUEUE_CONFIG { EvtIoCanceledOnQueue: Some(on_cancel), ..manual_config() };
         let (mut attributes, mut queue) = (attributes::<NextRetired>(), null_mut());
         let device = deferred.device.0;
         // SAFETY: the device outlives `deferred`, and the rest is initialised.
@@ -101,17 +107,5 @@ impl Drop for Queue {
     fn drop(&mut self) {
         // SAFETY: `new` gave it that context, and this is its last use.
         unsafe { self.deferred.retire(self.handle.0) };
-    }
-}
-
-/// `EvtIoCanceledOnQueue`.
-unsafe extern "C" fn cancelled(_: WDFQUEUE, request: WDFREQUEST) {
-    // SAFETY: KMDF hands us the request, whose file stays open until it is completed. That may
-    // be before this returns, hence the clone.
-    let (file, request) = unsafe { (OpenFile::of_request(request), Request::own(request)) };
-    let request = winverbs_framework::Request::new(request);
-    match file {
-        Some(file) => file.provider.cancelled(request),
-        None => request.complete(Status::CANCELLED),
     }
 }

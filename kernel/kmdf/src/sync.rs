@@ -91,6 +91,28 @@ pub(crate) fn nap_until(_: &Passive, mut is_done: impl FnMut() -> bool) {
     }
 }
 
+/// Guards `T` at any level up to dispatch. It is for what lies below the `Platform`, which the
+/// framework's lock has to name.
+pub(crate) struct SpinLocked<T>(SpinLock, UnsafeCell<T>);
+
+// SAFETY: `with` lends the value to one thread at a time.
+unsafe impl<T: Send> Sync for SpinLocked<T> {}
+
+impl<T> SpinLocked<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(SpinLock::default(), UnsafeCell::new(value))
+    }
+
+    pub(crate) fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        let earlier = self.0.acquire();
+        // SAFETY: this thread holds the lock.
+        let result = work(unsafe { &mut *self.1.get() });
+        // SAFETY: `earlier` is from that hold.
+        unsafe { self.0.release(earlier) };
+        result
+    }
+}
+
 /// Guards `T` without leaving passive level. A caller's thread cannot be suspended inside,
 /// because KMDF dispatches requests in a critical region.
 pub(crate) struct WaitLock<T> {

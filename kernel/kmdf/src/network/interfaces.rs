@@ -11,14 +11,14 @@ use wdk_sys::{HANDLE, PVOID};
 use winverbs_abi::Status;
 use winverbs_driver::Driver;
 use winverbs_framework::network::Interface;
-use winverbs_framework::{Passive, Shared, heap};
+use winverbs_framework::{Passive, Platform, Shared, heap};
 
-use crate::engine::EngineWakeup;
+use super::Network;
 use crate::headers::netio::{
     self, MIB_IF_ROW2, MIB_IPFORWARD_ROW2, MIB_UNICASTIPADDRESS_ROW, SOCKADDR_INET,
 };
-use crate::host::Kernel;
 use crate::object::{Handle, check};
+use crate::wakeup::EngineWakeup;
 
 /// Loopback never meets a link.
 const LOOPBACK_MTU: u32 = 65_535;
@@ -102,7 +102,11 @@ fn collect(irql: &Passive, rows: &[MIB_UNICASTIPADDRESS_ROW]) -> Result<Vec<Foun
 
 /// Tells the driver the interfaces as they are now. One call at a time.
 #[inline(never)]
-pub(crate) fn publish(irql: &Passive, driver: &Driver<Kernel>) -> Result<(), Status> {
+pub(crate) fn publish(
+    irql: &Passive,
+    network: &Network,
+    driver: &Driver<impl Platform>,
+) -> Result<(), Status> {
     let mut table = null_mut();
     // SAFETY: at passive level. The table has that many rows, and is freed after their last use.
     let all = unsafe {
@@ -117,7 +121,7 @@ pub(crate) fn publish(irql: &Passive, driver: &Driver<Kernel>) -> Result<(), Sta
         heap::push(&mut views, Interface { name, addresses, ..*interface })?;
         addresses.iter().try_for_each(|address| heap::push(&mut own, *address))?;
     }
-    *driver.host().network.own_addresses.lock() = own;
+    network.own_addresses.with(|addresses| *addresses = own);
     driver.set_interfaces(irql, &views)
 }
 

@@ -1,11 +1,6 @@
 //! The framework's `Network`. Loopback never leaves the driver; all else is UDP on port 4791.
 
-mod inbox;
 pub(crate) mod interfaces;
-mod irp;
-mod multicast;
-mod sockets;
-mod udp;
 
 use alloc::vec::Vec;
 use core::net::{IpAddr, SocketAddr};
@@ -19,11 +14,12 @@ use winverbs_framework::{Passive, Shared};
 use winverbs_roce::UDP_PORT;
 
 use crate::deferred_delete::DeferredDelete;
-use crate::engine::EngineWakeup;
-use crate::host::Lock;
-use inbox::Inbox;
-use sockets::Lease;
-pub(crate) use sockets::Sockets;
+
+use crate::sync::SpinLocked;
+use crate::wakeup::EngineWakeup;
+use crate::wsk::inbox::{self, Inbox};
+use crate::wsk::sockets::Lease;
+use crate::wsk::udp;
 
 const LOOPBACK_WINDOW_BYTES: u32 = inbox::BYTES as u32 / 2;
 const MAX_SEGMENTS: usize = 64;
@@ -31,7 +27,7 @@ const MAX_SEGMENTS: usize = 64;
 pub(crate) struct Network {
     inbox: Shared<Inbox>,
     deferred: Shared<DeferredDelete>,
-    own_addresses: Lock<Vec<IpAddr>>,
+    own_addresses: SpinLocked<Vec<IpAddr>>,
 }
 
 pub(crate) struct Socket {
@@ -40,6 +36,17 @@ pub(crate) struct Socket {
     /// The other end, if that is this machine too, so that someone is there to answer.
     _peer: Option<Lease>,
     interface: u32,
+    /// Last, so that the work item finds the leases gone. Absent on loopback.
+    _closer: Option<ScheduleOnDrop>,
+}
+
+/// Has unused sockets closed.
+struct ScheduleOnDrop(Shared<DeferredDelete>);
+
+impl Drop for ScheduleOnDrop {
+    fn drop(&mut self) {
+        self.0.schedule();
+    }
 }
 
 impl Network {
@@ -47,16 +54,17 @@ impl Network {
         deferred: &Shared<DeferredDelete>,
         wakeup: &Shared<EngineWakeup>,
     ) -> Result<Self, Status> {
-        let own_addresses = Lock::new(Vec::new());
+        let own_addresses = SpinLocked::new(Vec::new());
         Ok(Self { inbox: Inbox::new(wakeup)?, deferred: deferred.clone(), own_addresses })
     }
 
     fn is_own(&self, address: IpAddr) -> bool {
-        address.is_loopback() || self.own_addresses.read().contains(&address)
+        address.is_loopback() || self.own_addresses.with(|own| own.contains(&address))
     }
 
     fn lease(&self, irql: &Passive, interface: u32, address: IpAddr) -> Result<Lease, Status> {
-        Lease::new(irql, &self.deferred, &self.inbox, on_interface(address, UDP_PORT, interface))
+        let address = on_interface(address, UDP_PORT, interface);
+        Lease::new(irql, &self.deferred.sockets, &self.inbox, address)
     }
 }
 
@@ -90,7 +98,7 @@ impl network::Network for Network {
         let flow =
             Flow { source, destination: peer, source_port: UDP_PORT, destination_port: UDP_PORT };
         if source.is_loopback() || peer.is_loopback() {
-            let socket = Socket { source: None, _peer: None, interface };
+            let socket = Socket { source: None, _peer: None, interface, _closer: None };
             let is_local = !peer.is_multicast();
             return Ok(Route { socket, flow, window_bytes: LOOPBACK_WINDOW_BYTES, is_local });
         }
@@ -98,22 +106,20 @@ impl network::Network for Network {
             let from = (interface, on_interface(source, UDP_PORT, interface));
             interfaces::best_source(irql, Some(from), on_interface(peer, UDP_PORT, interface))?;
         }
-        let source = self.lease(irql, interface, source)?;
-        if peer.is_multicast() {
+        let mut socket = self.open(irql, interface, source)?;
+        if let Some(source) = socket.source.as_ref().filter(|_| peer.is_multicast()) {
             // SAFETY: the lease keeps the socket open.
             unsafe { source.udp().prepare_to_multicast(irql, interface) }?;
         }
-        let socket = Socket {
-            source: Some(source),
-            _peer: is_own.then(|| self.lease(irql, interface, peer)).transpose()?,
-            interface,
-        };
+        socket._peer = is_own.then(|| self.lease(irql, interface, peer)).transpose()?;
         Ok(Route { socket, flow, window_bytes: REMOTE_WINDOW_BYTES, is_local: false })
     }
 
     fn open(&self, irql: &Passive, interface: u32, address: IpAddr) -> Result<Socket, Status> {
         let source = (!address.is_loopback()).then(|| self.lease(irql, interface, address));
-        Ok(Socket { source: source.transpose()?, _peer: None, interface })
+        let source = source.transpose()?;
+        let _closer = source.as_ref().map(|_| ScheduleOnDrop(self.deferred.clone()));
+        Ok(Socket { source, _peer: None, interface, _closer })
     }
 
     fn join(
@@ -123,9 +129,11 @@ impl network::Network for Network {
         address: IpAddr,
         group: IpAddr,
     ) -> Result<Socket, Status> {
-        let socket = self.open(irql, interface, address)?;
-        let source = socket.source.map(|lease| lease.join(irql, (group, interface))).transpose()?;
-        Ok(Socket { source, ..socket })
+        let mut socket = self.open(irql, interface, address)?;
+        if let Some(lease) = &mut socket.source {
+            lease.join(irql, &self.deferred.sockets, (group, interface))?;
+        }
+        Ok(socket)
     }
 
     fn claim(&self, _: &Passive, _: Service) -> Result<(), Status> {

@@ -37,8 +37,8 @@ const SEND_OVERHEAD: usize = 1024;
 static CALLBACKS: WSK_CLIENT_DATAGRAM_DISPATCH =
     WSK_CLIENT_DATAGRAM_DISPATCH { WskReceiveFromEvent: receive };
 
-pub(super) struct Udp {
-    pub(super) address: SocketAddr,
+pub(crate) struct Udp {
+    pub(crate) address: SocketAddr,
     /// Valid between `open` and `close`.
     socket: AtomicPtr<WSK_SOCKET>,
     device: Handle<DEVICE_OBJECT>,
@@ -47,7 +47,7 @@ pub(super) struct Udp {
 }
 
 impl Udp {
-    pub(super) fn new(
+    pub(crate) fn new(
         device: Handle<DEVICE_OBJECT>,
         inbox: &Shared<Inbox>,
         address: SocketAddr,
@@ -58,7 +58,7 @@ impl Udp {
 
     /// # Safety
     /// Once only. After a success `self` must stay in place until `close` has returned.
-    pub(super) unsafe fn open(
+    pub(crate) unsafe fn open(
         &self,
         irql: &Passive,
         client: &Client,
@@ -110,7 +110,7 @@ impl Udp {
 
     /// # Safety
     /// The socket must be open, and `T` must be what the option takes.
-    pub(super) unsafe fn set_option<T>(
+    pub(crate) unsafe fn set_option<T>(
         &self,
         irql: &Passive,
         level: u32,
@@ -156,7 +156,7 @@ impl Udp {
     ///
     /// # Safety
     /// The socket must be open, and must not be used again.
-    pub(super) unsafe fn close(&self, irql: &Passive) {
+    pub(crate) unsafe fn close(&self, irql: &Passive) {
         let mut was_called = false;
         // Short of memory for the IRP, there is nothing to do but try again.
         nap_until(irql, || {
@@ -174,7 +174,7 @@ impl Udp {
     }
 
     /// Sends a copy, so that nothing waits for the stack. The caller holds a lease.
-    pub(super) fn send(
+    pub(crate) fn send(
         this: &Shared<Self>,
         to: SocketAddr,
         bytes: &[u8],

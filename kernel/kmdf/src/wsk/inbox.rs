@@ -6,15 +6,15 @@ use winverbs_abi::Status;
 use winverbs_framework::network::{Arrival, Flow};
 use winverbs_framework::{Shared, TryLock, heap};
 
-use crate::engine::EngineWakeup;
-use crate::host::Lock;
+use crate::sync::SpinLocked;
+use crate::wakeup::EngineWakeup;
 
 /// What may wait. More is dropped, as by a full socket buffer, so no peer can make us allocate.
-pub(super) const BYTES: usize = 1 << 20;
+pub(crate) const BYTES: usize = 1 << 20;
 const ARRIVALS: usize = 4096;
 
-pub(super) struct Inbox {
-    filling: Lock<Buffer>,
+pub(crate) struct Inbox {
+    filling: SpinLocked<Buffer>,
     /// The engine swaps the buffers, and reads this one with no lock held.
     draining: TryLock<Buffer>,
     wakeup: Shared<EngineWakeup>,
@@ -42,48 +42,52 @@ impl Buffer {
 }
 
 impl Inbox {
-    pub(super) fn new(wakeup: &Shared<EngineWakeup>) -> Result<Shared<Self>, Status> {
-        let (filling, draining) = (Lock::new(Buffer::new()?), TryLock::new(Buffer::new()?));
+    pub(crate) fn new(wakeup: &Shared<EngineWakeup>) -> Result<Shared<Self>, Status> {
+        let (filling, draining) = (SpinLocked::new(Buffer::new()?), TryLock::new(Buffer::new()?));
         heap::share(Self { filling, draining, wakeup: wakeup.clone() })
     }
 
     /// Copies the first `length` bytes of `pieces`, or nothing if there are fewer.
-    pub(super) fn add<'a>(
+    pub(crate) fn add<'a>(
         &self,
         flow: Flow,
         segment_bytes: usize,
         length: usize,
         pieces: impl Iterator<Item = &'a [u8]>,
     ) -> Result<(), Status> {
-        let mut buffer = self.filling.lock();
-        let (start, was_empty) = (buffer.bytes.len(), buffer.arrivals.is_empty());
-        if length > BYTES - start || buffer.arrivals.len() == ARRIVALS {
-            return Err(Status::INSUFFICIENT_RESOURCES);
-        }
-        let end = start + length;
-        for piece in pieces {
-            let missing = end - buffer.bytes.len();
+        let was_empty = self.filling.with(|buffer| {
+            let (start, was_empty) = (buffer.bytes.len(), buffer.arrivals.is_empty());
+            if length > BYTES - start || buffer.arrivals.len() == ARRIVALS {
+                return Err(Status::INSUFFICIENT_RESOURCES);
+            }
+            let end = start + length;
+            for piece in pieces {
+                let missing = end - buffer.bytes.len();
+                #[expect(
+                    clippy::disallowed_methods,
+                    reason = "a buffer is made with all its room"
+                )]
+                buffer.bytes.extend_from_slice(piece.get(..missing).unwrap_or(piece));
+            }
+            if buffer.bytes.len() != end {
+                buffer.bytes.truncate(start);
+                return Err(Status::INSUFFICIENT_RESOURCES);
+            }
             #[expect(clippy::disallowed_methods, reason = "a buffer is made with all its room")]
-            buffer.bytes.extend_from_slice(piece.get(..missing).unwrap_or(piece));
-        }
-        if buffer.bytes.len() != end {
-            buffer.bytes.truncate(start);
-            return Err(Status::INSUFFICIENT_RESOURCES);
-        }
-        #[expect(clippy::disallowed_methods, reason = "a buffer is made with all its room")]
-        buffer.arrivals.push(Entry { flow, start, end, segment_bytes });
-        drop(buffer);
+            buffer.arrivals.push(Entry { flow, start, end, segment_bytes });
+            Ok(was_empty)
+        })?;
         if was_empty {
             self.wakeup.wake();
         }
         Ok(())
     }
 
-    pub(super) fn drain(&self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+    pub(crate) fn drain(&self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
         let Some(mut buffer) = self.draining.try_lock() else { return false };
         buffer.bytes.clear();
         buffer.arrivals.clear();
-        core::mem::swap(&mut *buffer, &mut *self.filling.lock());
+        self.filling.with(|filling| core::mem::swap(&mut *buffer, filling));
         for &Entry { flow, start, end, segment_bytes } in &buffer.arrivals {
             let bytes = buffer.bytes.get(start..end).unwrap_or_default();
             deliver(Arrival::Datagrams { flow, bytes, segment_bytes });

@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 use core::cell::UnsafeCell;
-use core::mem::ManuallyDrop;
+
 use core::net::{IpAddr, SocketAddr};
 use core::ptr::{null, null_mut};
 
@@ -12,7 +12,7 @@ use winverbs_framework::{Passive, Shared, heap};
 
 use super::inbox::Inbox;
 use super::udp::Udp;
-use crate::deferred_delete::DeferredDelete;
+
 use crate::headers::wsk::{
     self, WSK_CLIENT_DISPATCH, WSK_CLIENT_NPI, WSK_PROVIDER_NPI, WSK_REGISTRATION,
 };
@@ -32,9 +32,9 @@ static CLIENT: WSK_CLIENT_NPI = WSK_CLIENT_NPI {
 
 /// Invariant: registered, with the provider captured. It is dropped at passive level, after the
 /// last socket has closed.
-pub(super) struct Client {
+pub(crate) struct Client {
     registration: Shared<UnsafeCell<WSK_REGISTRATION>>,
-    pub(super) provider: WSK_PROVIDER_NPI,
+    pub(crate) provider: WSK_PROVIDER_NPI,
 }
 
 impl Client {
@@ -121,20 +121,19 @@ impl Sockets {
     }
 }
 
-pub(super) struct Lease {
-    entry: ManuallyDrop<Shared<Entry>>,
+/// Keeps a socket open. [`Sockets::close_unused`] should follow its drop.
+pub(crate) struct Lease {
     membership: Option<Shared<Membership>>,
-    deferred: Shared<DeferredDelete>,
+    entry: Shared<Entry>,
 }
 
 impl Lease {
-    pub(super) fn new(
+    pub(crate) fn new(
         irql: &Passive,
-        deferred: &Shared<DeferredDelete>,
+        Sockets { device, table }: &Sockets,
         inbox: &Shared<Inbox>,
         address: SocketAddr,
     ) -> Result<Self, Status> {
-        let Sockets { device, table } = &deferred.sockets;
         let entry = table.with(irql, |table| {
             if let Some(entry) = table.open.iter().find(|entry| entry.0.address == address) {
                 return Ok(entry.clone());
@@ -151,12 +150,17 @@ impl Lease {
             table.open.push(entry.clone());
             Ok(entry)
         })?;
-        Ok(Self { entry: ManuallyDrop::new(entry), membership: None, deferred: deferred.clone() })
+        Ok(Self { entry, membership: None })
     }
 
     /// Has a socket of the group's family and interface receive for it, while this lease lasts.
-    pub(super) fn join(mut self, irql: &Passive, group: (IpAddr, u32)) -> Result<Self, Status> {
-        let membership = self.deferred.sockets.table.with(irql, |table| {
+    pub(crate) fn join(
+        &mut self,
+        irql: &Passive,
+        sockets: &Sockets,
+        group: (IpAddr, u32),
+    ) -> Result<(), Status> {
+        let membership = sockets.table.with(irql, |table| {
             if let Some(known) = table.memberships.iter().find(|known| known.group == group) {
                 return Ok(known.clone());
             }
@@ -169,19 +173,10 @@ impl Lease {
             Ok(membership)
         })?;
         self.membership = Some(membership);
-        Ok(self)
+        Ok(())
     }
 
-    pub(super) fn udp(&self) -> &Shared<Udp> {
+    pub(crate) fn udp(&self) -> &Shared<Udp> {
         &self.entry.0
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        self.membership = None;
-        // SAFETY: this is its last use. It goes first, for the work item to find it unused.
-        unsafe { ManuallyDrop::drop(&mut self.entry) };
-        self.deferred.schedule();
     }
 }

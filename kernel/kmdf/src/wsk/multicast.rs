@@ -18,7 +18,7 @@ impl Udp {
 
     /// # Safety
     /// The socket must be open.
-    pub(super) unsafe fn prepare_to_multicast(
+    pub(crate) unsafe fn prepare_to_multicast(
         &self,
         irql: &Passive,
         interface: u32,
@@ -36,7 +36,7 @@ impl Udp {
     ///
     /// # Safety
     /// The socket must be open.
-    pub(super) unsafe fn change_membership(
+    pub(crate) unsafe fn change_membership(
         &self,
         irql: &Passive,
         change: u32,
@@ -62,7 +62,7 @@ impl Udp {
 }
 
 /// The destination in a datagram's control information. We ask for no other kind.
-pub(super) fn destination_in(control: &[u8]) -> Option<IpAddr> {
+pub(crate) fn destination_in(control: &[u8]) -> Option<IpAddr> {
     let word = |offset: usize| Some(u32::from_ne_bytes(*control.get(offset..)?.first_chunk()?));
     let level = word(core::mem::offset_of!(WSACMSGHDR, cmsg_level))?;
     let data = control.get(size_of::<WSACMSGHDR>()..)?;
