@@ -10,6 +10,7 @@ mod interrupt;
 mod link;
 mod output;
 mod partner;
+mod partner_server;
 mod pattern;
 mod ping;
 mod pkey;
@@ -80,7 +81,7 @@ enum Command {
     #[command(subcommand)]
     Rds(rds::Command),
     #[command(hide = true)]
-    Partner(partner::Arguments),
+    Partner(partner_server::Arguments),
 }
 
 impl Command {
@@ -102,7 +103,7 @@ impl Command {
             Self::Recv(arguments) => transfer::run_receive(provider, &arguments, output),
             Self::Bench(command) => bench::run(provider, &command, output),
             Self::Rds(command) => rds::run(provider, &command, output),
-            Self::Partner(arguments) => partner::run(provider, &arguments, output),
+            Self::Partner(arguments) => partner_server::run(provider, &arguments, output),
             Self::Run(_) | Self::Libs(_) => Ok(()),
         }?;
         output.check()
