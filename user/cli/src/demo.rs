@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use serde_json::json;
-use winverbs::{Counter, Provider};
+use winverbs::{Counter, LinkKind, Provider};
 
 use crate::address::Address;
 use crate::bench::{Operation, Report, Run, bandwidth, connect, latency};
@@ -22,12 +22,12 @@ pub(crate) fn run(provider: &Provider, output: &Output) -> Result<()> {
 
 fn tour(provider: &Provider, partner: &Partner, output: &Output) -> Result<()> {
     let row = |label: &str, figure: &str, remark: &str| {
-        output.line(&format!("  {label:<12}{figure:>11}   {remark}"));
+        output.line(&format!("  {label:<12}{figure:>13}   {remark}"));
     };
     let (own_id, host) = (std::process::id(), provider.host());
     output.line(&format!("Process {own_id} connects to process {} by RDMA:", partner.id()));
     let which = if host == winverbs::HostKind::Embedded { "embedded" } else { "installed" };
-    output.line(&format!("RoCEv2 over UDP on {}, with the {which} driver.", partner.bench.ip()));
+    output.line(&format!("both are on {}, with the {which} driver.", partner.bench.ip()));
     output.line("");
 
     let file = send_this_program(provider, partner, output)?;
@@ -40,6 +40,14 @@ fn tour(provider: &Provider, partner: &Partner, output: &Output) -> Result<()> {
 
     let peer = &Address::Numeric(partner.bench);
     let run = Run { provider, peer, duration: EACH_MEASUREMENT, processor: None };
+    let (link, figure, remark) = match run.link_kind()? {
+        LinkKind::SharedMemory => {
+            ("shared_memory", "shared memory", "WINVERBS_LINK=udp measures UDP instead")
+        }
+        _ => ("udp", "UDP", "RoCEv2, as between two machines"),
+    };
+    row("link", figure, remark);
+
     let latency = latency::measure(&run, Operation::Send, 8, false)?;
     let [median, p99] = [0.5, 0.99].map(|quantile| units::time(latency.timings.quantile(quantile)));
     row("latency", &median, &format!("8-byte sends, one way, median; 99% within {p99}"));
@@ -60,7 +68,7 @@ fn tour(provider: &Provider, partner: &Partner, output: &Output) -> Result<()> {
     let [sent, received] =
         [Counter::PacketsSent, Counter::PacketsReceived].map(|one| counters.get(one));
     output.line("");
-    output.line(&format!("This process sent {sent} RoCEv2 packets and received {received}."));
+    output.line(&format!("This process sent {sent} packets and received {received}."));
     if cfg!(debug_assertions) {
         output.line("This is a debug build; --release is faster.");
     }
@@ -71,6 +79,7 @@ fn tour(provider: &Provider, partner: &Partner, output: &Output) -> Result<()> {
     output.event(&json!({
         "event": "demo",
         "host": host.to_string(),
+    "link": link,
         "file": file.to_json("sent"),
         "latency": latency.to_json(),
         "bandwidth": bandwidth.to_json(),

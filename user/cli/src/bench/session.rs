@@ -4,7 +4,9 @@ use std::fmt;
 use std::time::Duration;
 
 use core_affinity::CoreId;
-use winverbs::{Access, Completion, Provider, ReceiveWork, Region, RemoteMemory, SendWork};
+use winverbs::{
+    Access, Completion, LinkKind, Provider, ReceiveWork, Region, RemoteMemory, SendWork,
+};
 
 use super::rate::{self, Spread};
 use super::{bandwidth, connect, latency};
@@ -154,6 +156,12 @@ impl Mailboxes {
 }
 
 impl Run<'_> {
+    /// What carries the packets to the peer. All connections between two processes share it.
+    pub(crate) fn link_kind(&self) -> Result<LinkKind> {
+        let (link, ..) = self.begin(Role::Idle, 1, 1)?;
+        link.kind(self.provider).inspect(|_| link.close())
+    }
+
     pub(super) fn warm_up(&self) -> Duration {
         self.duration / 10
     }

@@ -8,8 +8,8 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use winverbs::{
-    Completion, ErrorKind, Memory, Pending, ProtectionDomain, ReceiveWork, RemoteMemory, SendWork,
-    WorkStatus,
+    Completion, ErrorKind, LinkKind, Memory, Pending, ProtectionDomain, Provider, ReceiveWork,
+    RemoteMemory, SendWork, WorkStatus,
 };
 
 use crate::failure::{Failure, Kind, Result};
@@ -49,6 +49,16 @@ impl Link {
 
     pub(crate) fn peer(&self) -> SocketAddr {
         self.peer
+    }
+
+    /// What carries its packets.
+    pub(crate) fn kind(&self, provider: &Provider) -> Result<LinkKind> {
+        let mut all = provider.processes()?.into_iter();
+        let own = all.find(|process| process.id == Some(std::process::id()));
+        let mut qps = own.into_iter().flat_map(|process| process.queue_pairs);
+        let path = qps.find(|qp| qp.number == self.queues.qp.number()).and_then(|qp| qp.path);
+        path.map(|path| path.link)
+            .ok_or_else(|| Failure::new(Kind::PeerLost, "the connection has ended"))
     }
 
     pub(crate) fn pd(&self) -> &ProtectionDomain {

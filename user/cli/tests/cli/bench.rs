@@ -146,6 +146,23 @@ fn the_demo_moves_a_file_and_measures_and_leaves_nothing() {
 }
 
 #[test]
+fn the_demo_names_the_link_that_it_measures() {
+    for (setting, name, text) in [("auto", "shared_memory", "shared memory"), ("udp", "udp", "UDP")]
+    {
+        let run = |words| Running::start(winverbs(words).env("WINVERBS_LINK", setting));
+        let result = run("demo --json").finish().result("demo");
+        // The installed driver has no shared memory.
+        let (name, text) = if result["host"] == "embedded" { (name, text) } else { ("udp", "UDP") };
+        assert_eq!(result["link"], name);
+        let demo = run("demo");
+        let line =
+            std::iter::repeat_with(|| demo.next_line()).find(|line| line.starts_with("  link"));
+        assert!(line.unwrap()["  link".len()..].trim_start().starts_with(text));
+        demo.finish();
+    }
+}
+
+#[test]
 fn the_second_process_ends_and_cleans_up_when_the_demo_is_killed() {
     let (demo, folder) = start_demo("");
     while !demo.next_line().contains("identical") {}
