@@ -15,6 +15,7 @@
 
 extern crate alloc;
 
+mod buffer;
 mod congestion;
 mod connection;
 mod list;
@@ -26,6 +27,7 @@ mod quota;
 mod socket;
 pub mod wire;
 
+pub use buffer::Buffer;
 pub use connection::{Attempt, LinkId, Ticket, Work};
 pub use memory::Memory;
 pub use message::{Message, Transfer};

@@ -7,6 +7,7 @@ use core::time::Duration;
 use winverbs_abi::{RdsReady, Status};
 use winverbs_framework::heap;
 
+use crate::buffer::BufferPool;
 use crate::congestion::CongestionMap;
 use crate::list::List;
 use crate::memory::Regions;
@@ -19,6 +20,7 @@ const FIRST_PICKED_PORT: u16 = 1024;
 pub(crate) struct Local<M> {
     pub(crate) address: IpAddr,
     pub(crate) quotas: Quotas,
+    pub(crate) buffers: BufferPool,
     /// Sorted by port.
     sockets: List<Socket>,
     last_serial: u64,
@@ -37,6 +39,7 @@ impl<M: Memory> Local<M> {
     pub(crate) fn new(address: IpAddr, quotas: Quotas) -> Result<Self, Status> {
         Ok(Self {
             address,
+            buffers: BufferPool::new(quotas.spare_bytes.clone())?,
             quotas,
             sockets: List::new(),
             last_serial: 0,

@@ -9,11 +9,11 @@ use crate::local::Local;
 use crate::memory::for_each_piece;
 use crate::quota::Charge;
 use crate::wire::Header;
-use crate::{Memory, SocketId};
+use crate::{Buffer, Memory, SocketId};
 
 /// What an application sends.
 pub struct Message<M> {
-    pub payload: Vec<u8>,
+    pub payload: Buffer,
     pub cookie: Option<u64>,
     pub transfer: Option<Transfer<M>>,
 }
@@ -31,7 +31,7 @@ pub struct Transfer<M> {
 pub(crate) struct Outgoing<M> {
     /// Its `sequence` is 0 until it first leaves. `ack` and `credits` are set for each send.
     pub(crate) header: Header,
-    pub(crate) payload: Vec<u8>,
+    pub(crate) payload: Buffer,
     pub(crate) rdma: Option<Rdma<M>>,
     /// `None` for the node's own.
     pub(crate) owner: Option<SocketId>,
@@ -126,7 +126,7 @@ impl<M: Memory> Outgoing<M> {
     pub(crate) fn new(
         owner: Option<SocketId>,
         header: Header,
-        payload: Vec<u8>,
+        payload: Buffer,
         rdma: Option<Rdma<M>>,
         charge: Charge,
     ) -> Self {

@@ -5,6 +5,9 @@ use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use winverbs_abi::{Status, limits};
 use winverbs_framework::{Shared, heap};
 
+/// In buffers that are kept for reuse.
+const SPARE_BYTES: usize = 8 << 20;
+
 /// What all nodes of one driver draw on.
 #[derive(Clone)]
 pub struct Quotas {
@@ -13,6 +16,7 @@ pub struct Quotas {
     pub(crate) regions: Quota,
     pub(crate) send_bytes: Quota,
     pub(crate) receive_bytes: Quota,
+    pub(crate) spare_bytes: Quota,
 }
 
 impl Quotas {
@@ -23,6 +27,7 @@ impl Quotas {
             regions: Quota::new(limits::RDS_REGIONS, Status::RDS_REGION_LIMIT)?,
             send_bytes: Quota::new(limits::RDS_DRIVER_BYTES, Status::RDS_MEMORY_LIMIT)?,
             receive_bytes: Quota::new(limits::RDS_DRIVER_BYTES, Status::RDS_MEMORY_LIMIT)?,
+            spare_bytes: Quota::new(SPARE_BYTES, Status::RDS_MEMORY_LIMIT)?,
         })
     }
 

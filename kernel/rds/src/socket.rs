@@ -1,12 +1,13 @@
 //! One socket: what waits to be received, and the account of what it has sent.
 
 use alloc::collections::VecDeque;
-use alloc::vec::Vec;
+
 use core::net::IpAddr;
 
 use winverbs_abi::{RdsNotifyWhen, RdsReady, RdsTransferStatus, Status, limits};
 use winverbs_framework::{Shared, heap};
 
+use crate::Buffer;
 use crate::list::List;
 use crate::quota::Charge;
 
@@ -30,7 +31,7 @@ pub struct Options {
 pub struct Incoming {
     pub source: (IpAddr, u16),
     pub cookie: Option<u64>,
-    pub payload: Vec<u8>,
+    pub payload: Buffer,
     /// To the peer and to the driver.
     pub(crate) _charges: [Charge; 2],
 }

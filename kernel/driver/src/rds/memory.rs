@@ -43,16 +43,13 @@ impl<P: Platform> Piece<P> {
         self.pin.as_ref().is_some_and(|own| Shared::ptr_eq(own, pin))
     }
 
-    pub(super) fn to_vec(&self) -> Result<Vec<u8>, Status> {
-        let mut bytes = Vec::new();
+    pub(super) fn append_to(&self, bytes: &mut Vec<u8>) -> Result<(), Status> {
         bytes.try_reserve_exact(self.length).map_err(heap::exhausted)?;
         let copied = (0..self.length).step_by(COPY_BYTES).try_for_each(|offset| {
             let length = COPY_BYTES.min(self.length - offset);
-            self.with(|all| {
-                heap::append(&mut bytes, all.part(offset, length)?).or(Err(OutOfBounds))
-            })
+            self.with(|all| heap::append(bytes, all.part(offset, length)?).or(Err(OutOfBounds)))
         });
-        copied.map(|()| bytes).ok_or(Status::ACCESS_VIOLATION)
+        copied.ok_or(Status::ACCESS_VIOLATION)
     }
 
     /// Copies in as much as fits.

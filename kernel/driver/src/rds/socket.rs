@@ -10,7 +10,7 @@ use winverbs_abi::{
 };
 use winverbs_framework::network::{check_routable, on_interface};
 use winverbs_framework::{Passive, Platform, Request, Shared, heap};
-use winverbs_rds::{Event, Memory, Message, Options, SocketId, Transfer};
+use winverbs_rds::{Buffer, Event, Memory, Message, Options, SocketId, Transfer};
 
 use super::memory::Piece;
 use super::{Node, State};
@@ -151,8 +151,11 @@ fn enqueue<P: Platform>(
     let (driver, socket) = (&provider.driver, provider.objects.rds_socket(send.socket)?);
     let (peer, payload) =
         (socket.check_peer(driver, send.peer)?, Piece::new(provider, send.payload, false)?);
+    let mut bytes = Buffer::default();
     if payload.length() > SHORT_MESSAGE_BYTES {
-        socket.node.state.lock().protocol.check_send(socket.id, peer, payload.length())?;
+        let protocol = &mut socket.node.state.lock().protocol;
+        protocol.check_send(socket.id, peer, payload.length())?;
+        bytes = protocol.buffer(payload.length())?;
     }
     let flags = RdsTransferFlags::from_bits(send.flags).ok_or(Status::INVALID_PARAMETER)?;
     let transfer = match flags.is_empty() && send.pieces.length == 0 {
@@ -167,7 +170,8 @@ fn enqueue<P: Platform>(
         }),
     };
     let cookie = Some(send.cookie).filter(|cookie| *cookie != 0);
-    let message = Message { payload: payload.to_vec()?, cookie, transfer };
+    payload.append_to(&mut bytes)?;
+    let message = Message { payload: bytes, cookie, transfer };
     socket.node.change(driver, |state| {
         state.check_running()?;
         let link = state.protocol.send(socket.id, peer, message)?;

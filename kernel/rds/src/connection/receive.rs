@@ -180,8 +180,7 @@ impl<M: Memory> Connection<M> {
         let allocate = || {
             let _charges =
                 [self.receiver.unread.charge(cost)?, local.quotas.receive_bytes.charge(cost)?];
-            let mut payload = Vec::new();
-            payload.try_reserve_exact(length).map_err(heap::exhausted)?;
+            let payload = local.buffers.take(length)?;
             let source = (self.peer.address, header.source_port);
             heap::share(Incoming { source, cookie: header.cookie, payload, _charges })
         };

@@ -1,21 +1,19 @@
 //! The sending half: from messages to the work that a link pulls, and from its completions and the
 //! peer's acks back to the sockets.
 
-use alloc::vec::Vec;
-
 use winverbs_abi::ring::{SendFlags, SendOpcode, WorkStatus};
 use winverbs_abi::{RdsTransferFlags, RdsTransferStatus, Span, Status, limits};
 use winverbs_framework::heap;
 
 use super::backlog::Backlog;
 use super::{ACK_PATIENCE, Connection, Phase, SHORTAGE_PAUSE};
-use crate::Memory;
 use crate::congestion::CongestionMap;
 use crate::list::List;
 use crate::local::Local;
 use crate::message::Outgoing;
 use crate::quota::Quota;
 use crate::wire::{Framing, HEADER_BYTES, Header, MAP_BYTES};
+use crate::{Buffer, Memory};
 
 /// At most this many messages, or bytes, leave without asking for an ack.
 const UNASKED_MESSAGES: u32 = 8;
@@ -123,7 +121,7 @@ impl<M: Memory> Sender<M> {
 
     pub(super) fn answer_ping(&mut self, destination_port: u16) {
         // The limit is all that bounds a peer that pings and never acknowledges.
-        let _ = self.send_own(Header { destination_port, ..Header::default() }, Vec::new());
+        let _ = self.send_own(Header { destination_port, ..Header::default() }, Buffer::default());
     }
 
     /// Linux never acknowledges unasked, and ignores the request in a bare ack. It does honour it in
@@ -133,7 +131,8 @@ impl<M: Memory> Sender<M> {
             return;
         }
         let header = Header { wants_ack: true, ..Header::default() };
-        match heap::filled(0, 1).and_then(|payload| self.send_own(header, payload)) {
+        let mut payload = Buffer::default();
+        match heap::push(&mut payload, 0).and_then(|()| self.send_own(header, payload)) {
             Ok(()) => self.unasked = (0, 0),
             Err(_) => local.ask_for_service(ACK_PATIENCE),
         }
@@ -165,7 +164,7 @@ impl<M: Memory> Sender<M> {
         (self.link, self.unasked) = Default::default();
     }
 
-    fn send_own(&mut self, header: Header, payload: Vec<u8>) -> Result<(), Status> {
+    fn send_own(&mut self, header: Header, payload: Buffer) -> Result<(), Status> {
         self.backlog.push(Outgoing::new(None, header, payload, None, self.own.charge(1)?)).map(drop)
     }
 

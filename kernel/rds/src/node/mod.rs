@@ -13,7 +13,7 @@ use crate::list::List;
 use crate::local::Local;
 use crate::message::{Outgoing, Rdma};
 use crate::wire::Header;
-use crate::{Event, LinkId, Memory, Message, Options, Quotas, SocketId};
+use crate::{Buffer, Event, LinkId, Memory, Message, Options, Quotas, SocketId};
 
 /// RDS on one local address. After any call, its owner must see to
 /// [`poll_woken`](Self::poll_woken) and [`poll_service`](Self::poll_service).
@@ -78,6 +78,11 @@ impl<M: Memory> Node<M> {
             return Err(Status::RDS_PORT_CONGESTED);
         }
         if socket.has_send_room() { Ok(()) } else { Err(Status::RDS_SEND_BUFFER_FULL) }
+    }
+
+    /// Empty, with room for the payload of a message.
+    pub fn buffer(&self, length: usize) -> Result<Buffer, Status> {
+        self.local.buffers.take(length)
     }
 
     /// Queues a message, and returns the link that has work now, if one is up.
