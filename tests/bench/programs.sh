@@ -39,6 +39,13 @@ ours() {
 	report "$1" "$(jq "$figure" <<<"$result")"
 }
 
+# rds NAME: plain messages of 64 KiB.
+rds() {
+	local result
+	result=$("${winverbs[@]}" bench rds --duration 0.15 --json) || fail "$1: $result"
+	report "$1" "$(jq '.messages.bytes_per_second / 1e6' <<<"$result")"
+}
+
 # pair SERVER_OPTION CLIENT_OPTION COMMAND...: prints the client's output. The options take a port.
 pair() {
 	local server
@@ -46,7 +53,7 @@ pair() {
 	server=$!
 	until [[ -n $(ss -Hltn "sport = $PORT") ]]; do
 		kill -0 $server 2>/dev/null || fail "the server has not started: ${*:3}"
-		sleep 0.05
+		sleep 0.02
 	done
 	if ! timeout 600 taskset -c "$CLIENT_CPU" "${@:3}" "$2" $PORT "${SERVER:-127.0.0.1}"; then
 		kill $server
@@ -74,9 +81,10 @@ libfabric() {
 	report "$1" "$(awk 'END { print $7 }' <<<"$output")"
 }
 
-# perftest NAME PROGRAM SIZE COUNT OPTIONS...: on our libraries, unless STACK is set to a command.
+# perftest NAME PROGRAM SIZE COUNT OPTIONS...: on the libraries of WINVERBS, by default this build,
+# unless STACK is set to a command.
 perftest() {
-	local output stack=("${winverbs[@]}" run --) field='$4 * 1.048576'
+	local output stack=("${WINVERBS:-${winverbs[0]}}" run --) field='$4 * 1.048576'
 	[[ -z ${STACK:-} ]] || stack=("$STACK")
 	[[ $2 != *_lat ]] || field='$6'
 	[[ -z ${RATE:-} ]] || field='$5 * 1e6'

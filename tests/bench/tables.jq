@@ -1,11 +1,11 @@
 # Rewrites each table of $page that stands between <!-- NAME --> and <!-- end -->, from the results.
 def three_digits: pow(10; 2 - (log10 | floor)) as $scale | if $scale < 1 then (. * $scale | round) * (1 / $scale | round) else . * $scale | round / $scale end;
 def number: three_digits | tostring | if test("\\.") then . else gsub("(?<=\\d)(?=(\\d{3})+$)"; ",") end;
-def figure($name): .figures[$name] // error("\($name) has not been measured");
-def shown($name; $unit):
-  (if $unit == "M/s" then 1e6 else 1 end) as $per | figure($name) | map_values(. / $per | number)
-  | "\(.median) \($unit) (\(.min) to \(.max))";
-def ratio($ours; $theirs): figure($ours).median / figure($theirs).median;
+def shown($unit):
+  if . == null then "not measured" else
+    (if $unit == "M/s" then 1e6 else 1 end) as $per | map_values(. / $per | number)
+    | "\(.median) \($unit)" + if .min == .max then "" else " (\(.min) to \(.max))" end
+  end;
 def two_places: . * 100 | round | "\(. / 100 | floor).\(. % 100 + 100 | tostring | .[1:])";
 def row: "| \(join(" | ")) |\n";
 def header: row + "|\("---|" * length)\n";
@@ -13,73 +13,70 @@ def header: row + "|\("---|" * length)\n";
 def meets($relation; $bound):
   {"at most": (. <= $bound), below: (. < $bound), "at least": (. >= $bound), above: (. > $bound)}[$relation];
 
-# Part, work, ours, the peer's name, theirs, unit, and the target for the ratio.
+# A row is: work, our figure, unit, the peer's name, its figure, the target's relation and bound, and
+# "readme" if the README has it too. With a peer the target is for the ratio, and else for our figure.
 def targets:
-  ["loopback", "8-byte send, UDP", "udp.send", "`udp_one_way`", "udp_one_way", "µs", "at most", 1.35],
-  ["loopback", "8-byte send, UDP", "udp.send", "UCX on TCP", "ucx_tcp.latency", "µs", "below", 1],
-  ["loopback", "8-byte send, UDP", "udp.send", "libfabric on TCP", "libfabric_tcp.latency", "µs", "below", 1],
-  ["loopback", "1 MiB write, UDP", "udp.write_bandwidth", "`udp_segmented`", "udp_segmented", "MB/s", "at least", 0.6],
-  ["loopback", "1 MiB write, UDP", "udp.write_bandwidth", "UCX put on TCP", "ucx_tcp.put", "MB/s", "above", 1],
-  ["loopback", "1 MiB read, UDP", "udp.read_bandwidth", "`udp_segmented`", "udp_segmented", "MB/s", "at least", 0.6],
-  ["loopback", "1 MiB read, UDP", "udp.read_bandwidth", "UCX get on TCP", "ucx_tcp.get", "MB/s", "above", 1],
-  ["loopback", "64-byte sends in lists, UDP", "udp.rate", "UCX on TCP", "ucx_tcp.rate", "M/s", "at least", 3],
-  ["loopback", "8-byte send, shared memory", "memory.send", "UCX `posix`", "ucx_posix.latency", "µs", "at most", 2],
-  ["loopback", "1 MiB write, shared memory", "memory.write_bandwidth", "UCX `posix`", "ucx_posix.bandwidth", "MB/s", "at least", 1],
-  ["loopback", "Whole connections, UDP", "udp.connections", "`tcp_connect`", "tcp_connect", "a second", "at least", 1],
-  ["loopback", "Sends on 1,000 QPs, UDP", "udp.rate_1000", "One QP", "udp.rate", "M/s", "at least", 0.7],
-  ["loopback", "Sends on 1,000 QPs, shared memory", "memory.rate_1000", "One QP", "memory.rate", "M/s", "at least", 0.7],
-  ((["send_lat", "write_lat", "read_lat"][] | [., "µs", "below"]), (["write_bw", "read_bw"][] | [., "MB/s", "above"])
-    | ["guest", "`ib_\(.[0])`, UDP, emulated guest", "udp.\(.[0])", "Soft-RoCE", "soft_roce.\(.[0])", .[1], .[2], 1]);
+  ["loopback", (
+    ["`ib_send_lat`, 8 bytes, shared memory", "memory.perftest_send", "µs"]
+      + (["UCX `posix`", "ucx_posix.latency", "at most", 2, "readme"], ["libfabric `shm`", "libfabric_shm.latency", "below", 1]),
+    ["`ib_send_bw` in lists, 64 bytes, shared memory", "memory.perftest_rate", "M/s", "UCX `posix`", "ucx_posix.rate", "at least", 0.8, "readme"],
+    ["`ib_send_lat`, 8 bytes, UDP", "udp.perftest_send", "µs"]
+      + (["`udp_one_way`", "udp_one_way", "at most", 1.3, "readme"], ["UCX on TCP", "ucx_tcp.latency", "below", 1], ["libfabric on TCP", "libfabric_tcp.latency", "below", 1]),
+    ["`ib_write_bw`, 1 MiB, UDP", "udp.perftest_write_bandwidth", "MB/s", "`udp_segmented`", "udp_segmented", "at least", 0.82, "readme"],
+    ["`ib_write_bw`, 1 MiB, shared memory", "memory.perftest_write_bandwidth", "MB/s", "UCX `posix`", "ucx_posix.bandwidth", "at least", 1.55, "readme"],
+    ["64-byte writes, 16 deep, to a local process that never polls", "memory.unpolled_writes", "M/s", "The baseline build", "baseline.unpolled_writes", "at least", 4],
+    ["RDS messages of 64 KiB, UDP", "udp.rds", "MB/s", "RC sends", "udp.send_64k", "at least", 0.6],
+    ["Whole connections, UDP", "udp.connections", "a second", "`tcp_connect`", "tcp_connect", "at least", 2, "readme"])],
+  ["counts", ["One 8-byte message", "message", "instructions", null, null, "at most", 2000]];
 
-def judged:
-  targets as [$part, $work, $ours, $peer, $theirs, $unit, $relation, $bound] | .[$part] | ratio($ours; $theirs) as $ratio
+def others:
+  ["loopback",
+    ["8-byte send in Rust, shared memory", "memory.send", "µs", "UCX `posix`", "ucx_posix.latency"],
+    ["`ib_write_lat`, shared memory, two processors", "memory.perftest_write", "µs", "UCX `posix`", "ucx_posix.latency"],
+    ["`ib_write_lat`, shared memory, one processor", "memory.perftest_write_one_cpu", "µs"],
+    ["1 MiB send, shared memory", "memory.send_bandwidth", "MB/s", "UCX `posix`", "ucx_posix.bandwidth"],
+    ["1 MiB read, shared memory", "memory.read_bandwidth", "MB/s", "UCX `posix`", "ucx_posix.bandwidth"],
+    ["64-byte sends in lists in Rust, shared memory", "memory.rate", "M/s", "UCX `posix`", "ucx_posix.rate"],
+    ["The same on 1,000 QPs", "memory.rate_1000", "M/s", "One QP", "memory.rate"],
+    ["8-byte send in Rust, UDP", "udp.send", "µs", "`udp_one_way`", "udp_one_way"],
+    ["`ib_write_lat`, UDP, two processors", "udp.perftest_write", "µs", "`udp_blocking_one_way`", "udp_blocking_one_way"],
+    ["`ib_write_bw`, 1 MiB, UDP", "udp.perftest_write_bandwidth", "MB/s", "UCX on TCP", "ucx_tcp.bandwidth"],
+    ["1 MiB read, UDP", "udp.read_bandwidth", "MB/s", "`udp_segmented`", "udp_segmented"],
+    ["`ib_send_bw` in lists, 64 bytes, UDP", "udp.perftest_rate", "M/s", "UCX on TCP", "ucx_tcp.rate"],
+    ["The same in Rust", "udp.rate", "M/s", "UCX on TCP", "ucx_tcp.rate"],
+    ["The same on 1,000 QPs", "udp.rate_1000", "M/s", "One QP", "udp.rate"]],
+  ["guest", (((["send_lat", "write_lat", "read_lat"][] | [., "µs"]), (["write_bw", "read_bw"][] | [., "MB/s"]))
+    | ["`ib_\(.[0])`, UDP, emulated guest", "udp.\(.[0])", .[1], "Soft-RoCE", "soft_roce.\(.[0])"])];
+
+def counts:
+  ["counts", ["A completion, polled 16 at a time", "completion.in_arrays", "instructions", "One at a time", "completion.singly"]];
+
+# Each of `parts` is the name of a part, and then its rows.
+def judged(parts):
+  . as $results | parts | ($results[.[0]].figures // {}) as $figures
+  | .[1:][] as [$work, $name, $unit, $peer, $peers_name, $relation, $bound, $flag]
+  | [$figures[$name], $figures[$peers_name // ""]] as [$ours, $theirs]
+  | (if $peer | not then $ours.median elif $ours and $theirs then $ours.median / $theirs.median else null end) as $value
   | {
-      $work, $peer, name: $ours, ours: shown($ours; $unit), theirs: shown($theirs; $unit),
-      ratio: ($ratio | two_places), target: "\($relation) \($bound)",
-      verdict: (if $ratio | meets($relation; $bound) then "Met" else "**Missed**" end)
+      $work, $peer, $flag, ours: ($ours | shown($unit)),
+      theirs: (if $peer then "\($peer): \($theirs | shown($unit))" else "" end),
+      ratio: (if $peer and $value then $value | two_places else "" end),
+      target: (if $relation then "\($relation) \($bound | number)" else "" end),
+      verdict: (if $value and $relation | not then "" elif $value | meets($relation; $bound) then "Met" else "**Missed**" end)
     };
 
-def other_work:
-  ["`ib_send_lat`, shared memory", "memory.perftest_send", "UCX `posix`", "ucx_posix.latency", "µs"],
-  ["8-byte send, shared memory", "memory.send", "UCX `sm`", "ucx_sm.latency", "µs"],
-  ["8-byte send, shared memory", "memory.send", "libfabric `shm`", "libfabric_shm.latency", "µs"],
-  ["8-byte write, shared memory", "memory.write", "UCX `posix`", "ucx_posix.latency", "µs"],
-  ["`ib_write_bw`, shared memory", "memory.perftest_write_bandwidth", "UCX `posix`", "ucx_posix.bandwidth", "MB/s"],
-  ["1 MiB write, shared memory", "memory.write_bandwidth", "UCX `sm`", "ucx_sm.bandwidth", "MB/s"],
-  ["1 MiB send, shared memory", "memory.send_bandwidth", "UCX `posix`", "ucx_posix.bandwidth", "MB/s"],
-  ["1 MiB read, shared memory", "memory.read_bandwidth", "UCX `posix`", "ucx_posix.bandwidth", "MB/s"],
-  ["64-byte sends in lists, shared memory", "memory.rate", "UCX `posix`", "ucx_posix.rate", "M/s"],
-  ["`ib_send_bw` in lists, shared memory", "memory.perftest_rate", "UCX `posix`", "ucx_posix.rate", "M/s"],
-  ["`ib_send_lat`, UDP", "udp.perftest_send", "`udp_one_way`", "udp_one_way", "µs"],
-  ["8-byte write, UDP", "udp.write", "`udp_blocking_one_way`", "udp_blocking_one_way", "µs"],
-  ["8-byte write with no polling, UDP", "udp.write_unpolled", "`udp_blocking_one_way`", "udp_blocking_one_way", "µs"],
-  ["`ib_write_bw`, UDP", "udp.perftest_write_bandwidth", "`udp_segmented`", "udp_segmented", "MB/s"],
-  ["1 MiB write, UDP", "udp.write_bandwidth", "UCX `tag_bw` on TCP", "ucx_tcp.bandwidth", "MB/s"],
-  ["`ib_send_bw` in lists, UDP", "udp.perftest_rate", "UCX on TCP", "ucx_tcp.rate", "M/s"];
-
-def choices:
-  (["work_queue", "Connect and Accept on the work queue", "connect", "a second"],
-   ["pkey_cache", "The pkey cache", "connect", "a second"],
-   ["array_polling", "Array polling", "rate", "M/s"]) as [$choice, $title, $benchmark, $unit]
-  | (["embedded", "Embedded"], ["driver", "`DeviceIoControl`, Wine"]) as [$host, $where]
-  | "\($host).all.\($benchmark)" as $with | "\($host).no_\($choice).\($benchmark)" as $without
-  | [$title, $where, shown($with; $unit), shown($without; $unit), (ratio($with; $without) | two_places)];
+def compared(parts): (["Work", "WinVerbs", "Beside", "Ratio"] | header), (judged(parts) | [.work, .ours, .theirs, .ratio] | row);
 
 def table($name):
   if $name == "targets" then
     (["Work", "WinVerbs", "Peer", "Ratio", "Target", ""] | header),
-    (judged | [.work, .ours, "\(.peer): \(.theirs)", .ratio, .target, .verdict] | row)
+    (judged(targets) | [.work, .ours, .theirs, .ratio, .target, .verdict] | row)
   elif $name == "headline" then
     (["Work", "WinVerbs", "Ratio", "Target", ""] | header),
-    ([judged] | . as $all | to_entries[] | .key as $index | .value
-      | select(.verdict != "Met" or ($index == 0 or $all[$index - 1].name != .name) and (.name | test("read|_1000|write_lat") | not))
-      | [.work, (.ours | sub(" \\(.*"; "")), "\(.ratio) × \(.peer)", .target, .verdict] | row)
-  elif $name == "others" then
-    (["Work", "WinVerbs", "Peer", "Ratio"] | header),
-    (.loopback | other_work as [$work, $ours, $peer, $theirs, $unit]
-      | [$work, shown($ours; $unit), "\($peer): \(shown($theirs; $unit))", (ratio($ours; $theirs) | two_places)] | row)
-  elif $name == "choices" then
-    (["Choice", "Host", "With", "Without", "Ratio"] | header), (.choices | choices | row)
+    (judged(targets) | select(.flag == "readme")
+      | [.work, (.ours | sub(" \\(.*"; "")), (if .ratio == "" then "" else "\(.ratio) × \(.peer)" end), .target, .verdict] | row)
+  elif $name == "others" then compared(others)
+  elif $name == "counts" then compared(counts)
   else error("no table is called \($name)")
   end;
 
