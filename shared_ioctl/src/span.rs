@@ -58,7 +58,7 @@ impl<'a> Span<'a> {
     #[inline]
     pub fn prefetch(self) {
         prefetch(self.start.as_ptr());
-        prefetch(self.start.as_ptr().wrapping_add(self.length.min(64)));
+        prefetch(self.start.as_ptr().wrapping_add(64));
     }
 
     #[inline]

@@ -31,6 +31,7 @@ impl Errno {
         if holds { Ok(()) } else { Err(self.because(cause)) }
     }
 
+    #[cold]
     pub(crate) fn set(self) -> c_int {
         sys::set_errno(self.0);
         self.0

@@ -101,6 +101,10 @@ impl Ref<c_char> {
 impl<T> Out<T> {
     pub(crate) const NULL: Self = Self(std::ptr::null_mut());
 
+    pub(crate) fn as_ptr(self) -> *mut T {
+        self.0
+    }
+
     pub(crate) fn check(self) -> Result<Self> {
         if self.0.is_null() { Err(Errno::INVALID) } else { Ok(self) }
     }

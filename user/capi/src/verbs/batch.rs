@@ -5,11 +5,11 @@ use std::ffi::c_int;
 use winverbs::raw::Refusal;
 use winverbs_abi::ring::SendEntry;
 
-use super::post::{bind_entry, post_sends};
+use super::post::{bind_entry, post_own};
 use crate::abi::*;
-use crate::call::{guard, or_errno};
+use crate::call::{catch, guard};
 use crate::errno::{Errno, Result};
-use crate::pointer::{Out, Ref, get};
+use crate::pointer::{Ref, get};
 
 /// Each list has its full capacity from the start, so it never allocates or moves.
 pub(super) struct Batch {
@@ -78,7 +78,8 @@ impl Batch {
         self.set_segments(&[ibv_sge { addr, length, lkey: 0 }], IBV_SEND_INLINE)
     }
 
-    fn post(&mut self, qp: &Qp) -> Result<()> {
+    fn post(&mut self, pointer: Ref<Qp>) -> Result<()> {
+        let qp = pointer.get()?;
         self.failure?;
         if self.requests.len() > qp.pair.send_room() {
             return Err(Errno(libc::ENOMEM));
@@ -93,7 +94,7 @@ impl Batch {
             // SAFETY: it stays where it is until it has been posted.
             first = unsafe { Ref::new(request) };
         }
-        post_sends(qp, first, IBV_MW_TYPE_2, Out::NULL)
+        post_own::<IBV_MW_TYPE_2>(pointer, first)
     }
 }
 
@@ -159,13 +160,13 @@ extern "C" fn start(qp: Ref<Qp>) {
 }
 
 extern "C" fn complete(qp: Ref<Qp>) -> c_int {
-    let result = or_errno(|| {
-        let qp = qp.get()?;
+    let result = catch(|| {
+        let batch = qp.get()?.batch.as_ref().ok_or(Errno::INVALID)?;
         // SAFETY: C calls this only after `wr_start`.
-        unsafe { qp.batch.as_ref().ok_or(Errno::INVALID)?.value() }.post(qp)
+        unsafe { batch.value() }.post(qp)
     });
     abort(qp);
-    result
+    result.map_or_else(Errno::set, |()| 0)
 }
 
 extern "C" fn abort(qp: Ref<Qp>) {

@@ -61,7 +61,7 @@ impl Context {
             poll_cq: Some(poll::poll_cq),
             req_notify_cq: Some(cq::req_notify_cq),
             post_srq_recv: Some(post::post_srq_recv),
-            post_send: Some(post::post_send),
+            post_send: Some(post::post_send::<IBV_MW_TYPE_2>),
             post_recv: Some(post::post_recv),
             ..<_>::default()
         };

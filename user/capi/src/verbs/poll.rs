@@ -24,7 +24,7 @@ const _: () = assert!(
 #[inline]
 fn translate(entry: &CompletionEntry) -> ibv_wc {
     let has_immediate = entry.flags & IBV_WC_WITH_IMM != 0;
-    let mut wc = ibv_wc {
+    ibv_wc {
         wr_id: entry.id,
         status: entry.status,
         opcode: entry.kind,
@@ -35,21 +35,23 @@ fn translate(entry: &CompletionEntry) -> ibv_wc {
         wc_flags: entry.flags,
         pkey_index: entry.pkey_index,
         ..<_>::default()
-    };
-    if entry.status != WorkStatus::Success as u32 {
-        log_failure(*entry);
+    }
+}
+
+/// Logs why work has failed, and gives it no length.
+#[cold]
+fn note_failures(polled: &mut [ibv_wc]) {
+    for wc in polled.iter_mut().filter(|wc| wc.status != WorkStatus::Success as u32) {
+        let entry = CompletionEntry { kind: wc.opcode, status: wc.status, ..<_>::default() };
+        sys::without_cancellation(|| drop(raw::failure(&entry)));
         wc.byte_len = 0;
     }
-    wc
 }
 
-#[cold]
-fn log_failure(entry: CompletionEntry) {
-    sys::without_cancellation(|| drop(raw::failure(&entry)));
-}
-
+/// # Safety
+/// `out` must have room for `most`, and need not be initialised.
 #[inline(always)]
-fn poll(cq: &Cq, most: usize, mut put: impl FnMut(usize, ibv_wc)) -> Result<usize> {
+unsafe fn poll(cq: &Cq, most: usize, out: *mut ibv_wc) -> Result<usize> {
     // SAFETY: C's queue pairs all post raw.
     let ring = unsafe { cq.queue.raw() };
     if ring.is_empty() {
@@ -57,18 +59,29 @@ fn poll(cq: &Cq, most: usize, mut put: impl FnMut(usize, ibv_wc)) -> Result<usiz
             ring.progress();
             Ok(ring.check()?)
         })?;
+        if ring.is_empty() {
+            return Ok(0);
+        }
     }
-    Ok(ring.take(most, |position, entry, _, _| put(position, translate(entry))))
+    let mut statuses = 0;
+    let count = ring.take(most, |position, entry, _, _| {
+        statuses |= entry.status;
+        // SAFETY: the position is below `most`.
+        unsafe { out.add(position).write(translate(entry)) };
+    });
+    if statuses != WorkStatus::Success as u32 {
+        // SAFETY: that many have been written.
+        note_failures(unsafe { std::slice::from_raw_parts_mut(out, count) });
+    }
+    Ok(count)
 }
 
 pub(super) extern "C" fn poll_cq(cq: Ref<Cq>, wanted: c_int, out: Out<ibv_wc>) -> c_int {
     if wanted <= 0 {
         return 0;
     }
-    let count = catch(|| {
-        let out = out.check()?;
-        poll(cq.get()?, wanted as usize, |position, wc| _ = out.put_at(position, wc))
-    });
+    // SAFETY: C says that the array is that long.
+    let count = catch(|| unsafe { poll(cq.get()?, wanted as usize, out.check()?.as_ptr()) });
     count.map_or_else(|errno| -errno.set(), |count| count as c_int)
 }
 
@@ -117,13 +130,15 @@ extern "C" fn start_poll(cq: Ref<Cq>, mask: Ref<u32>) -> c_int {
 extern "C" fn next_poll(cq: Ref<Cq>) -> c_int {
     let result = catch(|| {
         let cq = cq.get()?;
-        let count = poll(cq, 1, |_, wc| {
-            set!(cq.status = wc.status);
-            set!(cq.wr_id = wc.wr_id);
-            // SAFETY: C calls this only between `start_poll` and `end_poll`.
-            *unsafe { cq.cursor.value() } = wc;
-        });
-        Ok(if count? == 0 { libc::ENOENT } else { 0 })
+        // SAFETY: C calls this only between `start_poll` and `end_poll`.
+        let wc = unsafe { cq.cursor.value() };
+        // SAFETY: there is room for one.
+        if unsafe { poll(cq, 1, wc) }? == 0 {
+            return Ok(libc::ENOENT);
+        }
+        set!(cq.status = wc.status);
+        set!(cq.wr_id = wc.wr_id);
+        Ok(0)
     });
     result.unwrap_or_else(Errno::set)
 }

@@ -7,7 +7,7 @@ use winverbs::{Access, QpKind};
 use winverbs_abi::ring::{ReceiveEntry, SendEntry, SendFlags, SendOpcode};
 
 use crate::abi::*;
-use crate::call::{catch, guard, or_errno};
+use crate::call::{guard, or_errno};
 use crate::errno::{Errno, Result};
 use crate::pointer::{Out, Ref, get, set};
 
@@ -18,22 +18,22 @@ const _: () = assert!(
         && SendOpcode::SendInvalidate as u32 == IBV_WR_SEND_WITH_INV
 );
 
-/// The request that was refused, and why.
-type Refused<Wr> = (Ref<Wr>, Refusal);
-
-#[inline]
+#[inline(always)]
 fn list_of<'a>(list: Ref<ibv_sge>, count: c_int) -> Result<&'a [ibv_sge], Refusal> {
     let list = usize::try_from(count).ok().and_then(|count| list.slice(count).ok());
-    list.ok_or(Refusal::Invalid("the list of segments is null, or its length negative"))
+    list.map_or_else(
+        || Refusal::Invalid("the list of segments is null, or its length negative").fail(),
+        Ok,
+    )
 }
 
-#[inline]
+#[inline(always)]
 fn put_segments(entry: &Entry<'_, impl Header>, list: &[ibv_sge]) -> Result<u32, Refusal> {
     let segment = |it: &ibv_sge| Ok(Segment { address: it.addr, length: it.length, key: it.lkey });
     entry.put_segments(list.iter().map(segment))
 }
 
-#[inline]
+#[inline(always)]
 fn put_inline(entry: &Entry<'_, SendEntry>, list: &[ibv_sge]) -> Result<u32, Refusal> {
     list.iter().try_fold(0, |written, piece| {
         // SAFETY: in inline work C gives the addresses of its own memory.
@@ -58,7 +58,7 @@ pub(super) fn bind_entry(bind: &Bind, kind: u32) -> Result<SendEntry, Refusal> {
 }
 
 /// Writes the list or the data, and returns the header. A bind is of a window of `window_kind`.
-#[inline]
+#[inline(always)]
 fn write_send(
     qp: &Qp,
     wr: &ibv_send_wr,
@@ -66,7 +66,9 @@ fn write_send(
     entry: &Entry<'_, SendEntry>,
 ) -> Result<SendEntry, Refusal> {
     let opcode = u8::try_from(wr.opcode).ok().and_then(SendOpcode::from_code);
-    let opcode = opcode.ok_or(Refusal::Invalid("there is no such send operation"))?;
+    let Some(opcode) = opcode else {
+        return Refusal::Invalid("there is no such send operation").fail();
+    };
     // SAFETY: any bits make these, and only the one that the work means is used.
     let (rdma, atomic, ud) = unsafe { (&wr.wr.rdma, &wr.wr.atomic, &wr.wr.ud) };
     let (mut header, mut datagram) = (SendEntry::default(), None);
@@ -115,8 +117,8 @@ fn write_send(
     Ok(header)
 }
 
-/// Writes C's list into a ring, up to the first request that is refused. `write` returns an
-/// entry's header and the next request.
+/// Writes C's list into a ring, up to the first request that is refused. `write` fills an entry,
+/// and returns its header and the next request.
 ///
 /// # Safety
 /// The caller must be the ring's only poster.
@@ -124,20 +126,28 @@ fn write_send(
 unsafe fn write_list<H: Header, Wr>(
     ring: &WorkRing<H>,
     mut next: Ref<Wr>,
+    bad_wr: Out<Ref<Wr>>,
     write: impl Fn(&Wr, &Entry<'_, H>) -> Result<(H, Ref<Wr>), Refusal>,
-) -> Result<(), Refused<Wr>> {
+) -> c_int {
     while let Some(wr) = next.optional() {
         // SAFETY: as the caller promises.
-        let entry = unsafe { ring.next_entry() }.map_err(|refusal| (next, refusal))?;
-        let header;
-        (header, next) = write(wr, &entry).map_err(|refusal| (next, refusal))?;
-        // SAFETY: no Rust reference covers C's memory.
-        unsafe { entry.commit(&header) };
+        let entry = match unsafe { ring.next_entry() } {
+            Ok(entry) => entry,
+            Err(refusal) => return refuse::<H, _>(refusal, next, bad_wr),
+        };
+        next = match write(wr, &entry) {
+            Ok((header, following)) => {
+                // SAFETY: no Rust reference covers C's memory.
+                unsafe { entry.commit(&header) };
+                following
+            }
+            Err(refusal) => return refuse::<H, _>(refusal, next, bad_wr),
+        };
     }
-    Ok(())
+    0
 }
 
-#[inline]
+#[inline(always)]
 fn write_receive(
     wr: &ibv_recv_wr,
     entry: &Entry<'_, ReceiveEntry>,
@@ -146,12 +156,12 @@ fn write_receive(
     Ok((ReceiveEntry { id: wr.wr_id, count, reserved: 0 }, wr.next))
 }
 
-/// Logs the cause, and tells C which request it was.
+/// Logs the cause, tells C which request it was, and returns the errno.
 #[cold]
-fn refuse<H: Header, Wr>((wr, refusal): Refused<Wr>, bad_wr: Out<Ref<Wr>>) -> Result<()> {
+fn refuse<H: Header, Wr>(refusal: Refusal, wr: Ref<Wr>, bad_wr: Out<Ref<Wr>>) -> c_int {
     // Some programs pass a null, having no use for it.
     let _ = bad_wr.put(wr);
-    guard(|| Err(refusal.error::<H>().into()))
+    or_errno(|| Err(refusal.error::<H>().into()))
 }
 
 /// If only the doorbell fails, every request is posted, and `bad_wr` is null.
@@ -161,39 +171,34 @@ fn post<H: Header, Wr>(
     first: Ref<Wr>,
     bad_wr: Out<Ref<Wr>>,
     write: impl Fn(&Wr, &Entry<'_, H>) -> Result<(H, Ref<Wr>), Refusal>,
-) -> Result<()> {
+) -> c_int {
     let posting = posting.lock();
     // SAFETY: we hold the ring's posting lock.
-    let (written, needs_doorbell) = unsafe { (write_list(ring, first, write), ring.publish()) };
+    let (errno, needs_doorbell) =
+        unsafe { (write_list(ring, first, bad_wr, write), ring.publish()) };
     drop(posting);
-    let rung = match needs_doorbell {
-        true => guard(|| Ok(qp.pair.raw().ring_doorbell()?)),
-        false => Ok(()),
-    };
-    match written {
-        Ok(()) => rung.inspect_err(|_| _ = bad_wr.put(Ref::NULL)),
-        Err(refused) => rung.and(refuse::<H, _>(refused, bad_wr)),
+    if needs_doorbell && let Err(failure) = guard(|| Ok(qp.pair.raw().ring_doorbell()?)) {
+        let _ = (errno == 0).then(|| bad_wr.put(Ref::NULL));
+        return failure.set();
     }
+    errno
 }
 
-#[inline(always)]
-pub(super) fn post_sends(
-    qp: &Qp,
-    first: Ref<ibv_send_wr>,
-    window_kind: u32,
-    bad_wr: Out<Ref<ibv_send_wr>>,
-) -> Result<()> {
-    post((qp, &qp.pair.raw().sends, &qp.posting_sends), first, bad_wr, |wr, entry| {
-        Ok((write_send(qp, wr, window_kind, entry)?, wr.next))
-    })
-}
-
-pub(super) extern "C" fn post_send(
+/// Returns 0 or an errno. A bind is of a window of `WINDOW_KIND`.
+pub(super) extern "C" fn post_send<const WINDOW_KIND: u32>(
     qp: Ref<Qp>,
     first: Ref<ibv_send_wr>,
     bad_wr: Out<Ref<ibv_send_wr>>,
 ) -> c_int {
-    catch(|| post_sends(qp.get()?, first, IBV_MW_TYPE_2, bad_wr)).map_or_else(Errno::set, |()| 0)
+    let Some(qp) = qp.optional() else { return Errno::INVALID.set() };
+    let queue = (qp, &qp.pair.raw().sends, &qp.posting_sends);
+    post(
+        queue,
+        first,
+        bad_wr,
+        #[inline(always)]
+        |wr, entry| Ok((write_send(qp, wr, WINDOW_KIND, entry)?, wr.next)),
+    )
 }
 
 pub(super) extern "C" fn post_recv(
@@ -201,15 +206,12 @@ pub(super) extern "C" fn post_recv(
     first: Ref<ibv_recv_wr>,
     bad_wr: Out<Ref<ibv_recv_wr>>,
 ) -> c_int {
-    let result = catch(|| {
-        let qp = qp.get()?;
-        match qp.pair.raw().receives() {
-            Ok(ring) => post((qp, ring, &qp.posting_receives), first, bad_wr, write_receive),
-            Err(_) if first.is_null() => Ok(()),
-            Err(refusal) => refuse::<ReceiveEntry, _>((first, refusal), bad_wr),
-        }
-    });
-    result.map_or_else(Errno::set, |()| 0)
+    let Some(qp) = qp.optional() else { return Errno::INVALID.set() };
+    match qp.pair.raw().receives() {
+        Ok(ring) => post((qp, ring, &qp.posting_receives), first, bad_wr, write_receive),
+        Err(_) if first.is_null() => 0,
+        Err(refusal) => refuse::<ReceiveEntry, _>(refusal, first, bad_wr),
+    }
 }
 
 pub(super) extern "C" fn post_srq_recv(
@@ -217,14 +219,17 @@ pub(super) extern "C" fn post_srq_recv(
     first: Ref<ibv_recv_wr>,
     bad_wr: Out<Ref<ibv_recv_wr>>,
 ) -> c_int {
-    let result = catch(|| {
-        // SAFETY: C's queue pairs all post raw.
-        let shared = unsafe { srq.get()?.queue.raw() };
-        // SAFETY: `post` holds the ring's lock.
-        let written = shared.post(|ring| unsafe { write_list(ring, first, write_receive) });
-        written.or_else(|refused| refuse::<ReceiveEntry, _>(refused, bad_wr))
-    });
-    result.map_or_else(Errno::set, |()| 0)
+    let Some(srq) = srq.optional() else { return Errno::INVALID.set() };
+    // SAFETY: C's queue pairs all post raw, and `post` holds the ring's lock.
+    unsafe { srq.queue.raw().post(|ring| write_list(ring, first, bad_wr, write_receive)) }
+}
+
+/// Posts a list of our own making.
+pub(super) fn post_own<const WINDOW_KIND: u32>(qp: Ref<Qp>, first: Ref<ibv_send_wr>) -> Result<()> {
+    match post_send::<WINDOW_KIND>(qp, first, Out::NULL) {
+        0 => Ok(()),
+        errno => Err(Errno(errno)),
+    }
 }
 
 pub(super) extern "C" fn bind_mw(qp: Ref<Qp>, mw: Ref<Mw>, request: Ref<ibv_mw_bind>) -> c_int {
@@ -235,7 +240,7 @@ pub(super) extern "C" fn bind_mw(qp: Ref<Qp>, mw: Ref<Mw>, request: Ref<ibv_mw_b
         let (opcode, bind_mw) = (IBV_WR_BIND_MW, Bind { mw, rkey, bind_info });
         let wr = ibv_send_wr { wr_id, opcode, send_flags, bind_mw, ..<_>::default() };
         // SAFETY: it outlives the call.
-        post_sends(qp.get()?, unsafe { Ref::new(&wr) }, IBV_MW_TYPE_1, Out::NULL)?;
+        post_own::<IBV_MW_TYPE_1>(qp, unsafe { Ref::new(&wr) })?;
         set!(window.rkey = rkey);
         Ok(())
     })

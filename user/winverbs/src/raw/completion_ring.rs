@@ -1,6 +1,7 @@
 //! The polling end of a completion ring. Polling is what frees the entries of work rings.
 
 use std::mem::offset_of;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -37,7 +38,7 @@ pub(crate) struct WorkQueue<T> {
     pub(crate) context: u64,
     pub(crate) retired: Arc<AtomicU32>,
     /// `None` for a shared queue, where a completion frees one entry and not all before it.
-    pub(crate) depth: Option<u32>,
+    pub(crate) depth: Option<NonZeroU32>,
     pub(crate) owner: T,
 }
 
@@ -116,32 +117,37 @@ impl<T> CompletionRing<T> {
 
     /// Takes up to `most` completions, with one lock and one update of the index. `each` gets the
     /// position, the entry, its queue's `T`, and the oldest index of that queue that it frees.
-    #[inline]
+    #[inline(always)]
     pub fn take(
         &self,
         most: usize,
         mut each: impl FnMut(usize, &CompletionEntry, &T, u32),
     ) -> usize {
-        if self.is_empty() {
-            return 0;
-        }
         let (header, consumer) = (self.header(), self.consumer.lock());
-        let entries = *self.entries(&consumer).ring();
+        let (entries, queues) = (*self.entries(&consumer).ring(), &consumer.queues[..]);
         let (mut next, end) = (header.consumer.load(Relaxed), header.producer.load(Acquire));
         let mut count = 0;
         while next != end && count < most {
-            let mut entry: CompletionEntry = sized(entries.entry(next).read(0));
+            let bytes = entries.entry(next);
+            // SAFETY: the ring was made for these entries.
+            let read = || unsafe { bytes.read::<CompletionEntry>(0).unwrap_unchecked() };
             next = next.wrapping_add(1);
             // A queue pair that has been dropped or reset has withdrawn its completions.
-            let Some(queue) = consumer.queue_of(&entry) else { continue };
-            let oldest = queue.retired.load(Relaxed);
-            if queue.depth.is_some_and(|depth| entry.index.wrapping_sub(oldest) >= depth) {
+            let found = read();
+            let Some(queue) = queue_of(queues, &found) else { continue };
+            let (oldest, index) = (queue.retired.load(Relaxed), found.index);
+            if queue.depth.is_some_and(|depth| index.wrapping_sub(oldest) >= depth.get()) {
                 continue;
             }
-            entry.qp_context = queue.context;
-            each(count, &entry, &queue.owner, oldest);
+            // Read again, so that the other fields need not be held in registers meanwhile.
+            each(
+                count,
+                &CompletionEntry { qp_context: queue.context, index, ..read() },
+                &queue.owner,
+                oldest,
+            );
             match queue.depth {
-                Some(_) => queue.retired.store(entry.index.wrapping_add(1), Release),
+                Some(_) => queue.retired.store(index.wrapping_add(1), Release),
                 None => drop(queue.retired.fetch_add(1, Release)),
             }
             count += 1;
@@ -185,7 +191,9 @@ impl<T> CompletionRing<T> {
         for index in indexes(header.consumer.load(Relaxed), header.producer.load(Acquire)) {
             let bytes = self.entries(&consumer).ring().entry(index);
             let entry: CompletionEntry = sized(bytes.read(0));
-            if let Some(queue) = consumer.queue_of(&entry).filter(|_| place_of(&entry) == place) {
+            if let Some(queue) =
+                queue_of(&consumer.queues, &entry).filter(|_| place_of(&entry) == place)
+            {
                 sized(bytes.write(offset_of!(CompletionEntry, qp), &Handle::NONE));
                 each(&entry, &queue.owner);
                 queue.retired.fetch_add(1, Release);
@@ -194,11 +202,12 @@ impl<T> CompletionRing<T> {
     }
 }
 
-impl<T> Consumer<T> {
-    #[inline]
-    fn queue_of(&self, entry: &CompletionEntry) -> Option<&WorkQueue<T>> {
-        self.queues.get(place_of(entry) as usize)?.as_ref().filter(|queue| queue.qp == entry.qp)
-    }
+#[inline]
+fn queue_of<'a, T>(
+    queues: &'a [Option<WorkQueue<T>>],
+    entry: &CompletionEntry,
+) -> Option<&'a WorkQueue<T>> {
+    queues.get(place_of(entry) as usize)?.as_ref().filter(|queue| queue.qp == entry.qp)
 }
 
 /// The error of work that has failed. Making it logs it.

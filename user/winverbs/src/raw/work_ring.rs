@@ -70,9 +70,18 @@ impl Refusal {
     }
 
     /// Refuses a `value` above `most`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn above(what: &'static str, value: usize, most: usize) -> Result<(), Self> {
-        if value <= most { Ok(()) } else { Err(Self::Limit(what, value, most)) }
+        if value <= most { Ok(()) } else { Self::Limit(what, value, most).fail() }
+    }
+
+    /// An `Err`, on a path that the compiler keeps out of the way.
+    #[inline(always)]
+    pub fn fail<T>(self) -> Result<T, Self> {
+        #[cold]
+        fn rare() {}
+        rare();
+        Err(self)
     }
 }
 
@@ -88,33 +97,36 @@ pub struct WorkRings {
 
 impl WorkRings {
     /// The receive ring.
-    #[inline]
+    #[inline(always)]
     pub fn receives(&self) -> Result<&WorkRing<ReceiveEntry>, Refusal> {
         self.receives.as_ref().ok_or(Refusal::SharedReceives)
     }
 
     /// Checks that this kind of queue pair can do the work. A datagram has the number of the
     /// peer's queue pair, and whether its address handle is of our domain.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, opcode: SendOpcode, datagram: Option<(u64, bool)>) -> Result<(), Refusal> {
-        Err(Refusal::Invalid(match (datagram, self.kind == QpKind::Datagram) {
+        Refusal::Invalid(match (datagram, self.kind == QpKind::Datagram) {
             _ if !opcode.suits(self.kind) => "a queue pair of this kind cannot do that work",
             (None, true) => "a datagram needs an address handle",
             (Some(_), false) => "only a datagram has an address handle",
             (Some((_, false)), _) => "the address handle belongs to another protection domain",
             (Some((qp, _)), _) if qp > MULTICAST_QP.into() => "a queue pair's number has 24 bits",
             _ => return Ok(()),
-        }))
+        })
+        .fail()
     }
 
     /// Has the driver look at the rings. After a failure their work stays posted.
-    #[inline]
+    #[inline(always)]
     pub fn ring_doorbell(&self) -> Result<()> {
         (self.doorbell)().map_err(|status| Error::driver("tell the driver of posted work", status))
     }
 }
 
 /// One ring. It has no lock: its owner lets one thread post at a time.
+///
+/// Invariant: an entry has room for `H`, and then for `max_segments` or `max_inline`.
 pub struct WorkRing<H> {
     pub(crate) memory: RingMemory,
     /// The count of entries written, which [`publish`](Self::publish) shows to the driver.
@@ -135,6 +147,8 @@ pub struct Entry<'a, H> {
 
 impl<H: Header> WorkRing<H> {
     pub(crate) fn new(memory: RingMemory, max_segments: usize, max_inline: usize) -> Self {
+        let tail = max_inline.max(max_segments * size_of::<Segment>());
+        sized(memory.ring().entry(0).part(size_of::<H>(), tail));
         let (posted, retired, header) = Default::default();
         let (max_segments, max_inline) = (max_segments as u16, max_inline as u16);
         Self { memory, posted, retired, max_segments, max_inline, header }
@@ -160,14 +174,14 @@ impl<H: Header> WorkRing<H> {
 
     /// # Safety
     /// No other thread may post to the ring until [`publish`](Self::publish) has returned.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn next_entry(&self) -> Result<Entry<'_, H>, Refusal> {
         let (ring, index) = (self.memory.ring(), self.posted.load(Relaxed));
         if ring.state.load(Acquire) < H::FIRST_STATE as u32 {
-            return Err(Refusal::State(self.state()));
+            return Refusal::State(self.state()).fail();
         }
         if index.wrapping_sub(self.retired.load(Acquire)) >= ring.depth() {
-            return Err(Refusal::Full);
+            return Refusal::Full.fail();
         }
         ring.prefetch_after(index);
         Ok(Entry { ring: self, bytes: ring.entry(index), index })
@@ -177,7 +191,7 @@ impl<H: Header> WorkRing<H> {
     ///
     /// # Safety
     /// No other thread may be posting to the ring.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn publish(&self) -> bool {
         let ring = self.memory.ring();
         ring.producer.store(self.posted.load(Relaxed), Release);
@@ -188,21 +202,24 @@ impl<H: Header> WorkRing<H> {
 
 impl<H: Header> Entry<'_, H> {
     /// Writes the scatter/gather list, and returns its length.
-    #[inline]
+    #[inline(always)]
     pub fn put_segments(
         &self,
         list: impl ExactSizeIterator<Item = Result<Segment, Refusal>>,
     ) -> Result<u32, Refusal> {
         let count = list.len();
         Refusal::above("the count of segments", count, self.ring.max_segments.into())?;
-        for (position, segment) in list.enumerate() {
-            sized(self.bytes.write(size_of::<H>() + position * size_of::<Segment>(), &segment?));
+        for (position, segment) in (0..count).zip(list) {
+            let written =
+                self.bytes.write(size_of::<H>() + position * size_of::<Segment>(), &segment?);
+            // SAFETY: by the ring's invariant it fits.
+            unsafe { written.unwrap_unchecked() };
         }
         Ok(count as u32)
     }
 
     /// Adds inline data after the `written` bytes, and returns the new length.
-    #[inline]
+    #[inline(always)]
     pub fn put_inline(&self, written: u32, data: &[u8]) -> Result<u32, Refusal> {
         let length = written as usize + data.len();
         Refusal::above("the inline data's length", length, self.ring.max_inline.into())?;
@@ -212,9 +229,10 @@ impl<H: Header> Entry<'_, H> {
 
     /// # Safety
     /// As for [`segments`](super::segments), of the memory that the entry names.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn commit(self, header: &H) {
-        sized(self.bytes.write(0, header));
+        // SAFETY: by the ring's invariant it fits.
+        unsafe { self.bytes.write(0, header).unwrap_unchecked() };
         self.ring.posted.store(self.index.wrapping_add(1), Release);
     }
 }

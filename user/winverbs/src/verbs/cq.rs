@@ -151,6 +151,9 @@ impl CompletionQueue {
 
     #[inline]
     fn take(&self, completions: &mut [Completion]) -> Result<usize> {
+        if self.0.is_empty() {
+            return self.0.check().map(|()| 0);
+        }
         let count = self.0.take(completions.len(), |position, entry, lender, oldest| {
             let completion = &mut completions[position];
             completion.entry = *entry;

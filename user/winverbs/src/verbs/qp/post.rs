@@ -40,7 +40,8 @@ impl Queue {
     ) {
         self.slots = (!config.posts_raw).then(|| Slots::new(ring.depth()));
         let owner = self.slots.clone().map_or_else(Lender::nobody, Lender::Queue);
-        let (context, retired, depth) = (config.context, ring.retired.clone(), Some(ring.depth()));
+        let (context, retired, depth) =
+            (config.context, ring.retired.clone(), ring.depth().try_into().ok());
         self.cq.0.attach(self.place, WorkQueue { qp, context, retired, depth, owner });
     }
 
