@@ -171,26 +171,28 @@ layouts! {
     /// Followed by `count` [`Segment`]s.
     output ReceiveEntry { id: u64, count: u32, reserved: u32 }
 
-    /// The fields up to `status`, the queue pair's and `index` are valid in a failed entry too.
+    /// A failed entry has a valid `id`, `status`, `kind` and `index`, and the queue pair's fields.
+    ///
+    /// The first 48 bytes are laid out as `ibv_wc` is, with `index` in the place of `vendor_err`.
     output CompletionEntry {
-        qp_context: u64,
         id: u64,
-        /// A [`CompletionKind`].
-        kind: u32,
         /// A [`WorkStatus`].
         status: u32,
-        length: u32,
-        /// [`CompletionFlags`].
-        flags: u32,
-        immediate: u32,
-        qp_number: u32,
-        qp: Handle,
+        /// A [`CompletionKind`].
+        kind: u32,
         /// The index of the work in its ring. That entry is free again, and unless the ring is
         /// shared, all before it.
         index: u32,
+        length: u32,
+        immediate: u32,
+        qp_number: u32,
         peer_qp: u32,
+        /// [`CompletionFlags`].
+        flags: u32,
         pkey_index: u16,
         reserved: [u8; 6],
+        qp_context: u64,
+        qp: Handle,
     }
 }
 

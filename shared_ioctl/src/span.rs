@@ -40,6 +40,10 @@ impl<'a> Span<'a> {
         Self { passes_cache, ..self }
     }
 
+    pub const fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
     pub const fn length(&self) -> usize {
         self.length
     }

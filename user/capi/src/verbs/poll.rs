@@ -1,6 +1,7 @@
 //! Polling: into an array, and one by one through the extended interface.
 
 use std::ffi::c_int;
+use std::mem::offset_of;
 
 use winverbs::raw;
 use winverbs_abi::ring::{CompletionEntry, CompletionFlags, WorkStatus};
@@ -21,21 +22,15 @@ const _: () = assert!(
         && CompletionFlags::INVALIDATED.bits() == IBV_WC_WITH_INV
 );
 
-#[inline]
-fn translate(entry: &CompletionEntry) -> ibv_wc {
-    let has_immediate = entry.flags & IBV_WC_WITH_IMM != 0;
-    ibv_wc {
-        wr_id: entry.id,
-        status: entry.status,
-        opcode: entry.kind,
-        byte_len: entry.length,
-        imm_data: if has_immediate { entry.immediate.to_be() } else { entry.immediate },
-        qp_num: entry.qp_number,
-        src_qp: entry.peer_qp,
-        wc_flags: entry.flags,
-        pkey_index: entry.pkey_index,
-        ..<_>::default()
-    }
+macro_rules! same_place {
+    ($($ours:ident $theirs:ident,)*) => {
+        const _: () = assert!($(offset_of!(CompletionEntry, $ours) == offset_of!(ibv_wc, $theirs))&&*);
+    };
+}
+
+same_place! {
+    id wr_id, status status, kind opcode, length byte_len, immediate imm_data, qp_number qp_num,
+    peer_qp src_qp, flags wc_flags, pkey_index pkey_index, reserved slid,
 }
 
 /// Logs why work has failed, and gives it no length.
@@ -64,10 +59,17 @@ unsafe fn poll(cq: &Cq, most: usize, out: *mut ibv_wc) -> Result<usize> {
         }
     }
     let mut statuses = 0;
-    let count = ring.take(most, |position, entry, _, _| {
+    let count = ring.take(most, |position, entry, _| {
         statuses |= entry.status;
-        // SAFETY: the position is below `most`.
-        unsafe { out.add(position).write(translate(entry)) };
+        // SAFETY: the position is below `most`, and an entry starts as an `ibv_wc` does.
+        let wc = unsafe {
+            out.add(position).copy_from_nonoverlapping(std::ptr::from_ref(entry).cast(), 1);
+            &mut *out.add(position)
+        };
+        wc.vendor_err = 0;
+        if wc.wc_flags & IBV_WC_WITH_IMM != 0 {
+            wc.imm_data = wc.imm_data.to_be();
+        }
     });
     if statuses != WorkStatus::Success as u32 {
         // SAFETY: that many have been written.

@@ -65,56 +65,60 @@ fn write_send(
     window_kind: u32,
     entry: &Entry<'_, SendEntry>,
 ) -> Result<SendEntry, Refusal> {
-    let opcode = u8::try_from(wr.opcode).ok().and_then(SendOpcode::from_code);
-    let Some(opcode) = opcode else {
-        return Refusal::Invalid("there is no such send operation").fail();
+    let flags = wr.send_flags & (IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED);
+    let mut flags = (flags | if qp.signals_all { IBV_SEND_SIGNALED } else { 0 }) as u8;
+    // Programs leave the list unset in work that has none.
+    let count = match wr.opcode {
+        IBV_WR_LOCAL_INV | IBV_WR_BIND_MW => 0,
+        // Inline means nothing to a read or an atomic, and Linux's adapters ignore it.
+        ..IBV_WR_RDMA_READ | IBV_WR_SEND_WITH_INV if wr.send_flags & IBV_SEND_INLINE != 0 => {
+            flags |= SendFlags::INLINE.bits();
+            put_inline(entry, list_of(wr.sg_list, wr.num_sge)?)?
+        }
+        ..=IBV_WR_SEND_WITH_INV => put_segments(entry, list_of(wr.sg_list, wr.num_sge)?)?,
+        _ => 0,
     };
+    // A reliable queue pair can do every transfer, so these need no check.
+    let operands = match wr.opcode <= IBV_WR_RDMA_READ && qp.pair.kind() == QpKind::Reliable {
+        true => transfer_operands(wr),
+        false => checked_operands(qp, wr, window_kind)?,
+    };
+    Ok(SendEntry { id: wr.wr_id, opcode: wr.opcode as u8, flags, count, ..operands })
+}
+
+/// The driver reads only those that the opcode has.
+#[inline(always)]
+fn transfer_operands(wr: &ibv_send_wr) -> SendEntry {
+    // SAFETY: any bits make it.
+    let Remote { remote_addr: remote_address, rkey: remote_key } = unsafe { wr.wr.rdma };
+    SendEntry { remote_address, remote_key, immediate: u32::from_be(wr.imm_data), ..<_>::default() }
+}
+
+#[cold]
+fn checked_operands(qp: &Qp, wr: &ibv_send_wr, window_kind: u32) -> Result<SendEntry, Refusal> {
+    let opcode = u8::try_from(wr.opcode).ok().and_then(SendOpcode::from_code);
+    let opcode = opcode.ok_or(Refusal::Invalid("there is no such send operation"))?;
     // SAFETY: any bits make these, and only the one that the work means is used.
-    let (rdma, atomic, ud) = unsafe { (&wr.wr.rdma, &wr.wr.atomic, &wr.wr.ud) };
-    let (mut header, mut datagram) = (SendEntry::default(), None);
+    let (atomic, ud) = unsafe { (&wr.wr.atomic, &wr.wr.ud) };
+    let (mut it, mut datagram) = (transfer_operands(wr), None);
     match opcode {
-        SendOpcode::Send | SendOpcode::SendImmediate => {
-            if qp.pair.kind() == QpKind::Datagram
-                && let Some(ah) = ud.ah.optional()
-            {
-                (header.remote_address, header.remote_key) = (ah.handle.handle(), ud.remote_qkey);
-                header.compare = ud.remote_qpn.into();
-                datagram = Some((header.compare, ah.handle.pd() == qp.pair.pd()));
+        SendOpcode::Send | SendOpcode::SendImmediate if qp.pair.kind() == QpKind::Datagram => {
+            if let Some(ah) = ud.ah.optional() {
+                (it.remote_address, it.remote_key) = (ah.handle.handle(), ud.remote_qkey);
+                it.compare = ud.remote_qpn.into();
+                datagram = Some((it.compare, ah.handle.pd() == qp.pair.pd()));
             }
         }
-        SendOpcode::Write | SendOpcode::WriteImmediate | SendOpcode::Read => {
-            (header.remote_address, header.remote_key) = (rdma.remote_addr, rdma.rkey);
+        SendOpcode::CompareSwap => {
+            (it.remote_key, it.compare, it.swap_or_add) =
+                (atomic.rkey, atomic.compare_add, atomic.swap);
         }
-        SendOpcode::CompareSwap | SendOpcode::FetchAdd => {
-            (header.remote_address, header.remote_key) = (atomic.remote_addr, atomic.rkey);
-            (header.compare, header.swap_or_add) = match opcode {
-                SendOpcode::FetchAdd => (0, atomic.compare_add),
-                _ => (atomic.compare_add, atomic.swap),
-            };
-        }
-        SendOpcode::BindWindow => header = bind_entry(&wr.bind_mw, window_kind)?,
-        _ => header.immediate = wr.imm_data,
+        SendOpcode::FetchAdd => (it.remote_key, it.swap_or_add) = (atomic.rkey, atomic.compare_add),
+        SendOpcode::BindWindow => it = bind_entry(&wr.bind_mw, window_kind)?,
+        SendOpcode::LocalInvalidate | SendOpcode::SendInvalidate => it.immediate = wr.imm_data,
+        _ => {}
     }
-    if matches!(opcode, SendOpcode::SendImmediate | SendOpcode::WriteImmediate) {
-        header.immediate = u32::from_be(wr.imm_data);
-    }
-    qp.pair.raw().check(opcode, datagram)?;
-
-    let flags = wr.send_flags & (IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED);
-    let signalled = if qp.signals_all { IBV_SEND_SIGNALED } else { 0 };
-    (header.id, header.opcode, header.flags) = (wr.wr_id, opcode as u8, (flags | signalled) as u8);
-    // Programs leave the list unset in work that has none.
-    if !opcode.is_local() {
-        let list = list_of(wr.sg_list, wr.num_sge)?;
-        // Inline means nothing to a read or an atomic, and Linux's adapters ignore it.
-        header.count = if wr.send_flags & IBV_SEND_INLINE != 0 && !opcode.fetches() {
-            header.flags |= SendFlags::INLINE.bits();
-            put_inline(entry, list)?
-        } else {
-            put_segments(entry, list)?
-        };
-    }
-    Ok(header)
+    qp.pair.raw().check(opcode, datagram).map(|()| it)
 }
 
 /// Writes C's list into a ring, up to the first request that is refused. `write` fills an entry,

@@ -116,36 +116,29 @@ impl<T> CompletionRing<T> {
     }
 
     /// Takes up to `most` completions, with one lock and one update of the index. `each` gets the
-    /// position, the entry, its queue's `T`, and the oldest index of that queue that it frees.
+    /// position, the entry, and of its queue the `T`, the context and the oldest index that it frees.
     #[inline(always)]
     pub fn take(
         &self,
         most: usize,
-        mut each: impl FnMut(usize, &CompletionEntry, &T, u32),
+        mut each: impl FnMut(usize, &CompletionEntry, (&T, u64, u32)),
     ) -> usize {
         let (header, consumer) = (self.header(), self.consumer.lock());
         let (entries, queues) = (*self.entries(&consumer).ring(), &consumer.queues[..]);
         let (mut next, end) = (header.consumer.load(Relaxed), header.producer.load(Acquire));
         let mut count = 0;
         while next != end && count < most {
-            let bytes = entries.entry(next);
-            // SAFETY: the ring was made for these entries.
-            let read = || unsafe { bytes.read::<CompletionEntry>(0).unwrap_unchecked() };
+            // SAFETY: the ring was made for these entries and is aligned for them. The driver leaves
+            // this one alone until the consumer's index has passed it.
+            let found = unsafe { &*entries.entry(next).as_ptr().cast::<CompletionEntry>() };
             next = next.wrapping_add(1);
             // A queue pair that has been dropped or reset has withdrawn its completions.
-            let found = read();
-            let Some(queue) = queue_of(queues, &found) else { continue };
+            let Some(queue) = queue_of(queues, found) else { continue };
             let (oldest, index) = (queue.retired.load(Relaxed), found.index);
             if queue.depth.is_some_and(|depth| index.wrapping_sub(oldest) >= depth.get()) {
                 continue;
             }
-            // Read again, so that the other fields need not be held in registers meanwhile.
-            each(
-                count,
-                &CompletionEntry { qp_context: queue.context, index, ..read() },
-                &queue.owner,
-                oldest,
-            );
+            each(count, found, (&queue.owner, queue.context, oldest));
             match queue.depth {
                 Some(_) => queue.retired.store(index.wrapping_add(1), Release),
                 None => drop(queue.retired.fetch_add(1, Release)),

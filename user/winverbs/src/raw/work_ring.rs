@@ -6,8 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 
 use winverbs_abi::ring::{MULTICAST_QP, ReceiveEntry, Segment, SendEntry, SendOpcode};
-use winverbs_abi::{QpKind, QpState, Span};
-use zerocopy::{Immutable, IntoBytes};
+use winverbs_abi::{QpKind, QpState};
 
 use crate::host::Doorbell;
 use crate::host::pages::sized;
@@ -15,7 +14,7 @@ use crate::host::ring_memory::RingMemory;
 use crate::{Error, ErrorKind, Result};
 
 /// The fixed start of a ring's entries.
-pub trait Header: IntoBytes + Immutable {
+pub trait Header: Copy {
     /// What an error says could not be done.
     const ACTION: &'static str;
     /// The first state in which a queue pair takes such work. It does in all later ones too.
@@ -141,7 +140,7 @@ pub struct WorkRing<H> {
 /// The next entry of a ring, which the driver cannot see yet.
 pub struct Entry<'a, H> {
     ring: &'a WorkRing<H>,
-    bytes: Span<'a>,
+    start: *mut u8,
     pub(crate) index: u32,
 }
 
@@ -184,7 +183,7 @@ impl<H: Header> WorkRing<H> {
             return Refusal::Full.fail();
         }
         ring.prefetch_after(index);
-        Ok(Entry { ring: self, bytes: ring.entry(index), index })
+        Ok(Entry { ring: self, start: ring.entry(index).as_ptr(), index })
     }
 
     /// Shows the new entries to the driver, and tells whether that needs the doorbell.
@@ -209,11 +208,11 @@ impl<H: Header> Entry<'_, H> {
     ) -> Result<u32, Refusal> {
         let count = list.len();
         Refusal::above("the count of segments", count, self.ring.max_segments.into())?;
+        let first = self.start.cast::<H>().wrapping_add(1).cast::<Segment>();
         for (position, segment) in (0..count).zip(list) {
-            let written =
-                self.bytes.write(size_of::<H>() + position * size_of::<Segment>(), &segment?);
+            let segment = segment?;
             // SAFETY: by the ring's invariant it fits.
-            unsafe { written.unwrap_unchecked() };
+            unsafe { first.add(position).write_unaligned(segment) };
         }
         Ok(count as u32)
     }
@@ -223,7 +222,12 @@ impl<H: Header> Entry<'_, H> {
     pub fn put_inline(&self, written: u32, data: &[u8]) -> Result<u32, Refusal> {
         let length = written as usize + data.len();
         Refusal::above("the inline data's length", length, self.ring.max_inline.into())?;
-        sized(self.bytes.copy_in(size_of::<H>() + written as usize, data));
+        // SAFETY: by the ring's invariant it fits, and no reference covers a ring.
+        unsafe {
+            self.start
+                .add(size_of::<H>() + written as usize)
+                .copy_from_nonoverlapping(data.as_ptr(), data.len())
+        };
         Ok(length as u32)
     }
 
@@ -232,7 +236,7 @@ impl<H: Header> Entry<'_, H> {
     #[inline(always)]
     pub unsafe fn commit(self, header: &H) {
         // SAFETY: by the ring's invariant it fits.
-        unsafe { self.bytes.write(0, header).unwrap_unchecked() };
+        unsafe { self.start.cast::<H>().write_unaligned(*header) };
         self.ring.posted.store(self.index.wrapping_add(1), Release);
     }
 }

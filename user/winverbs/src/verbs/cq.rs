@@ -7,7 +7,7 @@ use std::sync::atomic::fence;
 use std::time::Duration;
 
 use winverbs_abi::CqNotify;
-use winverbs_abi::ring::{Arm, CompletionKind};
+use winverbs_abi::ring::{Arm, CompletionEntry, CompletionKind};
 
 use super::slots::Lender;
 use crate::host::pending::{Deadline, timed_out};
@@ -154,16 +154,21 @@ impl CompletionQueue {
         if self.0.is_empty() {
             return self.0.check().map(|()| 0);
         }
-        let count = self.0.take(completions.len(), |position, entry, lender, oldest| {
-            let completion = &mut completions[position];
-            completion.entry = *entry;
-            // SAFETY: we hold the queue's lock, and the driver is done with the work.
-            unsafe { lender.give_back(oldest, completion) };
-            if entry.kind >= CompletionKind::Receive as u32 {
-                let is_placed = entry.kind == CompletionKind::Receive as u32;
-                completion.memory.set_received(if is_placed { entry.length as usize } else { 0 });
-            }
-        });
+        let count =
+            self.0.take(completions.len(), |position, entry, (lender, qp_context, oldest)| {
+                let completion = &mut completions[position];
+                completion.entry = CompletionEntry { qp_context, ..*entry };
+                // SAFETY: we hold the queue's lock, and the driver is done with the work.
+                unsafe { lender.give_back(oldest, completion) };
+                if entry.kind >= CompletionKind::Receive as u32 {
+                    let is_placed = entry.kind == CompletionKind::Receive as u32;
+                    completion.memory.set_received(if is_placed {
+                        entry.length as usize
+                    } else {
+                        0
+                    });
+                }
+            });
         if count == 0 { self.0.check().map(|()| 0) } else { Ok(count) }
     }
 
