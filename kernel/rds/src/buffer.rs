@@ -86,7 +86,6 @@ mod tests {
     use super::*;
 
     #[test]
-    #[expect(clippy::unwrap_used, reason = "a test may panic")]
     fn a_buffer_comes_back_empty_for_a_like_length_and_spares_stay_within_both_limits() {
         let pool = BufferPool::new(Quota::new(1 << 20, Status::RDS_MEMORY_LIMIT).unwrap()).unwrap();
         pool.take(9000).unwrap().push(1);

@@ -30,11 +30,6 @@ impl Quotas {
             spare_bytes: Quota::new(SPARE_BYTES, Status::RDS_MEMORY_LIMIT)?,
         })
     }
-
-    /// The bytes that are queued to send, and those that are unread.
-    pub fn bytes_in_use(&self) -> [usize; 2] {
-        [&self.send_bytes, &self.receive_bytes].map(|quota| quota.0.used.load(Relaxed))
-    }
 }
 
 #[derive(Clone)]
