@@ -1,6 +1,7 @@
 //! Everything that is printed: lines for people, or one JSON object a line.
 
 use std::io::{self, IsTerminal, Write};
+use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::sync::OnceLock;
 
@@ -23,6 +24,12 @@ impl Output {
     pub(crate) fn report(&self, event: &Value, line: &str) {
         self.event(event);
         self.line(line);
+    }
+
+    pub(crate) fn listening(&self, address: SocketAddr) {
+        let event =
+            json!({"event": "listening", "address": address.to_string(), "port": address.port()});
+        self.report(&event, &format!("listening on {address}"));
     }
 
     /// For programs only.

@@ -66,35 +66,69 @@ fn echo(request: Request) -> Result<()> {
 fn ping(provider: &Provider, peer: &Address, arguments: &Arguments, output: &Output) -> Result<()> {
     let size = arguments.size;
     let terms = (size as u32).to_be_bytes();
-    let (mut link, _) =
+    let (link, _) =
         link::dial(provider, peer, QUEUE_DEPTH, |queues| queues.connect(Service::Ping, &terms))?;
-    let (peer, mut timings) = (link.peer().to_string(), Timings::new());
     let region = link.pd().create_region(2 * size, winverbs::Access::LOCAL_WRITE)?;
+    let series = Series {
+        peer: link.peer().to_string(),
+        size,
+        count: arguments.count,
+        interval: arguments.interval,
+    };
+    let exchange =
+        |link: &mut Link, sequence| exchange(link, &region, &pattern::bytes(sequence, size));
+    series
+        .run(output, link, exchange, |link, end| Ok(link.wait_until(end)?.is_some()))
+        .map(Link::close)
+}
 
-    let mut sent = 0;
-    let result: Result<()> = (|| loop {
-        sent += 1;
-        let time = exchange(&mut link, &region, &pattern::bytes(sent, size))?;
-        timings.record(time);
-        let time = units::microseconds(time);
-        output.report(
-            &json!({"event": "reply", "peer": peer, "sequence": sent, "size": size, "round_trip_us": time}),
-            &format!("reply {sent} from {peer}: {} in {}", units::bytes(size as u64), units::time(time)),
-        );
-        if sent == arguments.count || output.is_closed() {
-            return Ok(());
-        }
-        let resume = Instant::now() + arguments.interval;
-        while Instant::now() < resume && link.wait_until(resume)?.is_some() {}
-    })();
+/// The pings of `winverbs ping` or of `winverbs rds ping`.
+pub(crate) struct Series {
+    pub(crate) peer: String,
+    pub(crate) size: usize,
+    /// 0 has no end.
+    pub(crate) count: u64,
+    pub(crate) interval: Duration,
+}
 
-    let received = timings.count();
-    let figures = if received > 0 { format!("; round trip {timings}") } else { String::new() };
-    output.report(
-        &timings.add_to(json!({"event": "ping", "peer": peer, "size": size, "sent": sent, "received": received})),
-        &format!("{sent} sent, {received} answered{figures}"),
-    );
-    result.map(|()| link.close())
+impl Series {
+    /// Reports each reply, and a summary however it ends. `idle` waits until the time that it is
+    /// given, or else tells that something came earlier.
+    pub(crate) fn run<T>(
+        self,
+        output: &Output,
+        mut via: T,
+        exchange: impl Fn(&mut T, u64) -> Result<Duration>,
+        idle: impl Fn(&mut T, Instant) -> Result<bool>,
+    ) -> Result<T> {
+        let (Self { peer, size, count, interval }, mut timings, mut sent) =
+            (self, Timings::new(), 0);
+        let bytes =
+            if size == 0 { String::new() } else { format!(": {}", units::bytes(size as u64)) };
+        let result: Result<()> = (|| loop {
+            sent += 1;
+            let time = exchange(&mut via, sent)?;
+            timings.record(time);
+            let time = units::microseconds(time);
+            let event = json!({"event": "reply", "peer": peer, "sequence": sent, "size": size, "round_trip_us": time});
+            output.report(
+                &event,
+                &format!("reply {sent} from {peer}{bytes} in {}", units::time(time)),
+            );
+            if sent == count || output.is_closed() {
+                return Ok(());
+            }
+            let resume = Instant::now() + interval;
+            while Instant::now() < resume && idle(&mut via, resume)? {}
+        })();
+
+        let received = timings.count();
+        let figures = if received > 0 { format!("; round trip {timings}") } else { String::new() };
+        let event = json!({"event": "ping", "peer": peer, "size": size, "sent": sent, "received": received});
+        output
+            .report(&timings.add_to(event), &format!("{sent} sent, {received} answered{figures}"));
+        result.map(|()| via)
+    }
 }
 
 /// The reply lands in the first half of the region, and the message leaves from the second.

@@ -3,14 +3,13 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use serde_json::json;
 use winverbs::rds::{Event, Socket};
 use winverbs::{ErrorKind, Provider};
 
 use crate::address::Address;
 use crate::failure::{Failure, Kind, Result};
 use crate::output::Output;
-use crate::timings::Timings;
+use crate::ping::Series;
 use crate::{interrupt, units};
 
 /// Of 127.0.0.0/8. Different processes can hold all of these at once.
@@ -56,7 +55,11 @@ pub(crate) fn run(provider: &Provider, command: &Command, output: &Output) -> Re
     match (&arguments.peer, &arguments.listen) {
         (Some(peer), _) => {
             let (socket, peer) = peer.try_each(provider, |one| bind_towards(provider, one))?;
-            ping(&socket, peer, arguments, output)
+            let Ping { count, interval, timeout, .. } = *arguments;
+            let series = Series { peer: peer.ip().to_string(), size: 0, count, interval };
+            let idle =
+                |socket: &mut Socket, end| Ok(receive_until(socket, &mut [], end)?.is_some());
+            series.run(output, socket, |socket, _| exchange(socket, peer, timeout), idle).map(drop)
         }
         (None, Some(address)) => {
             let socket = listen(provider, address, output)?;
@@ -70,10 +73,7 @@ pub(crate) fn run(provider: &Provider, command: &Command, output: &Output) -> Re
 
 pub(crate) fn listen(provider: &Provider, address: &Address, output: &Output) -> Result<Socket> {
     let socket = address.try_each(provider, |one| Socket::bind(provider, one).map_err(explain))?;
-    let address = socket.local_address();
-    let event =
-        json!({"event": "listening", "address": address.to_string(), "port": address.port()});
-    output.report(&event, &format!("listening on {address}"));
+    output.listening(socket.local_address());
     Ok(socket)
 }
 
@@ -126,35 +126,6 @@ pub(crate) fn receive_until(
             event => return Ok(Some(event?)),
         }
     }
-}
-
-fn ping(socket: &Socket, peer: SocketAddr, arguments: &Ping, output: &Output) -> Result<()> {
-    let (name, mut timings, mut sent) = (peer.ip().to_string(), Timings::new(), 0);
-    let result: Result<()> = (|| loop {
-        sent += 1;
-        let time = exchange(socket, peer, arguments.timeout)?;
-        timings.record(time);
-        let time = units::microseconds(time);
-        output.report(
-            &json!({"event": "reply", "peer": name, "sequence": sent, "size": 0, "round_trip_us": time}),
-            &format!("reply {sent} from {name} in {}", units::time(time)),
-        );
-        if sent == arguments.count || output.is_closed() {
-            return Ok(());
-        }
-        let resume = Instant::now() + arguments.interval;
-        while Instant::now() < resume && receive_until(socket, &mut [], resume)?.is_some() {}
-    })();
-
-    let received = timings.count();
-    let figures = if received > 0 { format!("; round trip {timings}") } else { String::new() };
-    output.report(
-        &timings.add_to(
-            json!({"event": "ping", "peer": name, "size": 0, "sent": sent, "received": received}),
-        ),
-        &format!("{sent} sent, {received} answered{figures}"),
-    );
-    result
 }
 
 /// RDS repeats a ping until it arrives, so one that is not answered ends the command.

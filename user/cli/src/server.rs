@@ -51,11 +51,7 @@ impl<'a> Server<'a> {
         log: Option<&'a Output>,
     ) -> Result<Self> {
         let listener = address.try_each(provider, |one| listen_on(provider, one, local_only))?;
-        if let Some(log) = log {
-            let address = listener.local_address();
-            let event = json!({"event": "listening", "address": address.to_string(), "port": address.port()});
-            log.report(&event, &format!("listening on {address}"));
-        }
+        log.inspect(|log| log.listening(listener.local_address()));
         Ok(Self { listener, service, log })
     }
 
