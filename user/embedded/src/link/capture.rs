@@ -8,8 +8,10 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::SystemTime;
 
+use etherparse::{IpHeaders, IpNumber, Ipv4Header, PacketBuilder};
 use parking_lot::Mutex;
 use winverbs_abi::Gid;
+
 use winverbs_framework::network::Flow;
 use winverbs_roce::wire::{Envelope, icrc};
 
@@ -19,7 +21,7 @@ use crate::sys::crc32;
 const FILE_HEADER: [u32; 6] = [0xA1B2_3C4D, 0x0004_0002, 0, 0, 1 << 18, 1];
 /// Datagrams that begin with this or more are between instances, and are no RoCE packets.
 const FIRST_PRIVATE_BYTE: u8 = 0xE0;
-const UDP: u8 = 17;
+
 const HOP_LIMIT: u8 = 64;
 
 pub(crate) struct Capture {
@@ -67,7 +69,7 @@ impl Capture {
                 Direction::Sent => index,
                 Direction::Received => icrc::verify(crc32, flow, index, packet).unwrap_or(index),
             };
-            let frame = self.frame(direction, flow, identification, packet);
+            let Some(frame) = self.frame(direction, flow, identification, packet) else { continue };
             let length = frame.len() as u32;
             let header = [now.as_secs() as u32, now.subsec_nanos(), length, length];
             records.extend(header.map(u32::to_le_bytes).as_flattened());
@@ -91,31 +93,26 @@ impl Capture {
         flow: &Flow,
         identification: u16,
         packet: &[u8],
-    ) -> Vec<u8> {
-        let mut frame = match direction {
-            Direction::Sent => [[0; 6], self.hardware_address].concat(),
-            Direction::Received => [self.hardware_address, [0; 6]].concat(),
+    ) -> Option<Vec<u8>> {
+        let ethernet = match direction {
+            Direction::Sent => PacketBuilder::ethernet2(self.hardware_address, [0; 6]),
+            Direction::Received => PacketBuilder::ethernet2([0; 6], self.hardware_address),
         };
-        let udp_bytes = (8 + packet.len()) as u16;
-        let udp = [flow.source_port, flow.destination_port, udp_bytes].map(u16::to_be_bytes);
-        let udp = udp.as_flattened();
-        let addresses;
-        if let (IpAddr::V4(source), IpAddr::V4(destination)) = (flow.source, flow.destination) {
-            const DONT_FRAGMENT: u16 = 0x4000;
-            addresses = [source.octets(), destination.octets()].concat();
-            let protocol = u16::from_be_bytes([HOP_LIMIT, UDP]);
-            let ip = [0x4500, udp_bytes.wrapping_add(20), identification, DONT_FRAGMENT, protocol];
-            let ip = ip.map(u16::to_be_bytes).concat();
-            frame.extend([&[0x08, 0], &ip[..], &checksum(&[&ip, &addresses])].concat());
+        let ip = if let (IpAddr::V4(from), IpAddr::V4(to)) = (flow.source, flow.destination) {
+            let ip =
+                Ipv4Header::new(0, HOP_LIMIT, IpNumber::UDP, from.octets(), to.octets()).ok()?;
+            let ip = Ipv4Header { identification, dont_fragment: true, ..ip };
+            ethernet.ip(IpHeaders::Ipv4(ip, <_>::default()))
         } else {
-            addresses = [flow.source, flow.destination].map(|ip| Gid::from(ip).bytes).concat();
-            let [high, low] = udp_bytes.to_be_bytes();
-            frame.extend([0x86, 0xDD, 0x60, 0, 0, 0, high, low, UDP, HOP_LIMIT]);
-        }
-        let sum = checksum(&[&addresses, &[0, UDP], &udp_bytes.to_be_bytes(), udp, packet]);
-        // Zero would say that there is none.
-        let sum = if sum == [0; 2] { [0xFF; 2] } else { sum };
-        [&frame, &addresses, udp, &sum, packet].concat()
+            ethernet.ipv6(
+                Gid::from(flow.source).bytes,
+                Gid::from(flow.destination).bytes,
+                HOP_LIMIT,
+            )
+        };
+        let mut frame = Vec::new();
+        ip.udp(flow.source_port, flow.destination_port).write(&mut frame, packet).ok()?;
+        Some(frame)
     }
 }
 
@@ -131,12 +128,4 @@ fn start(file: &mut File) -> io::Result<()> {
         true => Ok(()),
         false => Err(io::Error::other("the file exists, and is not a capture made this way")),
     }
-}
-
-/// The Internet checksum. Only the last part may have an odd length.
-fn checksum(parts: &[&[u8]]) -> [u8; 2] {
-    let words = parts.iter().flat_map(|part| part.chunks(2));
-    let word = |pair: &[u8]| u32::from(pair[0]) << 8 | u32::from(*pair.get(1).unwrap_or(&0));
-    let fold = |sum: u32| (sum & 0xFFFF) + (sum >> 16);
-    (!(fold(fold(words.map(word).sum())) as u16)).to_be_bytes()
 }
