@@ -58,6 +58,21 @@ impl<'a> Span<'a> {
         Ok(Self { start, length, ..self })
     }
 
+    /// Up to `middle` bytes, and the rest.
+    #[inline]
+    pub fn split_at(self, middle: usize) -> (Self, Self) {
+        let middle = middle.min(self.length);
+        // SAFETY: `middle` is within the mapped range, or one past its end.
+        let start = unsafe { self.start.add(middle) };
+        (Self { length: middle, ..self }, Self { start, length: self.length - middle, ..self })
+    }
+
+    /// All from `offset` on.
+    #[inline]
+    pub fn after(self, offset: usize) -> Result<Self, OutOfBounds> {
+        self.part(offset, self.length.checked_sub(offset).ok_or(OutOfBounds)?)
+    }
+
     /// [Prefetches](prefetch) its first two lines.
     #[inline]
     pub fn prefetch(self) {

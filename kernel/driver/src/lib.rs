@@ -3,9 +3,14 @@
 //! A host makes one [`Driver`], tells it the network interfaces, and calls [`Driver::step`] when
 //! a packet or a deadline is due. For each open handle it makes a [`Provider`].
 //!
+//! Each module is a room that imports only those after it: `ioctl`, `engine`, `rds`, `cm`, `qp`,
+//! `path`, `queue`, `memory`, `device`. A room's state holds that of the next one that has any, and
+//! dereferences to it, so a function that takes its own room's state can reach nothing above.
+//!
 //! Locks are taken in this order: the list of RDS nodes, the connection registry, a provider's
-//! objects, an endpoint, the multicast groups, a queue pair, an RDS node or a shared receive queue,
-//! a completion queue. All others are leaves.
+//! objects, an endpoint, the multicast groups, the table of queue pairs, a queue pair, the host's
+//! ring to a peer, an RDS node's links, its protocol, a provider's memory, a completion queue. All
+//! others are leaves.
 
 #![no_std]
 #![deny(unsafe_code)]
@@ -28,15 +33,10 @@ mod rds;
 
 pub use ioctl::driver::Driver;
 pub use ioctl::provider::Provider;
-pub use qp::Doorbell;
+pub use ioctl::qp::Doorbell;
 
 /// Gives `body` a stack frame of its own, which is gone before the caller's deeper calls.
 #[inline(never)]
 fn apart<T>(body: impl FnOnce() -> T) -> T {
     body()
-}
-
-/// A yes or no in an ioctl.
-fn flag(byte: u8) -> Result<bool, winverbs_abi::Status> {
-    if byte <= 1 { Ok(byte == 1) } else { Err(winverbs_abi::Status::INVALID_PARAMETER) }
 }

@@ -4,28 +4,7 @@ use core::cell::UnsafeCell;
 use core::marker::PhantomData;
 use core::ops::{Deref, DerefMut};
 
-use crate::Platform;
-
-/// A reader-writer lock: it raises IRQL in the Windows kernel, and sleeps in a process.
-///
-/// # Safety
-/// An exclusive hold must exclude every other hold, and order memory as a mutex does.
-pub unsafe trait RawLock: Default + Send + Sync + 'static {
-    /// What a release must restore, such as the earlier IRQL.
-    type Held: Copy;
-
-    fn acquire(&self) -> Self::Held;
-
-    fn acquire_shared(&self) -> Self::Held;
-
-    /// # Safety
-    /// `held` must come from this thread's `acquire` of this lock.
-    unsafe fn release(&self, held: Self::Held);
-
-    /// # Safety
-    /// `held` must come from this thread's `acquire_shared` of this lock.
-    unsafe fn release_shared(&self, held: Self::Held);
-}
+use crate::{Platform, RawLock};
 
 /// Guards `T`. Holds are short, never recursive, and released in the reverse of their order.
 pub struct Lock<P: Platform, T> {
@@ -52,6 +31,13 @@ impl<P: Platform, T> Lock<P, T> {
         T: Sync,
     {
         ReadGuard { held: self.raw.acquire_shared(), lock: self, this_thread: PhantomData }
+    }
+
+    /// Tells it from every other lock that exists now. It is never 0.
+    #[inline(always)]
+    pub(crate) fn identity(&self) -> usize {
+        const { assert!(size_of::<P::Lock>() != 0) };
+        (&raw const self.raw).addr()
     }
 }
 
@@ -93,6 +79,29 @@ impl<P: Platform, T> Drop for Guard<'_, P, T> {
     }
 }
 
+impl<P: Platform, T> ReadGuard<'_, P, T> {
+    /// Gives up the shared hold while `change` runs under an exclusive one. Others may change the
+    /// value before and after.
+    pub fn change<R>(&mut self, change: impl FnOnce(&mut T) -> R) -> R {
+        struct Restore<'g, 'a, P: Platform, T>(&'g mut ReadGuard<'a, P, T>);
+        impl<P: Platform, T> Drop for Restore<'_, '_, P, T> {
+            fn drop(&mut self) {
+                self.0.held = self.0.lock.raw.acquire_shared();
+            }
+        }
+        // SAFETY: by the invariant `held` is this thread's shared hold. Nothing borrows from the
+        // guard, and `Restore` takes a new hold before anything can.
+        unsafe { self.lock.raw.release_shared(self.held) };
+        let restore = Restore(self);
+        change(&mut restore.0.lock.lock())
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock_identity(&self) -> usize {
+        self.lock.identity()
+    }
+}
+
 impl<P: Platform, T> Deref for ReadGuard<'_, P, T> {
     type Target = T;
 
@@ -114,13 +123,15 @@ impl<P: Platform, T> Drop for ReadGuard<'_, P, T> {
 /// leaves IRQL alone, so it may be held while sending or completing.
 pub struct TryLock<T>(spin::mutex::SpinMutex<T>);
 
+pub type TryGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T>;
+
 impl<T> TryLock<T> {
     pub const fn new(value: T) -> Self {
         Self(spin::mutex::SpinMutex::new(value))
     }
 
     #[inline]
-    pub fn try_lock(&self) -> Option<impl DerefMut<Target = T>> {
+    pub fn try_lock(&self) -> Option<TryGuard<'_, T>> {
         self.0.try_lock()
     }
 }

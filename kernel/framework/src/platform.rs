@@ -1,12 +1,11 @@
 //! What a host provides.
 
-use core::marker::PhantomData;
 use core::ptr::NonNull;
 
 use winverbs_abi::Status;
 
 use crate::network::Network;
-use crate::{Instant, RawLock};
+use crate::{Instant, Passive};
 
 /// A host of the driver: the Windows kernel, a process, or the simulator.
 pub trait Platform: Send + Sync + Sized + 'static {
@@ -46,7 +45,7 @@ pub trait Session: Send + Sync + 'static {
     /// driver's cancel handler for this session.
     fn create_queue(&self) -> Result<Self::Queue, Status>;
 
-    /// Has the driver's worker number `worker` run for this session, later, at passive level.
+    /// Has the driver's worker number `worker` run for this session, now or later, at passive level.
     /// The number is below [`Platform::processors`], and is not scheduled again until it runs.
     fn schedule_worker(&self, worker: usize);
 
@@ -117,21 +116,23 @@ pub struct Label {
     pub tag: u64,
 }
 
-/// Proof that this thread runs at `PASSIVE_LEVEL`. Calls that may page or sleep ask for it, so a
-/// cancel or receive callback, which has none, cannot make them.
+/// A reader-writer lock: it raises IRQL in the Windows kernel, and sleeps in a process.
 ///
-/// It is true of one thread only:
-/// ```compile_fail,E0277
-/// fn hand_over(irql: winverbs_framework::Passive) {
-///     std::thread::spawn(move || drop(irql));
-/// }
-/// ```
-pub struct Passive(PhantomData<*mut ()>);
+/// # Safety
+/// An exclusive hold must exclude every other hold, and order memory as a mutex does.
+pub unsafe trait RawLock: Default + Send + Sync + 'static {
+    /// What a release must restore, such as the earlier IRQL.
+    type Held: Copy;
 
-impl Passive {
+    fn acquire(&self) -> Self::Held;
+
+    fn acquire_shared(&self) -> Self::Held;
+
     /// # Safety
-    /// This thread must be at `PASSIVE_LEVEL`, as every thread of a process is.
-    pub const unsafe fn assume() -> Self {
-        Self(PhantomData)
-    }
+    /// `held` must come from this thread's `acquire` of this lock.
+    unsafe fn release(&self, held: Self::Held);
+
+    /// # Safety
+    /// `held` must come from this thread's `acquire_shared` of this lock.
+    unsafe fn release_shared(&self, held: Self::Held);
 }

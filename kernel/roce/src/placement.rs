@@ -1,10 +1,10 @@
 //! Putting the packets of sends and writes where they belong, for every transport.
 
 use winverbs_abi::ring::WorkStatus;
-use winverbs_abi::{Access, limits};
+use winverbs_abi::{Access, Span, limits};
 
 use crate::Mtu;
-use crate::wire::{Headers, Operation, Packet, Payload, Position, Reth, Trailer, Transport};
+use crate::wire::{Headers, Incoming, Operation, Position, Reth, Trailer, Transport};
 use crate::work::{Received, WorkQueues};
 
 /// The message that has begun and not ended.
@@ -31,11 +31,11 @@ impl Message {
     #[inline]
     pub(crate) fn take(
         self,
-        packet: &Packet<'_>,
+        packet: &Incoming<'_>,
         mtu: Mtu,
         queues: &mut impl WorkQueues,
     ) -> Result<Self, Refusal> {
-        let (opcode, length) = (packet.headers.opcode, packet.data().length() as u32);
+        let (opcode, length) = (packet.headers.opcode, packet.payload.length() as u32);
         let full = packet.numbers(mtu) * mtu.bytes();
         let has_right_length = match opcode.position {
             Position::First | Position::Middle => length == full,
@@ -83,7 +83,7 @@ pub(crate) fn check(
 #[inline]
 pub(crate) fn place(
     offset: u32,
-    bytes: Payload<'_>,
+    bytes: Span<'_>,
     queues: &mut impl WorkQueues,
 ) -> Result<u32, Refusal> {
     let placed = offset.saturating_add(bytes.length() as u32);
@@ -100,16 +100,16 @@ pub(crate) fn place(
 
 #[inline]
 pub(crate) fn receive(
-    packet: &Packet<'_>,
+    packet: &Incoming<'_>,
     offset: u32,
     queues: &mut impl WorkQueues,
 ) -> Result<Message, Refusal> {
-    let placed = place(offset, packet.data(), queues)?;
+    let placed = place(offset, packet.payload, queues)?;
     if !packet.headers.opcode.position.is_last() {
         return Ok(Message::Send { placed });
     }
     let received = received(&packet.headers, placed);
-    if received.invalidated.is_some_and(|key| queues.invalidate_remote(key).is_err()) {
+    if received.trailer == Trailer::Invalidate && queues.invalidate_remote(received.word).is_err() {
         queues.complete_receive(Err(WorkStatus::RemoteInvalidRequest));
         return Err(Refusal::Unacceptable);
     }
@@ -119,13 +119,13 @@ pub(crate) fn receive(
 
 #[inline]
 fn write(
-    packet: &Packet<'_>,
+    packet: &Incoming<'_>,
     range: Reth,
     offset: u32,
     queues: &mut impl WorkQueues,
 ) -> Result<Message, Refusal> {
     let opcode = packet.headers.opcode;
-    let placed = offset.saturating_add(packet.data().length() as u32);
+    let placed = offset.saturating_add(packet.payload.length() as u32);
     if placed > range.length || (placed == range.length) != opcode.position.is_last() {
         return Err(Refusal::Invalid);
     }
@@ -135,7 +135,7 @@ fn write(
     }
     if placed != offset {
         let address = range.address.wrapping_add(offset.into());
-        queues.write_remote(address, range.key, packet.data()).map_err(|_| Refusal::Denied)?;
+        queues.write_remote(address, range.key, packet.payload).map_err(|_| Refusal::Denied)?;
     }
     if takes_receive {
         queues.complete_receive(Ok(received(&packet.headers, placed)));
@@ -143,13 +143,13 @@ fn write(
     Ok(if opcode.position.is_last() { Message::None } else { Message::Write { range, placed } })
 }
 
+#[inline(always)]
 fn received(headers: &Headers, length: u32) -> Received {
-    let trailer = |wanted| (headers.opcode.trailer == wanted).then_some(headers.trailer);
     let is_datagram = headers.opcode.transport == Transport::Datagram;
     Received {
         length,
-        immediate: trailer(Trailer::Immediate),
-        invalidated: trailer(Trailer::Invalidate),
+        trailer: headers.opcode.trailer,
+        word: headers.trailer,
         source_qp: is_datagram.then_some(headers.deth.source_qp),
         solicited: headers.solicited,
         by_write: headers.opcode.operation == Operation::Write,

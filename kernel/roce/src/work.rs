@@ -1,11 +1,9 @@
 //! Work, as every transport takes it from its queue pair and gives it back.
 
 use winverbs_abi::ring::{SendFlags, SendOpcode, WorkStatus};
-use winverbs_abi::{Access, Counter, QpEvents};
+use winverbs_abi::{Access, Counter, QpEvents, Span};
 
-use crate::wire::{
-    Atomic, Headers, Opcode, Operation, Payload, Position, Reth, Room, Trailer, Transport,
-};
+use crate::wire::{Atomic, Headers, Opcode, Operation, Position, Reth, Trailer, Transport};
 use crate::{Mtu, Psn};
 
 /// What the transport needs from its queue pair. Every access checks its key again.
@@ -17,16 +15,14 @@ pub trait WorkQueues {
     fn send_depth(&self) -> usize;
 
     /// No send is posted, and the next post will have the transport polled. False is always safe.
-    fn has_nothing_to_send(&self) -> bool {
-        false
-    }
+    fn has_nothing_to_send(&self) -> bool;
 
     fn next_send(&mut self) -> Option<SendWork<Self::Ticket>>;
 
-    fn gather(&mut self, work: &Self::Ticket, offset: u32, into: Room<'_>) -> WorkResult;
+    fn gather(&mut self, work: &Self::Ticket, offset: u32, into: Span<'_>) -> WorkResult;
 
     /// Places the response to a read or an atomic.
-    fn scatter(&mut self, work: &Self::Ticket, offset: u32, from: Payload<'_>) -> WorkResult;
+    fn scatter(&mut self, work: &Self::Ticket, offset: u32, from: Span<'_>) -> WorkResult;
 
     fn complete_send(&mut self, work: SendWork<Self::Ticket>, status: WorkStatus);
 
@@ -37,7 +33,7 @@ pub trait WorkQueues {
     /// not completed is used again.
     fn begin_receive(&mut self) -> bool;
 
-    fn place_receive(&mut self, offset: u32, from: Payload<'_>) -> WorkResult;
+    fn place_receive(&mut self, offset: u32, from: Span<'_>) -> WorkResult;
 
     fn complete_receive(&mut self, outcome: Result<Received, WorkStatus>);
 
@@ -46,9 +42,9 @@ pub trait WorkQueues {
 
     fn check_remote(&mut self, range: Reth, right: Access) -> WorkResult;
 
-    fn write_remote(&mut self, address: u64, key: u32, from: Payload<'_>) -> WorkResult;
+    fn write_remote(&mut self, address: u64, key: u32, from: Span<'_>) -> WorkResult;
 
-    fn read_remote(&mut self, address: u64, key: u32, into: Room<'_>) -> WorkResult;
+    fn read_remote(&mut self, address: u64, key: u32, into: Span<'_>) -> WorkResult;
 
     /// Changes a word in one step, and returns what it held.
     fn update_remote(
@@ -118,8 +114,10 @@ impl<Ticket> SendWork<Ticket> {
 
 pub struct Received {
     pub length: u32,
-    pub immediate: Option<u32>,
-    pub invalidated: Option<u32>,
+    /// What `word` is.
+    pub trailer: Trailer,
+    /// The immediate data, or the key that was invalidated, or 0.
+    pub word: u32,
     /// The sender of a datagram.
     pub source_qp: Option<u32>,
     pub solicited: bool,

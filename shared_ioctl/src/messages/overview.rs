@@ -59,3 +59,13 @@ codes! {
         Udp = 2,
     }
 }
+
+const _: () = assert!(crate::Counter::COUNT <= 32, "an entry has room for 32 counters");
+
+impl OverviewEntry {
+    pub fn new(kind: EntryKind, counters: impl IntoIterator<Item = u64>) -> Self {
+        let mut entry = Self { kind: kind as u8, ..Self::default() };
+        entry.counters.iter_mut().zip(counters).for_each(|(to, value)| *to = value);
+        entry
+    }
+}

@@ -1,23 +1,24 @@
 //! Any bytes into each parser. What one accepts must survive being written and read again.
 
 use winverbs_embedded::crc32;
+use winverbs_framework::network::{AddressHeader, PacingMessage};
 use winverbs_rds::wire::{Header, Hello};
 use winverbs_roce::cm::{LookupMessage, Message};
-use winverbs_roce::wire::{Envelope, Headers, Packet, Tally, icrc, routing_header};
+use winverbs_roce::wire::{Headers, Incoming, Packet, icrc, routing_header};
 
 use crate::peer::{enclosed, encode, flow, sealed};
 
 pub fn run(data: &[u8]) {
     let _ = Headers::parse(data);
-    if let Some(tally) = Tally::parse(data) {
-        assert_eq!(tally.encode(), data);
+    if let Some(message) = PacingMessage::parse(data.into()) {
+        assert_eq!(message.encode(), data);
     }
-    if let Some((envelope, packet)) = Envelope::open(data) {
-        assert_eq!(enclosed(envelope, packet), data);
-        routing_header(envelope, packet.len() as u16, packet.len());
+    if let Some((header, packet)) = AddressHeader::open(data) {
+        assert_eq!(enclosed(header, packet), data);
+        routing_header((header.source, header.destination), packet.len() as u16, packet.len());
     }
-    if let Ok(packet) = Packet::parse_shared(data.into()) {
-        assert!(packet.data().length() < data.len());
+    if let Ok(packet) = Incoming::parse(data.into(), true) {
+        assert!(packet.payload.length() < data.len());
     }
     #[cfg(fuzzing)]
     winverbs_embedded::parse_hostile(data);

@@ -3,12 +3,11 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use winverbs_abi::Gid;
 use winverbs_embedded::crc32;
 use winverbs_framework::Instant;
-use winverbs_framework::network::Flow;
+use winverbs_framework::network::{AddressHeader, Flow, PacingMessage};
 use winverbs_roce::UDP_PORT;
-use winverbs_roce::wire::{Batch, Envelope, Headers, Packet, Tally, icrc};
+use winverbs_roce::wire::{Batch, Headers, Packet, icrc};
 use winverbs_sim::{Datagram, World};
 
 use crate::memory::SECRET;
@@ -27,8 +26,7 @@ pub fn encode(headers: &Headers, payload: &[u8]) -> Vec<u8> {
     let mut buffer = vec![0; payload.len() + 64];
     let mut batch = Batch::new(&mut buffer, 1);
     assert!(batch.push_bytes(headers, payload));
-    let nowhere = IpAddr::from([0; 4]);
-    let length = batch.seal(|_, _: &[u8]| 0, &flow(nowhere, nowhere)).0.len();
+    let length = batch.sizes().bytes;
     buffer.truncate(length);
     buffer
 }
@@ -44,8 +42,8 @@ pub fn inject(world: &World, flow: Flow, bytes: Vec<u8>) {
     world.inject(Datagram { flow, bytes, send: 0, sent_at: Instant(0) });
 }
 
-pub(crate) fn enclosed(Envelope { source, destination }: Envelope, packet: &[u8]) -> Vec<u8> {
-    [&[0xF0, 0, 0, 0][..], &Gid::from(source).bytes, &Gid::from(destination).bytes, packet].concat()
+pub(crate) fn enclosed(header: AddressHeader, packet: &[u8]) -> Vec<u8> {
+    [&header.encode(), packet].concat()
 }
 
 pub(crate) struct Observer {
@@ -65,9 +63,11 @@ impl Observer {
         let sent = self.world.take_log();
         let longest = sent.chunk_by(|a, b| a.sent_at == b.sent_at).map(<[_]>::len).max();
         assert!(longest <= Some(MAX_PACKETS_AT_ONCE), "{longest:?} packets at once");
-        for datagram in sent.iter().filter(|one| Tally::parse(&one.bytes).is_none()) {
+        for datagram in
+            sent.iter().filter(|one| PacingMessage::parse(one.bytes.as_slice().into()).is_none())
+        {
             let bytes =
-                Envelope::open(&datagram.bytes).map_or(&*datagram.bytes, |(_, in_it)| in_it);
+                AddressHeader::open(&datagram.bytes).map_or(&*datagram.bytes, |(_, in_it)| in_it);
             let packet = Packet::parse(bytes).expect("the driver has sent a malformed packet");
             assert!(icrc::verify(crc32, &datagram.flow, 0, bytes).is_some());
             let tells = packet.payload.contains(&SECRET)

@@ -34,7 +34,7 @@ fn every_packet_parses_passes_the_icrc_and_is_emitted_again_as_linux_did() {
         let (packet, mut buffer) = (captured.check().unwrap(), [0; 5000]);
         let mut batch = Batch::new(&mut buffer, 1);
         assert!(batch.push_bytes(&packet.headers, packet.payload));
-        let mut ours = batch.seal(crc32, &captured.flow).0.to_vec();
+        let mut ours = batch.sizes().seal(crc32, &captured.flow, &mut buffer).to_vec();
         // Soft-RoCE leaves the migration bit clear.
         ours[1] &= !0x40;
         icrc::seal(crc32, &captured.flow, captured.identification, &mut ours);

@@ -157,7 +157,12 @@ impl Network for Model {
         _: Recipient,
     ) -> Result<Route<()>, Status> {
         let flow = Flow { source, destination, source_port: 4791, destination_port: 4791 };
-        Ok(Route { socket: (), flow, window_bytes: 1 << 20, is_local: false })
+        Ok(Route {
+            socket: (),
+            flow,
+            window: winverbs_framework::network::Window::of_socket(1 << 20),
+            is_local: false,
+        })
     }
 
     fn open(&self, _: &Passive, _: u32, _: IpAddr) -> Result<(), Status> {

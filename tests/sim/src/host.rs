@@ -12,7 +12,7 @@ use winverbs_abi::Status;
 use winverbs_driver::Provider;
 use winverbs_embedded::{SleepingLock, request};
 use winverbs_framework::network::{
-    Arrival, Flow, Network, REMOTE_WINDOW_BYTES, Recipient, Route, Service,
+    Arrival, Flow, Network, REMOTE_WINDOW, Recipient, Route, Service,
 };
 use winverbs_framework::{self as framework, HostQueue, HostRequest, Instant, Label, Passive};
 use winverbs_roce::UDP_PORT;
@@ -116,7 +116,7 @@ impl Network for Sim {
         assert_unlocked("looked for a route");
         let flow = Flow { source, destination, source_port: UDP_PORT, destination_port: UDP_PORT };
         let socket = lend(&self.loans)?;
-        Ok(Route { socket, flow, window_bytes: REMOTE_WINDOW_BYTES, is_local: false })
+        Ok(Route { socket, flow, window: REMOTE_WINDOW, is_local: false })
     }
 
     fn open(&self, _: &Passive, _: u32, _: IpAddr) -> Result<Loan, Status> {
@@ -168,7 +168,7 @@ impl Network for Sim {
             deliver(match *undelivered {
                 // No route here has such a flow, so a test has forged the datagram.
                 None if flow.is_in_memory() => {
-                    Arrival::Shared { flow, batch: bytes.into(), segment_bytes: bytes.len() }
+                    Arrival::Shared { flow: &flow, batch: bytes.into(), segment_bytes: bytes.len() }
                 }
                 None => Arrival::Datagrams { flow, bytes, segment_bytes: bytes.len() },
                 Some(cause) => Arrival::Undelivered { flow, bytes, cause },

@@ -65,7 +65,8 @@ impl Datagram {
     pub fn name(&self) -> &'static str {
         use cm::Body;
         use winverbs_roce::wire::{Operation, Syndrome};
-        if winverbs_roce::wire::Tally::parse(&self.bytes).is_some() {
+        if winverbs_framework::network::PacingMessage::parse(self.bytes.as_slice().into()).is_some()
+        {
             return "tally";
         }
         let headers = self.headers();

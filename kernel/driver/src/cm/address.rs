@@ -9,11 +9,12 @@ use winverbs_framework::network::{Network, Service, on_interface};
 use winverbs_framework::{Passive, Platform, Shared};
 use winverbs_roce::cm::{CONNECTION_SPACE, DATAGRAM_SPACE};
 
+use super::ConnectionManager;
 use super::ports::Binding;
 use super::{Endpoint, Inner, Stage};
+use crate::Provider;
 use crate::device::adapter::{Adapter, PORT};
 use crate::ioctl::dispatch::Serve;
-use crate::{Driver, Provider};
 
 /// 0.64 ms. Linux's `rdma_cm` asks for 655 ms, which makes one late receive very costly.
 const RNR_TIMER: u8 = 12;
@@ -54,14 +55,14 @@ impl<P: Platform> Endpoint<P> {
     /// Gives `binding` to an idle endpoint, or releases it if another thread came first.
     fn adopt(
         &self,
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
         binding: Binding<P>,
         set_up: impl FnOnce(&mut Inner<P>),
     ) -> Result<Nothing, Status> {
         let mut inner = self.inner.lock();
         if !matches!(inner.stage, Stage::Idle) || inner.space != binding.service.space {
             drop(inner);
-            binding.release(driver);
+            binding.release(manager);
             return Err(Status::NOT_SUPPORTED);
         }
         inner.binding = Some(binding);
@@ -72,8 +73,16 @@ impl<P: Platform> Endpoint<P> {
 
 impl<P: Platform> Serve<P> for EndpointConfigure {
     fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
-        let space = if crate::flag(self.is_datagram)? { DATAGRAM_SPACE } else { CONNECTION_SPACE };
-        let options = (space, crate::flag(self.reuse_address)?, crate::flag(self.ipv6_only)?);
+        let space = if crate::ioctl::dispatch::flag(self.is_datagram)? {
+            DATAGRAM_SPACE
+        } else {
+            CONNECTION_SPACE
+        };
+        let options = (
+            space,
+            crate::ioctl::dispatch::flag(self.reuse_address)?,
+            crate::ioctl::dispatch::flag(self.ipv6_only)?,
+        );
         let endpoint = provider.objects.endpoint(self.endpoint)?;
         let mut inner = endpoint.inner.lock();
         if !matches!(inner.stage, Stage::Idle) {
@@ -86,7 +95,8 @@ impl<P: Platform> Serve<P> for EndpointConfigure {
 
 impl<P: Platform> Serve<P> for EndpointBind {
     fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
-        let (driver, endpoint) = (&provider.driver, provider.objects.endpoint(self.endpoint)?);
+        let (manager, endpoint) =
+            (&provider.driver.engine, provider.objects.endpoint(self.endpoint)?);
         let inner = endpoint.inner.lock();
         if !matches!(inner.stage, Stage::Idle) {
             return Err(Status::NOT_SUPPORTED);
@@ -94,11 +104,11 @@ impl<P: Platform> Serve<P> for EndpointBind {
         let (space, shares) = (inner.space, inner.reuses_address);
         drop(inner);
         let (ip, port, scope) = checked(self.address, false)?;
-        let adapter = if ip.is_unspecified() { None } else { Some(driver.adapter_of(ip, scope)?) };
-        let binding = Binding::claim(irql, driver, Service { space, address: ip, port }, shares)?;
+        let adapter = if ip.is_unspecified() { None } else { Some(manager.adapter_of(ip, scope)?) };
+        let binding = Binding::claim(irql, manager, Service { space, address: ip, port }, shares)?;
         let local =
             on_interface(ip, binding.service.port, adapter.as_ref().map_or(0, |one| one.interface));
-        endpoint.adopt(driver, binding, |inner| {
+        endpoint.adopt(manager, binding, |inner| {
             (inner.stage, inner.local, inner.adapter) = (Stage::Bound, local, adapter);
         })
     }
@@ -106,7 +116,8 @@ impl<P: Platform> Serve<P> for EndpointBind {
 
 impl<P: Platform> Serve<P> for EndpointResolve {
     fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
-        let (driver, endpoint) = (&provider.driver, provider.objects.endpoint(self.endpoint)?);
+        let (manager, endpoint) =
+            (&provider.driver.engine, provider.objects.endpoint(self.endpoint)?);
         let space = endpoint.inner.lock().space;
         let (peer, peer_port, scope) = checked(self.peer, space == DATAGRAM_SPACE)?;
         let peer = match peer {
@@ -125,9 +136,11 @@ impl<P: Platform> Serve<P> for EndpointResolve {
         let (local, adapter) = match bound.zip(bound_adapter) {
             Some((bound, adapter)) => (bound.ip(), adapter),
             None => {
-                let local =
-                    driver.host.network().source_for(irql, on_interface(peer, peer_port, scope))?;
-                (local, driver.adapter_of(local, scope)?)
+                let local = manager
+                    .host
+                    .network()
+                    .source_for(irql, on_interface(peer, peer_port, scope))?;
+                (local, manager.adapter_of(local, scope)?)
             }
         };
         if local.is_ipv4() != peer.is_ipv4() {
@@ -140,9 +153,9 @@ impl<P: Platform> Serve<P> for EndpointResolve {
             inner.stage = Stage::Resolved;
         };
         let Some(bound) = bound else {
-            let binding = Binding::for_outgoing(driver, space, local)?;
+            let binding = Binding::for_outgoing(manager, space, local)?;
             let port = binding.service.port;
-            return endpoint.adopt(driver, binding, |inner| resolve(inner, port));
+            return endpoint.adopt(manager, binding, |inner| resolve(inner, port));
         };
         let mut inner = endpoint.inner.lock();
         if !matches!(inner.stage, Stage::Bound) {

@@ -7,10 +7,10 @@ use winverbs_framework::network::{Network, Recipient, Route, Service};
 use winverbs_framework::{Passive, Platform, Shared, Timer, heap};
 use winverbs_roce::cm::Connection;
 
+use super::ConnectionManager;
 use super::{Endpoint, Inner, Link, Stage};
-use crate::Driver;
+use crate::device::Socket;
 use crate::device::adapter::Adapter;
-use crate::ioctl::driver::Socket;
 
 pub(super) struct Path<P: Platform> {
     pub(super) adapter: Shared<Adapter<P>>,
@@ -24,11 +24,11 @@ impl<P: Platform> Path<P> {
     pub(super) fn route(
         &self,
         irql: &Passive,
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
     ) -> Result<Shared<Route<Socket<P>>>, Status> {
         let (address, port) = (self.peer.ip(), self.peer.port());
         let recipient = Recipient::Claimant(Service { space: self.space, address, port });
-        let network = driver.host.network();
+        let network = manager.host.network();
         heap::share(network.route(
             irql,
             self.adapter.interface,
@@ -74,16 +74,16 @@ impl<P: Platform> Inner<P> {
 impl<P: Platform> Endpoint<P> {
     /// Lends `start` a communication identifier and a timer, and frees both if it leaves the timer.
     pub(super) fn with_new_id(
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
         endpoint: &Shared<Self>,
         start: impl FnOnce(u32, &mut Option<Timer>) -> Result<(), Status>,
     ) -> Result<(), Status> {
-        let (id, timer) = driver.connections.lock().enrol(driver, endpoint)?;
+        let (id, timer) = manager.connections.lock().enrol(manager, endpoint)?;
         let mut timer = Some(timer);
         let result = start(id, &mut timer);
         if let Some(mut unused) = timer {
-            driver.timers.destroy(&mut unused);
-            driver.connections.lock().retire(driver.host.now(), id, None);
+            manager.timers.destroy(&mut unused);
+            manager.connections.lock().retire(manager.host.now(), id, None);
         }
         result
     }

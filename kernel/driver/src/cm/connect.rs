@@ -10,12 +10,13 @@ use winverbs_framework::{Instant, Passive, Platform, Request, Shared};
 use winverbs_roce::cm::{self, CONNECTION_SPACE, Connection, Offer, Phase, Reply, reason};
 use winverbs_roce::{Mtu, Psn};
 
+use super::ConnectionManager;
 use super::attempt::Path;
 use super::{Endpoint, Inner};
+use crate::Provider;
 use crate::device::adapter::Adapter;
 use crate::ioctl::dispatch::{Pend, Serve, or_fail};
 use crate::qp::Qp;
-use crate::{Driver, Provider};
 
 impl<P: Platform> Pend<P> for EndpointConnect {
     fn begin(self, _: &Passive, provider: &Provider<P>, request: Request<P>) {
@@ -39,14 +40,18 @@ impl<P: Platform> Pend<P> for EndpointAccept {
 
 impl<P: Platform> Serve<P> for EndpointEstablish {
     fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
-        provider.objects.endpoint(self.endpoint)?.update(irql, &provider.driver, |inner, _| {
-            match inner.link()?.connection.handle_first_packet() {
-                Some(event) => inner.apply(event),
-                None if inner.may_disconnect => {}
-                None => return Err(Status::NOT_SUPPORTED),
-            }
-            Ok(Nothing {})
-        })
+        provider.objects.endpoint(self.endpoint)?.update(
+            irql,
+            &provider.driver.engine,
+            |inner, _| {
+                match inner.link()?.connection.handle_first_packet() {
+                    Some(event) => inner.apply(event),
+                    None if inner.may_disconnect => {}
+                    None => return Err(Status::NOT_SUPPORTED),
+                }
+                Ok(Nothing {})
+            },
+        )
     }
 }
 
@@ -107,8 +112,8 @@ pub(crate) fn work_on<P: Platform>(irql: &Passive, provider: &Provider<P>, reque
     let endpoint = provider.objects.endpoint(parameters.endpoint);
     let endpoint = or_fail!(request, endpoint.map_err(|_| Status::CANCELLED));
     let tag = request.label().tag;
-    let (driver, asker) = (&*provider.driver, Asker::Provider(provider));
-    let job = Job { irql, driver, asker, endpoint: &endpoint, parameters: &parameters, tag };
+    let (manager, asker) = (&*provider.driver.engine, Asker::Provider(provider));
+    let job = Job { irql, manager, asker, endpoint: &endpoint, parameters: &parameters, tag };
     let mut request = Some(request);
     let result = if is_connect { job.connect(&mut request) } else { job.accept(&mut request) };
     if result.is_err() {
@@ -122,7 +127,7 @@ pub(crate) fn work_on<P: Platform>(irql: &Passive, provider: &Provider<P>, reque
 
 pub(super) struct Job<'a, P: Platform> {
     pub(super) irql: &'a Passive,
-    pub(super) driver: &'a Driver<P>,
+    pub(super) manager: &'a ConnectionManager<P>,
     pub(super) asker: Asker<'a, P>,
     pub(super) endpoint: &'a Shared<Endpoint<P>>,
     pub(super) parameters: &'a ConnectParameters,
@@ -144,7 +149,7 @@ struct NamedQp<P: Platform> {
 
 impl<P: Platform> Job<'_, P> {
     pub(super) fn connect(&self, request: &mut Option<Request<P>>) -> Result<(), Status> {
-        let driver = self.driver;
+        let manager = self.manager;
         let inner = self.endpoint.inner.lock();
         self.check_wanted(&inner)?;
         let path = inner.path(CONNECTION_SPACE)?;
@@ -153,8 +158,8 @@ impl<P: Platform> Job<'_, P> {
         let Path { ref adapter, local, peer, pkey, .. } = path;
         let qp = self.named_qp(adapter)?;
         qp.moved.iter().try_for_each(|qp| qp.check_connectable())?;
-        let route = path.route(self.irql, driver)?;
-        let psn = Psn::new(driver.host.random() as u32);
+        let route = path.route(self.irql, manager)?;
+        let psn = Psn::new(manager.host.random() as u32);
         let message = cm::Request {
             service: Some((CONNECTION_SPACE, peer.port())),
             is_reliable: true,
@@ -169,7 +174,7 @@ impl<P: Platform> Job<'_, P> {
             data: core::array::from_fn(|i| self.data().get(i).copied().unwrap_or(0)),
         };
 
-        Endpoint::with_new_id(driver, self.endpoint, |id, timer| {
+        Endpoint::with_new_id(manager, self.endpoint, |id, timer| {
             self.forward_and_send(request, |inner, now| {
                 inner.begin_link(timer, route, Connection::connect(now, id, message))?;
                 (inner.qp.receive_psn, inner.qp.mtu) = (psn.value(), message.mtu.bytes() as u16);
@@ -199,9 +204,11 @@ impl<P: Platform> Job<'_, P> {
         drop(inner);
 
         let qp = self.named_qp(&adapter)?;
-        let driver = self.driver;
+        let manager = self.manager;
         let move_qp = || {
-            qp.moved.iter().try_for_each(|qp| qp.connect(self.irql, driver, &attributes, local, id))
+            qp.moved
+                .iter()
+                .try_for_each(|qp| qp.connect(self.irql, manager, &attributes, local, id))
         };
         match phase {
             Phase::RequestReceived => {
@@ -223,7 +230,7 @@ impl<P: Platform> Job<'_, P> {
         id: u32,
     ) -> Result<(), Status> {
         // A bare number may name any queue pair, but only the caller's own is watched.
-        let own = self.driver.find_qp(qp_number).and_then(|named| match self.asker {
+        let own = self.manager.find_qp(qp_number).and_then(|named| match self.asker {
             Asker::Provider(provider) => provider.objects.qp(named.handle).ok(),
             Asker::Driver(qp) => Some(qp.clone()),
         });
@@ -240,7 +247,7 @@ impl<P: Platform> Job<'_, P> {
 
     /// The active side has nothing to wait for, so its request stays with the worker.
     fn confirm(&self, qp_moved: Result<(), Status>) -> Result<(), Status> {
-        self.endpoint.update(self.irql, self.driver, |inner, _| {
+        self.endpoint.update(self.irql, self.manager, |inner, _| {
             self.check_wanted(inner)?;
             let connection = &mut inner.link()?.connection;
             match qp_moved {
@@ -264,7 +271,7 @@ impl<P: Platform> Job<'_, P> {
             *request = Some(refused);
             return Err(status);
         }
-        self.endpoint.update(self.irql, self.driver, |inner, now| {
+        self.endpoint.update(self.irql, self.manager, |inner, now| {
             self.check_wanted(inner)?;
             start(inner, now)?;
             if self.parameters.shared_receives != 0 {

@@ -4,16 +4,20 @@ use winverbs_framework::network::{Farewell, Flow, Network};
 use winverbs_framework::{Passive, Platform};
 use winverbs_roce::cm::Phase;
 
+use super::ConnectionManager;
 use super::Link;
-use crate::Driver;
 
 /// Ends every connection to an instance on this machine, as if that one had asked.
-pub(crate) fn handle_departure<P: Platform>(irql: &Passive, driver: &Driver<P>, flow: &Flow) {
+pub(crate) fn handle_departure<P: Platform>(
+    irql: &Passive,
+    manager: &ConnectionManager<P>,
+    flow: &Flow,
+) {
     // Short of memory, each connection finds out when it next sends.
-    let all = driver.connections.lock().endpoints().unwrap_or_default();
+    let all = manager.connections.lock().endpoints().unwrap_or_default();
     let leads_there = |link: &&mut Link<P>| link.route.flow == *flow;
     for endpoint in all {
-        endpoint.update(irql, driver, |inner, _| {
+        endpoint.update(irql, manager, |inner, _| {
             let link = inner.link().ok().filter(leads_there);
             if let Some(event) = link.and_then(|link| link.connection.handle_peer_gone()) {
                 inner.apply(event);
@@ -25,8 +29,8 @@ pub(crate) fn handle_departure<P: Platform>(irql: &Passive, driver: &Driver<P>, 
 impl<P: Platform> Link<P> {
     /// Keeps the host's copy of the disconnect request for another machine in step, from the
     /// message that makes the connection until it has closed.
-    pub(super) fn update_will(&self, driver: &Driver<P>, pkey: u16, is_sending: bool) {
-        let (network, id) = (driver.host.network(), self.connection.local_id());
+    pub(super) fn update_will(&self, manager: &ConnectionManager<P>, pkey: u16, is_sending: bool) {
+        let (network, id) = (manager.host.network(), self.connection.local_id());
         match self.connection.phase() {
             _ if self.route.is_local => {}
             Phase::ReplySent | Phase::Established if is_sending => {

@@ -15,14 +15,18 @@ use crate::ioctl::dispatch::{Pend, Serve, or_fail};
 impl<P: Platform> Serve<P> for EndpointReject {
     fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
         self.data.within(REJECT_DATA)?;
-        provider.objects.endpoint(self.endpoint)?.update(irql, &provider.driver, |inner, _| {
-            let most = if inner.space == DATAGRAM_SPACE { ANSWER_DATA } else { REJECT_DATA };
-            let data = self.data.within(most)?;
-            let connection = &mut inner.link()?.connection;
-            connection.reject(reason::CONSUMER, data).map_err(|_| Status::NOT_SUPPORTED)?;
-            inner.answer_with(Status::CANCELLED);
-            Ok(Nothing {})
-        })
+        provider.objects.endpoint(self.endpoint)?.update(
+            irql,
+            &provider.driver.engine,
+            |inner, _| {
+                let most = if inner.space == DATAGRAM_SPACE { ANSWER_DATA } else { REJECT_DATA };
+                let data = self.data.within(most)?;
+                let connection = &mut inner.link()?.connection;
+                connection.reject(reason::CONSUMER, data).map_err(|_| Status::NOT_SUPPORTED)?;
+                inner.answer_with(Status::CANCELLED);
+                Ok(Nothing {})
+            },
+        )
     }
 }
 
@@ -40,10 +44,10 @@ impl<P: Platform> Pend<P> for EndpointDisconnect {
         }
         // First the queue pair, so that the ACK it owes leaves before the request does.
         if let Some(qp) = qp {
-            qp.fail(irql, &provider.driver);
+            qp.fail(irql, &provider.driver.engine);
         }
         endpoint.owner.park(request);
-        endpoint.update(irql, &provider.driver, |inner, now| {
+        endpoint.update(irql, &provider.driver.engine, |inner, now| {
             // A second disconnect stops waiting for the peer.
             if let Stage::Linked(link) = &mut inner.stage
                 && link.connection.disconnect(now).is_err()
@@ -65,7 +69,7 @@ impl<P: Platform> Pend<P> for EndpointDisconnectNotify {
         }
         endpoint.owner.park(request);
         endpoint.end_requests_if_destroyed();
-        endpoint.update(irql, &provider.driver, |_, _| {});
+        endpoint.update(irql, &provider.driver.engine, |_, _| {});
     }
 }
 
@@ -74,6 +78,6 @@ impl<P: Platform> Pend<P> for EndpointEndNotify {
         let endpoint = or_fail!(request, provider.objects.endpoint(self.endpoint));
         endpoint.owner.park(request);
         endpoint.end_requests_if_destroyed();
-        endpoint.update(irql, &provider.driver, |_, _| {});
+        endpoint.update(irql, &provider.driver.engine, |_, _| {});
     }
 }

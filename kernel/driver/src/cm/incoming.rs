@@ -11,18 +11,19 @@ use winverbs_roce::cm::{
 use winverbs_roce::pkeys_match;
 use winverbs_roce::wire::{Headers, WireError};
 
+use super::ConnectionManager;
 use super::gate::Held;
 use super::listen::{Opening, Waiting};
 use super::registry::Known;
 use super::{Endpoint, Inner, lookup};
+use crate::apart;
+use crate::device::Socket;
 use crate::device::adapter::Adapter;
-use crate::ioctl::driver::Socket;
-use crate::{Driver, apart};
 
 /// Where a message came from.
 pub(super) struct Sender<'a, P: Platform> {
     pub(super) irql: &'a Passive,
-    pub(super) driver: &'a Driver<P>,
+    pub(super) manager: &'a ConnectionManager<P>,
     pub(super) flow: &'a Flow,
     pub(super) pkey: u16,
     pub(super) id: u32,
@@ -50,25 +51,25 @@ struct Incoming<'a, P: Platform> {
 #[inline]
 pub(crate) fn handle_message<P: Platform>(
     irql: &Passive,
-    driver: &Driver<P>,
+    manager: &ConnectionManager<P>,
     from: (&Flow, u16),
     bytes: &[u8],
 ) -> Result<bool, Counter> {
     match apart(|| Message::parse(bytes).err()) {
         Some(WireError::Opcode) => {
-            lookup::handle_message(irql, driver, from, bytes).map(|()| false)
+            lookup::handle_message(irql, manager, from, bytes).map(|()| false)
         }
-        _ => handle_connection_message(irql, driver, from, bytes),
+        _ => handle_connection_message(irql, manager, from, bytes),
     }
 }
 
 /// Serves the requests whose addresses have answered.
 #[inline(never)]
-pub(crate) fn release_held<P: Platform>(irql: &Passive, driver: &Driver<P>) {
-    let next = || driver.connections.lock().gate.release(driver.host.now());
+pub(crate) fn release_held<P: Platform>(irql: &Passive, manager: &ConnectionManager<P>) {
+    let next = || manager.connections.lock().gate.release(manager.host.now());
     while let Some(Held { flow, pkey, mad, .. }) = &apart(next) {
-        if let Err(reason) = handle_message(irql, driver, (flow, *pkey), mad) {
-            driver.counters.add(reason, 1);
+        if let Err(reason) = handle_message(irql, manager, (flow, *pkey), mad) {
+            manager.counters.add(reason, 1);
         }
     }
 }
@@ -76,16 +77,16 @@ pub(crate) fn release_held<P: Platform>(irql: &Passive, driver: &Driver<P>) {
 #[inline(never)]
 fn handle_connection_message<P: Platform>(
     irql: &Passive,
-    driver: &Driver<P>,
+    manager: &ConnectionManager<P>,
     (flow, pkey): (&Flow, u16),
     bytes: &[u8],
 ) -> Result<bool, Counter> {
     let message = Message::parse(bytes).map_err(|_| Counter::Malformed)?;
-    let sender = Sender { irql, driver, flow, pkey, id: message.sender, bytes };
+    let sender = Sender { irql, manager, flow, pkey, id: message.sender, bytes };
     let shares_receives = Message::declares_shared_receives(bytes);
     let incoming = Incoming { sender, message, shares_receives };
-    let (key, now) = ((flow.source, message.sender), driver.host.now());
-    let mut registry = driver.connections.lock();
+    let (key, now) = ((flow.source, message.sender), manager.host.now());
+    let mut registry = manager.connections.lock();
     registry.expire(now);
     let is_proof = matches!(message.body, Body::DisconnectReply)
         && message.transaction == registry.gate.cookie(now, flow.source);
@@ -125,18 +126,18 @@ impl<P: Platform> Sender<'_, P> {
     /// The route to the sender, if that is where the datagram came from.
     fn route_back(&self, interface: u32, local: IpAddr, peer: IpAddr) -> Option<Route<Socket<P>>> {
         let recipient = Recipient::Instance((self.id >> 24) as u8);
-        let route = self.driver.host.network().route(self.irql, interface, local, peer, recipient);
+        let route = self.manager.host.network().route(self.irql, interface, local, peer, recipient);
         route.ok().filter(|route| route.flow.destination == self.flow.source)
     }
 
     pub(super) fn send(&self, mad: &Mad) -> Result<(), Counter> {
-        let adapter = self.driver.adapter_of(self.flow.destination, 0).ok();
+        let adapter = self.manager.adapter_of(self.flow.destination, 0).ok();
         let route = adapter.and_then(|adapter| {
             self.route_back(adapter.interface, self.flow.destination, self.flow.source)
         });
         // A full member's key, which matches the sender's whatever its membership.
         let headers = cm::headers(self.pkey | 0x8000);
-        self.driver.send_small(self.irql, &route.ok_or(Counter::Misdirected)?, &headers, mad);
+        self.manager.send_small(self.irql, &route.ok_or(Counter::Misdirected)?, &headers, mad);
         Ok(())
     }
 
@@ -147,35 +148,35 @@ impl<P: Platform> Sender<'_, P> {
         [local, peer]: [IpAddr; 2],
         named_pkey: u16,
     ) -> Result<Option<Found<P>>, Counter> {
-        let driver = self.driver;
+        let manager = self.manager;
         // Only another instance on this machine may speak for addresses that it did not send from.
         let is_from_instance = self.flow.source.is_loopback();
         if !is_from_instance && (peer, local) != (self.flow.source, self.flow.destination) {
             return Err(Counter::Misdirected);
         }
-        let Ok(adapter) = driver.adapter_of(local, 0) else { return Ok(None) };
+        let Ok(adapter) = manager.adapter_of(local, 0) else { return Ok(None) };
         let pkey = adapter.find_pkey(|ours| pkeys_match(ours, self.pkey));
         let pkey = pkey.filter(|(_, ours)| pkeys_match(*ours, named_pkey));
         let pkey = pkey.ok_or_else(|| adapter.count_bad_pkey())?;
 
-        let is_local = driver.adapter_of(peer, 0).is_ok();
+        let is_local = manager.adapter_of(peer, 0).is_ok();
         let wanted = service.map(|(space, port)| Service { space, address: local, port });
-        let find = |wanted| driver.connections.lock().find_listener(wanted, is_local);
+        let find = |wanted| manager.connections.lock().find_listener(wanted, is_local);
         Ok(wanted.and_then(find).map(|listener| Found { listener, adapter, pkey, local, peer }))
     }
 
     /// Holds the request, and asks its sender to show that it is at its address.
     #[inline(never)]
     fn challenge(&self) -> Result<(), Counter> {
-        let (driver, now) = (self.driver, self.driver.host.now());
+        let (manager, now) = (self.manager, self.manager.host.now());
         let mad = self.bytes.try_into().map_err(|_| Counter::Malformed)?;
-        let mut registry = driver.connections.lock();
+        let mut registry = manager.connections.lock();
         let has_dropped = registry.gate.hold(now, self.flow, self.pkey, mad);
         let transaction = registry.gate.cookie(now, self.flow.source);
         drop(registry);
-        driver.counters.add(Counter::RequestsDropped, has_dropped.into());
+        manager.counters.add(Counter::RequestsDropped, has_dropped.into());
         // No connection has this identifier, but it brings the answer back to this instance.
-        let sender = u32::from(driver.host.network().instance()) << 24;
+        let sender = u32::from(manager.host.network().instance()) << 24;
         let body = Body::DisconnectRequest { recipient_qp: 0 };
         self.send(&Message { transaction, sender, recipient: 0, body }.encode())
     }
@@ -187,7 +188,7 @@ impl<P: Platform> Sender<'_, P> {
         transaction: u64,
         opening: Opening,
     ) -> Result<bool, Counter> {
-        if !self.driver.connections.lock().gate.admits(self.driver.host.now(), self.flow.source) {
+        if !self.manager.connections.lock().gate.admits(self.manager.host.now(), self.flow.source) {
             return self.challenge().map(|()| true);
         }
         let route = self.route_back(adapter.interface, local, peer).ok_or(Counter::Misdirected)?;
@@ -198,11 +199,11 @@ impl<P: Platform> Sender<'_, P> {
             route: heap::share(route).map_err(|_| Counter::RequestsDropped)?,
             adapter,
             pkey,
-            arrived: self.driver.host.now(),
+            arrived: self.manager.host.now(),
         };
-        let added = self.driver.connections.lock().add_to_backlog(listener, waiting);
+        let added = self.manager.connections.lock().add_to_backlog(listener, waiting);
         match added {
-            Ok(listener) => listener.match_requests(self.driver),
+            Ok(listener) => listener.match_requests(self.manager),
             Err(Status::NOT_FOUND) => return Ok(false),
             Err(_) => return Err(Counter::RequestsDropped),
         }
@@ -272,12 +273,12 @@ impl<P: Platform> Incoming<'_, P> {
                 self.sender.route_back(interface, local, peer).ok_or(Counter::Misdirected)?;
             direct = Some(heap::share(route).map_err(|_| Counter::RequestsDropped)?);
         }
-        let Sender { irql, driver, flow, .. } = self.sender;
+        let Sender { irql, manager, flow, .. } = self.sender;
         // It names our identifier, so its sender has had our reply.
         if matches!(self.message.body, Body::ReadyToUse) && self.message.recipient != 0 {
-            driver.connections.lock().gate.prove(driver.host.now(), flow.source);
+            manager.connections.lock().gate.prove(manager.host.now(), flow.source);
         }
-        endpoint.update(irql, driver, |inner, now| {
+        endpoint.update(irql, manager, |inner, now| {
             let Ok(link) = inner.link() else { return };
             let Some(event) = link.connection.handle_message(now, &self.message) else { return };
             if let Some(direct) = direct {
@@ -293,12 +294,12 @@ impl<P: Platform> Incoming<'_, P> {
 /// Runs `handle` on the endpoint of connection `id`, if it still has that connection.
 fn update_connection<P: Platform>(
     irql: &Passive,
-    driver: &Driver<P>,
+    manager: &ConnectionManager<P>,
     id: u32,
     handle: impl FnOnce(&mut Inner<P>, Instant) -> Option<cm::Event<'static>>,
 ) {
-    let Some(endpoint) = driver.connections.lock().connection(id) else { return };
-    endpoint.update(irql, driver, |inner, now| {
+    let Some(endpoint) = manager.connections.lock().connection(id) else { return };
+    endpoint.update(irql, manager, |inner, now| {
         let is_current = inner.link().is_ok_and(|link| link.connection.local_id() == id);
         if let Some(event) = is_current.then(|| handle(inner, now)).flatten() {
             inner.apply(event);
@@ -306,16 +307,20 @@ fn update_connection<P: Platform>(
     });
 }
 
-pub(crate) fn handle_timer<P: Platform>(irql: &Passive, driver: &Driver<P>, id: u32) {
-    update_connection(irql, driver, id, |inner, now| {
+pub(crate) fn handle_timer<P: Platform>(irql: &Passive, manager: &ConnectionManager<P>, id: u32) {
+    update_connection(irql, manager, id, |inner, now| {
         let link = inner.link().ok()?;
         link.timer.fired();
         link.connection.handle_timeout(now)
     });
 }
 
-pub(crate) fn handle_first_packet<P: Platform>(irql: &Passive, driver: &Driver<P>, id: u32) {
-    update_connection(irql, driver, id, |inner, _| {
+pub(crate) fn handle_first_packet<P: Platform>(
+    irql: &Passive,
+    manager: &ConnectionManager<P>,
+    id: u32,
+) {
+    update_connection(irql, manager, id, |inner, _| {
         inner.link().ok()?.connection.handle_first_packet()
     });
 }
@@ -324,15 +329,15 @@ pub(crate) fn handle_first_packet<P: Platform>(irql: &Passive, driver: &Driver<P
 /// the datagram; it must reach the sender's identifier, which a blind forger does not know.
 pub(crate) fn handle_undelivered<P: Platform>(
     irql: &Passive,
-    driver: &Driver<P>,
+    manager: &ConnectionManager<P>,
     flow: &Flow,
     bytes: &[u8],
     cause: Status,
 ) {
     let quoted = Headers::parse(bytes).ok().filter(|(headers, ..)| cm::is_management(headers));
     let Some(id) = quoted.and_then(|(_, _, mad)| Message::sender_of(mad)) else { return };
-    let mut wildcard = wildcard_route(irql, driver, id);
-    update_connection(irql, driver, id, |inner, now| {
+    let mut wildcard = wildcard_route(irql, manager, id);
+    update_connection(irql, manager, id, |inner, now| {
         let nobody = match inner.space {
             CONNECTION_SPACE => reason::INVALID_SERVICE_ID,
             _ => Answer::NO_SERVICE.into(),
@@ -361,16 +366,16 @@ pub(crate) fn handle_undelivered<P: Platform>(
 /// The route to whoever listens on every address, for a local request that has not tried it.
 fn wildcard_route<P: Platform>(
     irql: &Passive,
-    driver: &Driver<P>,
+    manager: &ConnectionManager<P>,
     id: u32,
 ) -> Option<Shared<Route<Socket<P>>>> {
-    let endpoint = driver.connections.lock().connection(id)?;
+    let endpoint = manager.connections.lock().connection(id)?;
     let mut inner = endpoint.inner.lock();
     inner.link().ok().filter(|link| link.route.is_local && !link.has_tried_wildcard)?;
     let (interface, local, peer) = (inner.adapter.as_ref()?.interface, inner.local, inner.peer);
     let (space, address) = (inner.space, Ipv4Addr::UNSPECIFIED.into());
     drop(inner);
     let recipient = Recipient::Claimant(Service { space, address, port: peer.port() });
-    let route = driver.host.network().route(irql, interface, local.ip(), peer.ip(), recipient);
+    let route = manager.host.network().route(irql, interface, local.ip(), peer.ip(), recipient);
     route.and_then(heap::share).ok()
 }

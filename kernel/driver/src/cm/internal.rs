@@ -8,13 +8,13 @@ use winverbs_framework::network::{Network, Service};
 use winverbs_framework::{IoQueue, Label, Passive, Platform, Request, Shared, heap};
 use winverbs_roce::cm::{CONNECTION_SPACE, Phase, reason};
 
+use super::ConnectionManager;
 use super::connect::{Asker, Job};
 use super::ports::Binding;
 use super::{Endpoint, Stage};
-use crate::Driver;
+use crate::device::Socket;
 use crate::device::adapter::Adapter;
 use crate::device::timer::SharedTimer;
-use crate::ioctl::driver::Socket;
 use crate::ioctl::objects::Objects;
 use crate::qp::Qp;
 
@@ -65,9 +65,9 @@ impl<P: Platform> Owner<P> {
         }
     }
 
-    pub(super) fn ring(&self, driver: &Driver<P>) {
+    pub(super) fn ring(&self, manager: &ConnectionManager<P>) {
         if let Self::Driver(timer) = self {
-            timer.fire_now(driver);
+            timer.fire_now(manager);
         }
     }
 }
@@ -82,13 +82,13 @@ pub(crate) struct Doorway<P: Platform> {
 impl<P: Platform> Doorway<P> {
     pub(crate) fn open(
         irql: &Passive,
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
         adapter: &Adapter<P>,
         address: IpAddr,
         port: u16,
     ) -> Result<Self, Status> {
         let (network, service) =
-            (driver.host.network(), Service { space: CONNECTION_SPACE, address, port });
+            (manager.host.network(), Service { space: CONNECTION_SPACE, address, port });
         let claim = network.claim(irql, service)?;
         Ok(Self { service, claim, socket: network.open(irql, adapter.interface, address)? })
     }
@@ -114,16 +114,16 @@ impl<P: Platform> Endpoint<P> {
     /// Callable under a lock. On a loopback address it serves this machine alone.
     pub(crate) fn listen_at(
         listener: &Shared<Self>,
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
         Doorway { service, claim, socket }: Doorway<P>,
     ) -> Result<(), Status> {
         let mut sockets = alloc::vec::Vec::new();
         heap::push(&mut sockets, socket)?;
-        let binding = Binding::with_claim(driver, service, claim)?;
-        let mut registry = driver.connections.lock();
+        let binding = Binding::with_claim(manager, service, claim)?;
+        let mut registry = manager.connections.lock();
         if let Err(status) = registry.add_listener(service, listener, sockets) {
             drop(registry);
-            binding.release(driver);
+            binding.release(manager);
             return Err(status);
         }
         let mut inner = listener.inner.lock();
@@ -132,28 +132,28 @@ impl<P: Platform> Endpoint<P> {
     }
 
     /// Callable under a lock, so it sends nothing: a request's sender learns from its next try.
-    pub(crate) fn leave_doorway(&self, driver: &Driver<P>) {
-        let mut registry = driver.connections.lock();
+    pub(crate) fn leave_doorway(&self, manager: &ConnectionManager<P>) {
+        let mut registry = manager.connections.lock();
         let mut inner = self.inner.lock();
         let Some(binding) = inner.binding.take() else { return };
         inner.stage = Stage::Ended;
         drop(inner);
-        registry.forget_listener(driver.host.now(), binding.service);
+        registry.forget_listener(manager.host.now(), binding.service);
         drop(registry);
-        binding.release(driver);
+        binding.release(manager);
     }
 
     /// A new endpoint that holds the listener's oldest request, if there is one.
     pub(crate) fn take_request(
         listener: &Shared<Self>,
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
     ) -> Result<Option<Shared<Self>>, Status> {
-        let mut registry = driver.connections.lock();
+        let mut registry = manager.connections.lock();
         let key = listener.listener_key().ok().filter(|key| registry.has_waiting(*key));
         let (Some(key), Owner::Driver(timer)) = (key, &listener.owner) else { return Ok(None) };
         let spare = Self::for_driver(timer)?;
         spare.inner.lock().stage = Stage::Queued { listener: listener.clone(), tag: ONLY_TAG };
-        registry.hand_over(driver, key, &spare).map(|()| Some(spare))
+        registry.hand_over(manager, key, &spare).map(|()| Some(spare))
     }
 
     /// Gives a new endpoint its local and its peer's address. It holds no port.
@@ -173,7 +173,7 @@ impl<P: Platform> Endpoint<P> {
     pub(crate) fn advance(
         endpoint: &Shared<Self>,
         irql: &Passive,
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
         qp: &Shared<Qp<P>>,
         parameters: &ConnectParameters,
     ) -> Result<(), Status> {
@@ -182,7 +182,7 @@ impl<P: Platform> Endpoint<P> {
         let is_connect = matches!(inner.stage, Stage::Resolved);
         drop(inner);
         let job =
-            Job { irql, driver, asker: Asker::Driver(qp), endpoint, parameters, tag: ONLY_TAG };
+            Job { irql, manager, asker: Asker::Driver(qp), endpoint, parameters, tag: ONLY_TAG };
         if is_connect { job.connect(&mut None) } else { job.accept(&mut None) }
     }
 
@@ -205,8 +205,8 @@ impl<P: Platform> Endpoint<P> {
     /// Tells the peer once, with `rejection` if it is not connected yet. Waiting for its answer would
     /// let a peer make endpoints that no limit of the owner counts.
     #[inline(never)]
-    pub(crate) fn hang_up(&self, irql: &Passive, driver: &Driver<P>, rejection: &[u8]) {
-        self.update(irql, driver, |inner, now| {
+    pub(crate) fn hang_up(&self, irql: &Passive, manager: &ConnectionManager<P>, rejection: &[u8]) {
+        self.update(irql, manager, |inner, now| {
             inner.is_destroyed = true;
             if let Ok(link) = inner.link()
                 && link.connection.disconnect(now).is_err()
@@ -214,6 +214,6 @@ impl<P: Platform> Endpoint<P> {
                 let _ = link.connection.reject(reason::CONSUMER, rejection);
             }
         });
-        self.update(irql, driver, |inner, _| inner.abort(Status::CANCELLED));
+        self.update(irql, manager, |inner, _| inner.abort(Status::CANCELLED));
     }
 }

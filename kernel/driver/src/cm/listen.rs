@@ -15,13 +15,14 @@ use winverbs_roce::cm::{
     self, Answer, Answering, Body, Connection, LookupBody, LookupMessage, Mad, Message, reason,
 };
 
+use super::ConnectionManager;
 use super::ports::{Claim, claim_service};
 use super::registry::{Known, PeerKey, Registry};
 use super::{Endpoint, Link, Stage};
+use crate::Provider;
+use crate::device::Socket;
 use crate::device::adapter::Adapter;
 use crate::ioctl::dispatch::{Pend, Serve, or_fail};
-use crate::ioctl::driver::Socket;
-use crate::{Driver, Provider};
 
 /// By then a request's sender has given up, even after an MRA.
 const BACKLOG_LIFETIME: Duration = Duration::from_secs(150);
@@ -152,7 +153,7 @@ impl<P: Platform> Registry<P> {
     /// Gives the oldest request to a spare. A failure leaves both as they were.
     pub(super) fn hand_over(
         &mut self,
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
         key: Service,
         spare: &Shared<Endpoint<P>>,
     ) -> Result<(), Status> {
@@ -160,7 +161,7 @@ impl<P: Platform> Registry<P> {
         if !matches!(inner.stage, Stage::Queued { .. }) {
             return Err(Status::CANCELLED);
         }
-        let (id, timer) = self.enrol(driver, spare)?;
+        let (id, timer) = self.enrol(manager, spare)?;
         let oldest = self.listeners.get_mut(&key).and_then(|listener| listener.backlog.pop_front());
         let Waiting { key: peer_key, transaction, opening, route, adapter, pkey, .. } =
             oldest.ok_or(Status::INTERNAL_ERROR)?;
@@ -174,7 +175,7 @@ impl<P: Platform> Registry<P> {
                 inner.take_offer(&request.offer, &request.data);
                 inner.peer_shares_receives = *shares_receives;
                 inner.qp.mtu = request.mtu.bytes() as u16;
-                inner.qp.receive_psn = driver.host.random() as u32 >> 8;
+                inner.qp.receive_psn = manager.host.random() as u32 >> 8;
                 (inner.qp.ack_timeout, inner.qp.retry_count) =
                     (request.ack_timeout, request.retry_count);
                 Connection::incoming(id, peer_key.1, request.offer.qp, transaction)
@@ -207,8 +208,11 @@ impl<P: Platform> Endpoint<P> {
         binding.map(|binding| binding.service).ok_or(inner.refusal())
     }
 
-    pub(crate) fn describe_listener(&self, driver: &Driver<P>) -> Option<OverviewEntry> {
-        let (key, registry) = (self.listener_key().ok()?, driver.connections.lock());
+    pub(crate) fn describe_listener(
+        &self,
+        manager: &ConnectionManager<P>,
+    ) -> Option<OverviewEntry> {
+        let (key, registry) = (self.listener_key().ok()?, manager.connections.lock());
         let (listener, inner) = (registry.listeners.get(&key)?, self.inner.lock());
         Some(OverviewEntry {
             kind: EntryKind::Listener as u8,
@@ -221,12 +225,12 @@ impl<P: Platform> Endpoint<P> {
     }
 
     /// Pairs waiting requests with waiting spares, oldest first.
-    pub(super) fn match_requests(&self, driver: &Driver<P>) {
-        self.owner.ring(driver);
+    pub(super) fn match_requests(&self, manager: &ConnectionManager<P>) {
+        self.owner.ring(manager);
         loop {
-            let mut registry = driver.connections.lock();
+            let mut registry = manager.connections.lock();
             let Ok(key) = self.listener_key() else { return };
-            registry.drop_expired(key, driver.host.now());
+            registry.drop_expired(key, manager.host.now());
             let has_waiting = registry.has_waiting(key);
             let oldest_spare = || self.owner.take(|label| label.code == EndpointGetRequest::CODE);
             let Some(request) = has_waiting.then(oldest_spare).flatten() else {
@@ -234,7 +238,7 @@ impl<P: Platform> Endpoint<P> {
             };
             let spare = self.owner.spare(Handle(request.label().tag));
             let spare = spare.map_err(|_| Status::CANCELLED);
-            let result = spare.and_then(|spare| registry.hand_over(driver, key, &spare));
+            let result = spare.and_then(|spare| registry.hand_over(manager, key, &spare));
             drop(registry);
             if result.is_err() {
                 self.release_spare_of(&request);
@@ -251,30 +255,30 @@ impl<P: Platform> Endpoint<P> {
     }
 
     /// Rejects the requests that nobody has seen.
-    pub(super) fn stop_listening(&self, irql: &Passive, driver: &Driver<P>) {
-        let mut registry = driver.connections.lock();
+    pub(super) fn stop_listening(&self, irql: &Passive, manager: &ConnectionManager<P>) {
+        let mut registry = manager.connections.lock();
         let Ok(key) = self.listener_key() else { return };
         self.inner.lock().stage = Stage::Ended;
         let listener = registry.listeners.remove(&key);
         drop(registry);
         for waiting in listener.into_iter().flat_map(|listener| listener.backlog) {
-            driver.connections.lock().enter_time_wait(driver.host.now(), waiting.key);
+            manager.connections.lock().enter_time_wait(manager.host.now(), waiting.key);
             let mad = waiting.refusal(key);
-            driver.send_small(irql, &waiting.route, &cm::headers(waiting.pkey.1), &mad);
+            manager.send_small(irql, &waiting.route, &cm::headers(waiting.pkey.1), &mad);
         }
     }
 
     /// Has a wildcard listener follow the machine's addresses.
-    pub(super) fn refresh_sockets(&self, irql: &Passive, driver: &Driver<P>) {
+    pub(super) fn refresh_sockets(&self, irql: &Passive, manager: &ConnectionManager<P>) {
         let Some(key) = self.listener_key().ok().filter(|key| key.address.is_unspecified()) else {
             return;
         };
-        if driver.connections.lock().listeners.get(&key).is_none_or(|one| one.local_only) {
+        if manager.connections.lock().listeners.get(&key).is_none_or(|one| one.local_only) {
             return;
         }
         // Nobody is there to be told of an address that cannot be served.
-        let Ok(sockets) = open_everywhere(irql, driver, key.address, |_| false) else { return };
-        if let Some(listener) = driver.connections.lock().listeners.get_mut(&key) {
+        let Ok(sockets) = open_everywhere(irql, manager, key.address, |_| false) else { return };
+        if let Some(listener) = manager.connections.lock().listeners.get_mut(&key) {
             listener.sockets = sockets;
         }
     }
@@ -292,15 +296,15 @@ fn release_spare<P: Platform>(spare: Result<Shared<Endpoint<P>>, Status>) {
 /// Opens each address that a wildcard stands for, and skips those whose failure is not fatal.
 fn open_everywhere<P: Platform>(
     irql: &Passive,
-    driver: &Driver<P>,
+    manager: &ConnectionManager<P>,
     wildcard: IpAddr,
     is_fatal: impl Fn(Status) -> bool,
 ) -> Result<Vec<Socket<P>>, Status> {
     let mut sockets = Vec::new();
-    for adapter in (0..).map_while(|index| driver.adapters.read().get(index).cloned()) {
+    for adapter in (0..).map_while(|index| manager.adapters.read().get(index).cloned()) {
         let addresses = (0..limits::GIDS).filter_map(|index| adapter.gid(index));
         for address in addresses.filter(|address| wildcard.is_ipv6() || address.is_ipv4()) {
-            match driver.host.network().open(irql, adapter.interface, address) {
+            match manager.host.network().open(irql, adapter.interface, address) {
                 Ok(socket) => heap::push(&mut sockets, socket)?,
                 Err(status) if is_fatal(status) => return Err(status),
                 Err(_) => {}
@@ -312,8 +316,9 @@ fn open_everywhere<P: Platform>(
 
 impl<P: Platform> Serve<P> for EndpointListen {
     fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
-        let (driver, endpoint) = (&provider.driver, provider.objects.endpoint(self.endpoint)?);
-        let local_only = crate::flag(self.local_only)?;
+        let (manager, endpoint) =
+            (&provider.driver.engine, provider.objects.endpoint(self.endpoint)?);
+        let local_only = crate::ioctl::dispatch::flag(self.local_only)?;
         if !(1..=limits::BACKLOG).contains(&self.backlog) {
             return Err(Status::QUEUE_DEPTH_LIMIT);
         }
@@ -327,7 +332,7 @@ impl<P: Platform> Serve<P> for EndpointListen {
         drop(inner);
 
         let claim = match unclaimed {
-            Some(service) => Some(claim_service(irql, driver, service)?),
+            Some(service) => Some(claim_service(irql, manager, service)?),
             None => held,
         };
         // With its route and its place among the known requests.
@@ -335,12 +340,12 @@ impl<P: Platform> Serve<P> for EndpointListen {
         let _charge = provider.session.charge(Resource::Memory, bytes)?;
         let mut sockets = Vec::new();
         if let Some(adapter) = adapter.as_ref().filter(|_| !local_only) {
-            let socket = driver.host.network().open(irql, adapter.interface, local.ip())?;
+            let socket = manager.host.network().open(irql, adapter.interface, local.ip())?;
             heap::push(&mut sockets, socket)?;
         } else if !local_only {
             // An IPv6 address cannot be bound while it is being checked for duplicates.
             let is_fatal = |status| status != Status::INVALID_ADDRESS_COMPONENT;
-            sockets = open_everywhere(irql, driver, local.ip(), is_fatal)?;
+            sockets = open_everywhere(irql, manager, local.ip(), is_fatal)?;
         }
         let (backlog, max_backlog) = (VecDeque::new(), self.backlog as usize);
         let listener = Listener {
@@ -353,7 +358,7 @@ impl<P: Platform> Serve<P> for EndpointListen {
             is_ipv6_only,
             sockets,
         };
-        let mut registry = driver.connections.lock();
+        let mut registry = manager.connections.lock();
         let mut inner = endpoint.inner.lock();
         if !matches!(inner.stage, Stage::Bound) || inner.is_destroyed {
             return Err(inner.refusal());
@@ -393,7 +398,7 @@ impl<P: Platform> Pend<P> for EndpointGetRequest {
         }
         listener.end_requests_if_destroyed();
         match listener.listener_key() {
-            Ok(_) => listener.match_requests(&provider.driver),
+            Ok(_) => listener.match_requests(&provider.driver.engine),
             Err(status) => listener.end_requests(status),
         }
     }

@@ -10,11 +10,12 @@ use winverbs_roce::cm::{
     Answer, Connection, DATAGRAM_SPACE, LookupBody, LookupMessage, Phase, Question,
 };
 
+use super::ConnectionManager;
 use super::incoming::Sender;
 use super::listen::Opening;
 use super::{Endpoint, Inner};
+use crate::Provider;
 use crate::ioctl::dispatch::{Pend, Serve, or_fail};
-use crate::{Driver, Provider};
 
 impl<P: Platform> Pend<P> for EndpointLookup {
     /// No queue pair is moved, so this needs no worker.
@@ -24,7 +25,7 @@ impl<P: Platform> Pend<P> for EndpointLookup {
         let tag = provider.new_tag();
         request.set_tag(tag);
         endpoint.owner.park(request);
-        if let Err(status) = ask(irql, &provider.driver, &endpoint, data, tag) {
+        if let Err(status) = ask(irql, &provider.driver.engine, &endpoint, data, tag) {
             endpoint.owner.complete_each(status, |label| label.tag == tag);
         }
     }
@@ -32,7 +33,7 @@ impl<P: Platform> Pend<P> for EndpointLookup {
 
 fn ask<P: Platform>(
     irql: &Passive,
-    driver: &Driver<P>,
+    manager: &ConnectionManager<P>,
     endpoint: &Shared<Endpoint<P>>,
     data: &[u8],
     tag: u64,
@@ -41,7 +42,7 @@ fn ask<P: Platform>(
     if path.peer.ip().is_multicast() {
         return Err(Status::INVALID_PARAMETER);
     }
-    let route = path.route(irql, driver)?;
+    let route = path.route(irql, manager)?;
     let question = Question {
         source: path.local.ip(),
         source_port: path.local.port(),
@@ -49,8 +50,8 @@ fn ask<P: Platform>(
         pkey: path.pkey,
         data: core::array::from_fn(|index| data.get(index).copied().unwrap_or(0)),
     };
-    Endpoint::with_new_id(driver, endpoint, |id, timer| {
-        endpoint.update(irql, driver, |inner, now| {
+    Endpoint::with_new_id(manager, endpoint, |id, timer| {
+        endpoint.update(irql, manager, |inner, now| {
             inner.begin_link(timer, route, Connection::ask(now, id, path.peer.port(), question))?;
             inner.awaiting = Some(tag);
             Ok(())
@@ -66,10 +67,14 @@ impl<P: Platform> Serve<P> for EndpointAnswer {
         }
         let answer =
             Answer { status: Answer::FOUND, qp: self.qp_number, qkey: DATAGRAM_QKEY, data };
-        provider.objects.endpoint(self.endpoint)?.update(irql, &provider.driver, |inner, _| {
-            inner.link()?.connection.answer(answer).map_err(|_| Status::NOT_SUPPORTED)?;
-            Ok(Nothing {})
-        })
+        provider.objects.endpoint(self.endpoint)?.update(
+            irql,
+            &provider.driver.engine,
+            |inner, _| {
+                inner.link()?.connection.answer(answer).map_err(|_| Status::NOT_SUPPORTED)?;
+                Ok(Nothing {})
+            },
+        )
     }
 }
 
@@ -77,16 +82,16 @@ impl<P: Platform> Serve<P> for EndpointAnswer {
 #[inline(never)]
 pub(super) fn handle_message<P: Platform>(
     irql: &Passive,
-    driver: &Driver<P>,
+    manager: &ConnectionManager<P>,
     (flow, pkey): (&Flow, u16),
     bytes: &[u8],
 ) -> Result<(), Counter> {
     let message = LookupMessage::parse(bytes).map_err(|_| Counter::Malformed)?;
-    let sender = Sender { irql, driver, flow, pkey, id: message.asker, bytes };
+    let sender = Sender { irql, manager, flow, pkey, id: message.asker, bytes };
     match &message.body {
         LookupBody::Question(question) => {
-            let mut registry = driver.connections.lock();
-            registry.expire(driver.host.now());
+            let mut registry = manager.connections.lock();
+            registry.expire(manager.host.now());
             if registry.requests.contains(&(flow.source, message.asker)) {
                 return Ok(());
             }
@@ -101,11 +106,11 @@ pub(super) fn handle_message<P: Platform>(
             sender.send(&message.answer(Answer::refusal(Answer::NO_SERVICE, &[])).encode())
         }
         LookupBody::Answer(answer) => {
-            let Some(endpoint) = driver.connections.lock().connection(message.asker) else {
+            let Some(endpoint) = manager.connections.lock().connection(message.asker) else {
                 return Ok(());
             };
             sender.check_peer_of(&endpoint)?;
-            endpoint.update(irql, driver, |inner, _| inner.take_answer(&message, answer));
+            endpoint.update(irql, manager, |inner, _| inner.take_answer(&message, answer));
             Ok(())
         }
     }

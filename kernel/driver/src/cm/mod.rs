@@ -14,6 +14,7 @@ mod ports;
 mod registry;
 
 use core::net::{Ipv4Addr, SocketAddr};
+use core::ops::Deref;
 
 use winverbs_abi::{
     Access, Created, EndpointCreate, EndpointDisconnect, EndpointDisconnectNotify,
@@ -24,11 +25,13 @@ use winverbs_framework::network::Route;
 use winverbs_framework::{Instant, IoQueue, Label, Lock, Passive, Platform, Shared, Timer, heap};
 use winverbs_roce::cm::{self, CONNECTION_SPACE, Connection, DATAGRAM_SPACE, Event, Offer, Phase};
 
+use crate::device::Socket;
 use crate::device::adapter::Adapter;
 use crate::ioctl::dispatch::Serve;
-use crate::ioctl::driver::Socket;
 use crate::ioctl::objects::Object;
-use crate::{Driver, Provider};
+
+use crate::Provider;
+use crate::qp::QueuePairs;
 pub(crate) use connect::work_on;
 pub(crate) use death::handle_departure;
 pub(crate) use incoming::{
@@ -38,7 +41,26 @@ use internal::Owner;
 pub(crate) use internal::{Doorway, Progress};
 use ports::{Binding, Claim};
 use registry::PeerKey;
-pub(crate) use registry::Registry;
+use registry::Registry;
+
+pub(crate) struct ConnectionManager<P: Platform> {
+    connections: Lock<P, Registry<P>>,
+    qps: QueuePairs<P>,
+}
+
+impl<P: Platform> ConnectionManager<P> {
+    pub(crate) fn new(qps: QueuePairs<P>) -> Self {
+        Self { connections: Lock::new(Registry::new(&qps.host)), qps }
+    }
+}
+
+impl<P: Platform> Deref for ConnectionManager<P> {
+    type Target = QueuePairs<P>;
+
+    fn deref(&self) -> &QueuePairs<P> {
+        &self.qps
+    }
+}
 
 pub(crate) struct Endpoint<P: Platform> {
     owner: Owner<P>,
@@ -133,21 +155,21 @@ impl<P: Platform> Endpoint<P> {
     fn update<T>(
         &self,
         irql: &Passive,
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
         change: impl FnOnce(&mut Inner<P>, Instant) -> T,
     ) -> T {
         let mut inner = self.inner.lock();
-        let result = change(&mut inner, driver.host.now());
+        let result = change(&mut inner, manager.host.now());
         let (mut outgoing, mut retired, pkey) = (None, None, inner.pkey);
         if let Stage::Linked(link) = &mut inner.stage {
             outgoing = link.connection.poll_transmit().map(|mad| (link.route.clone(), mad));
-            link.update_will(driver, pkey, outgoing.is_some());
-            driver.timers.set(&driver.host, &mut link.timer, link.connection.deadline());
+            link.update_will(manager, pkey, outgoing.is_some());
+            manager.timers.set(&manager.host, &mut link.timer, link.connection.deadline());
             if !matches!(link.connection.phase(), Phase::RequestReceived | Phase::ReplySent) {
                 link.listener_claim = None;
             }
             if link.connection.phase() == Phase::Closed {
-                driver.timers.destroy(&mut link.timer);
+                manager.timers.destroy(&mut link.timer);
                 retired = Some((link.connection.local_id(), link.peer_key));
                 inner.stage = Stage::Ended;
             }
@@ -160,12 +182,12 @@ impl<P: Platform> Endpoint<P> {
         drop(inner);
 
         if let Some((route, mad)) = outgoing {
-            driver.send_small(irql, &route, &cm::headers(pkey), &mad);
+            manager.send_small(irql, &route, &cm::headers(pkey), &mad);
         }
         if let Some((id, peer_key)) = retired {
-            driver.connections.lock().retire(driver.host.now(), id, peer_key);
+            manager.connections.lock().retire(manager.host.now(), id, peer_key);
         }
-        self.owner.ring(driver);
+        self.owner.ring(manager);
         if let Some((tag, status)) = answer {
             self.owner.complete_each(status, |label| label.tag == tag);
         }
@@ -198,10 +220,10 @@ impl<P: Platform> Endpoint<P> {
         self.cancel(provider);
         // The ACK must not arrive after the disconnect request, which has the peer flush its work.
         let qp = self.inner.lock().link().map(|link| link.connection.local_qp());
-        if let Some(qp) = qp.ok().and_then(|number| provider.driver.find_qp(number)) {
-            qp.hurry_ack(irql, &provider.driver);
+        if let Some(qp) = qp.ok().and_then(|number| provider.driver.engine.find_qp(number)) {
+            qp.hurry_ack(irql, &provider.driver.engine);
         }
-        self.shut_down(irql, &provider.driver, |inner, now| {
+        self.shut_down(irql, &provider.driver.engine, |inner, now| {
             if let Stage::Linked(link) = &mut inner.stage {
                 link.connection.abandon(now);
             }
@@ -209,28 +231,28 @@ impl<P: Platform> Endpoint<P> {
     }
 
     #[inline(never)]
-    pub(crate) fn handle_adapter_change(&self, irql: &Passive, driver: &Driver<P>) {
+    pub(crate) fn handle_adapter_change(&self, irql: &Passive, manager: &ConnectionManager<P>) {
         let inner = self.inner.lock();
         let has_lost_address =
             inner.adapter.as_ref().is_some_and(|adapter| !adapter.has_address(inner.local.ip()));
         drop(inner);
         if !has_lost_address {
-            return self.refresh_sockets(irql, driver);
+            return self.refresh_sockets(irql, manager);
         }
-        self.shut_down(irql, driver, |inner, _| inner.abort(Status::DEVICE_REMOVED));
+        self.shut_down(irql, manager, |inner, _| inner.abort(Status::DEVICE_REMOVED));
         self.end_requests(Status::DEVICE_REMOVED);
     }
 
-    pub(crate) fn say_goodbye(&self, irql: &Passive, driver: &Driver<P>) {
-        self.stop_listening(irql, driver);
+    pub(crate) fn say_goodbye(&self, irql: &Passive, manager: &ConnectionManager<P>) {
+        self.stop_listening(irql, manager);
         let mut inner = self.inner.lock();
         let pkey = inner.pkey;
         let Stage::Linked(link) = &mut inner.stage else { return };
-        link.connection.abandon(driver.host.now());
+        link.connection.abandon(manager.host.now());
         let (route, mad) = (link.route.clone(), link.connection.poll_transmit());
         drop(inner);
         if let Some(mad) = mad {
-            driver.send_small(irql, &route, &cm::headers(pkey), &mad);
+            manager.send_small(irql, &route, &cm::headers(pkey), &mad);
         }
     }
 
@@ -238,11 +260,11 @@ impl<P: Platform> Endpoint<P> {
     fn shut_down(
         &self,
         irql: &Passive,
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
         end_link: impl FnOnce(&mut Inner<P>, Instant),
     ) {
-        self.stop_listening(irql, driver);
-        let (binding, earlier) = self.update(irql, driver, |inner, now| {
+        self.stop_listening(irql, manager);
+        let (binding, earlier) = self.update(irql, manager, |inner, now| {
             end_link(inner, now);
             let is_linked = matches!(inner.stage, Stage::Linked(_));
             let earlier = (!is_linked).then(|| core::mem::replace(&mut inner.stage, Stage::Ended));
@@ -256,7 +278,7 @@ impl<P: Platform> Endpoint<P> {
             listener.owner.complete_each(Status::CANCELLED, |label| label.tag == tag);
         }
         if let Some(binding) = binding {
-            binding.release(driver);
+            binding.release(manager);
         }
     }
 

@@ -9,7 +9,7 @@ use winverbs_framework::heap::{self, Map};
 use winverbs_framework::network::{Network, Service};
 use winverbs_framework::{Passive, Platform, Shared};
 
-use crate::Driver;
+use super::ConnectionManager;
 
 /// Linux's default range.
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
@@ -110,46 +110,46 @@ impl Ports {
 
 pub(super) fn claim_service<P: Platform>(
     irql: &Passive,
-    driver: &Driver<P>,
+    manager: &ConnectionManager<P>,
     service: Service,
 ) -> Result<Claim<P>, Status> {
-    heap::share(driver.host.network().claim(irql, service)?)
+    heap::share(manager.host.network().claim(irql, service)?)
 }
 
 impl<P: Platform> Binding<P> {
     pub(super) fn for_outgoing(
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
         space: u8,
         address: IpAddr,
     ) -> Result<Self, Status> {
         let wanted = Service { space, address, port: 0 };
-        let (service, _) = driver.connections.lock().ports.reserve(wanted, false)?;
+        let (service, _) = manager.connections.lock().ports.reserve(wanted, false)?;
         Ok(Self { service, shares: false, claim: None })
     }
 
     /// For a port that is already ours against the other instances.
     pub(super) fn with_claim(
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
         service: Service,
         claim: <P::Network as Network>::Claim,
     ) -> Result<Self, Status> {
         let claim = Some(heap::share(claim)?);
-        driver.connections.lock().ports.reserve(service, false)?;
+        manager.connections.lock().ports.reserve(service, false)?;
         Ok(Self { service, shares: false, claim })
     }
 
     /// Takes a port against this instance and all others on the machine.
     pub(super) fn claim(
         irql: &Passive,
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
         wanted: Service,
         shares: bool,
     ) -> Result<Self, Status> {
         for _ in 0..PICKS {
-            let (service, is_shared) = driver.connections.lock().ports.reserve(wanted, shares)?;
-            let claim = (!is_shared).then(|| claim_service(irql, driver, service)).transpose();
+            let (service, is_shared) = manager.connections.lock().ports.reserve(wanted, shares)?;
+            let claim = (!is_shared).then(|| claim_service(irql, manager, service)).transpose();
             if claim.is_err() {
-                driver.connections.lock().ports.release(service);
+                manager.connections.lock().ports.release(service);
             }
             match claim {
                 Err(Status::ADDRESS_ALREADY_EXISTS) if wanted.port == 0 => {}
@@ -164,8 +164,8 @@ impl<P: Platform> Binding<P> {
         (self.shares && self.claim.is_none()).then_some(self.service)
     }
 
-    pub(super) fn release(self, driver: &Driver<P>) {
+    pub(super) fn release(self, manager: &ConnectionManager<P>) {
         drop(self.claim);
-        driver.connections.lock().ports.release(self.service);
+        manager.connections.lock().ports.release(self.service);
     }
 }

@@ -10,12 +10,12 @@ use winverbs_framework::heap::{self, Map};
 use winverbs_framework::network::{Network, Service};
 use winverbs_framework::{Instant, Platform, Shared, Timer};
 
+use super::ConnectionManager;
 use super::Endpoint;
 use super::gate::Gate;
 use super::listen::Listener;
 use super::ports::Ports;
-use crate::Driver;
-use crate::engine::TimerOwner;
+use crate::device::timer::TimerOwner;
 
 /// How long a late copy of a request is known for what it is.
 const TIME_WAIT: Duration = Duration::from_secs(4);
@@ -64,13 +64,13 @@ impl<P: Platform> Registry<P> {
     /// Gives an endpoint a communication identifier, whose top byte is the instance, and a timer.
     pub(super) fn enrol(
         &mut self,
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
         endpoint: &Shared<Endpoint<P>>,
     ) -> Result<(u32, Timer), Status> {
         if self.connections.len() >= MAX_CONNECTIONS {
             return Err(Status::OBJECT_LIMIT);
         }
-        let instance = u32::from(driver.host.network().instance()) << 24;
+        let instance = u32::from(manager.host.network().instance()) << 24;
         let id = loop {
             self.last_id = (self.last_id % 0xFF_FFFF) + 1;
             if !self.connections.contains(&(instance | self.last_id)) {
@@ -78,7 +78,7 @@ impl<P: Platform> Registry<P> {
             }
         };
         self.connections.reserve()?;
-        let timer = driver.timers.create(TimerOwner::Connection { id })?;
+        let timer = manager.timers.create(TimerOwner::Connection { id })?;
         self.connections.insert(id, endpoint.clone()).map(|()| (id, timer))
     }
 

@@ -5,12 +5,11 @@ use core::net::IpAddr;
 use core::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
 use winverbs_abi::{Counter, DeviceInfo, PortChange, PortEvents, PortInfo, Status, limits};
-use winverbs_framework::network::{Interface, Network};
-use winverbs_framework::{Lock, Passive, Platform, heap};
+use winverbs_framework::network::Interface;
+use winverbs_framework::{Lock, Platform, Shared, heap};
 use winverbs_roce::{Mtu, pkeys_match};
 
-use crate::device::counters::Counters;
-use crate::ioctl::driver::{Driver, Socket};
+use super::counters::Counters;
 
 pub(crate) const PORT: u8 = 1;
 const DEFAULT_PKEY: u16 = 0xFFFF;
@@ -21,7 +20,7 @@ pub(crate) struct Adapter<P: Platform> {
     pub(crate) info: DeviceInfo,
     pub(crate) interface: u32,
     pub(crate) is_loopback: bool,
-    pub(crate) counters: Counters,
+    pub(crate) counters: Shared<Counters>,
     is_removed: AtomicBool,
     /// Outside the lock, because every packet is checked against it.
     pkeys: [AtomicU16; limits::PKEYS as usize],
@@ -62,7 +61,7 @@ impl<P: Platform> Adapter<P> {
             info,
             interface: interface.index,
             is_loopback: interface.is_loopback,
-            counters: Counters::default(),
+            counters: heap::share(Counters::default())?,
             is_removed: AtomicBool::new(false),
             pkeys: core::array::from_fn(|i| AtomicU16::new(if i == 0 { DEFAULT_PKEY } else { 0 })),
             bad_pkey_packets: AtomicU64::new(0),
@@ -161,23 +160,6 @@ impl<P: Platform> Adapter<P> {
     /// Holds no lock between them.
     pub(crate) fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         (0..self.with_gids(<[_]>::len) as u16).filter_map(|index| self.gid(index))
-    }
-
-    /// Lets other machines reach this instance on each of the port's addresses.
-    pub(crate) fn open_addresses(
-        &self,
-        irql: &Passive,
-        driver: &Driver<P>,
-    ) -> Result<Vec<Socket<P>>, Status> {
-        let mut sockets = Vec::new();
-        for address in self.addresses() {
-            match driver.host.network().open(irql, self.interface, address) {
-                // An IPv6 address cannot be bound while it is being checked for duplicates.
-                Err(Status::INVALID_ADDRESS_COMPONENT) => {}
-                socket => heap::push(&mut sockets, socket?)?,
-            }
-        }
-        Ok(sockets)
     }
 
     /// All of 127.0.0.0/8 belongs to loopback, and stands behind its first IPv4 entry.

@@ -3,9 +3,7 @@
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use winverbs_abi::Counter;
-use winverbs_framework::{Platform, Shared};
-
-use crate::device::adapter::Adapter;
+use winverbs_framework::Shared;
 
 #[derive(Default)]
 pub(crate) struct Counters([AtomicU64; Counter::COUNT]);
@@ -18,35 +16,69 @@ impl Counters {
         }
     }
 
+    /// For a counter that only one thread at a time adds to.
+    #[inline]
+    pub(crate) fn add_exclusively(&self, counter: Counter, amount: u64) {
+        if let Some(value) = self.0.get(counter as usize) {
+            value.store(value.load(Relaxed) + amount, Relaxed);
+        }
+    }
+
     pub(crate) fn values(&self) -> impl Iterator<Item = u64> {
         self.0.iter().map(|value| value.load(Relaxed))
     }
 }
 
-/// A queue pair's counts, which its port's include.
-pub(crate) struct QpCounters<P: Platform> {
-    pub(crate) values: [u64; Counter::COUNT],
-    adapter: Shared<Adapter<P>>,
+/// A queue pair's counts, which its port's and the driver's include. Packets are counted in plain
+/// fields, and reach the shared counters only when somebody [asks](Self::report).
+pub(crate) struct QpCounters {
+    /// Packets sent and received.
+    packets: [u64; 2],
+    /// What the shared counters include of them.
+    reported: [u64; 2],
+    others: [u64; Counter::COUNT],
+    port: Shared<Counters>,
     driver: Shared<Counters>,
 }
 
-impl<P: Platform> QpCounters<P> {
-    pub(crate) fn new(adapter: Shared<Adapter<P>>, driver: Shared<Counters>) -> Self {
-        Self { values: [0; _], adapter, driver }
+impl QpCounters {
+    pub(crate) fn new(port: Shared<Counters>, driver: Shared<Counters>) -> Self {
+        Self { packets: [0; _], others: [0; _], reported: [0; _], port, driver }
     }
 
     #[inline]
+    pub(crate) fn add_sent(&mut self, packets: usize) {
+        self.packets[0] += packets as u64;
+    }
+
+    #[inline]
+    pub(crate) fn add_received(&mut self) {
+        self.packets[1] += 1;
+    }
+
+    /// For what is rare.
+    #[cold]
     pub(crate) fn add(&mut self, counter: Counter, amount: u64) {
-        self.add_own(counter, amount);
+        if let Some(value) = self.others.get_mut(counter as usize) {
+            *value += amount;
+        }
+        self.port.add(counter, amount);
         self.driver.add(counter, amount);
     }
 
-    /// For packets and drops, which the driver counts as it sends and receives.
-    #[inline]
-    pub(crate) fn add_own(&mut self, counter: Counter, amount: u64) {
-        if let Some(value) = self.values.get_mut(counter as usize) {
-            *value += amount;
-        }
-        self.adapter.counters.add(counter, amount);
+    pub(crate) fn values(&self) -> [u64; Counter::COUNT] {
+        const { assert!(Counter::PacketsSent as u8 == 0 && Counter::PacketsReceived as u8 == 1) };
+        let mut values = self.others;
+        [values[0], values[1]] = self.packets;
+        values
+    }
+
+    /// The driver counts what it receives by itself, as a multicast goes to many queue pairs.
+    pub(crate) fn report(&mut self) {
+        let [sent, received] = self.packets;
+        let [were_sent, were_received] = core::mem::replace(&mut self.reported, [sent, received]);
+        self.port.add(Counter::PacketsSent, sent - were_sent);
+        self.port.add(Counter::PacketsReceived, received - were_received);
+        self.driver.add(Counter::PacketsSent, sent - were_sent);
     }
 }

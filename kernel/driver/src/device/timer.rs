@@ -1,10 +1,17 @@
-//! A timer that many may set, for an owner inside the driver.
+//! Whom the timers wake, and a timer that many may set.
 
 use winverbs_abi::Status;
 use winverbs_framework::{Instant, Lock, Platform, Timer};
 
-use crate::Driver;
-use crate::engine::TimerOwner;
+use super::Devices;
+
+/// The owner of a timer.
+#[derive(Clone, Copy)]
+pub(crate) enum TimerOwner {
+    Qp { number: u32 },
+    Connection { id: u32 },
+    Rds { id: u32 },
+}
 
 /// Setting it is possible under any lock, and does nothing before its start or after its stop.
 pub(crate) struct SharedTimer<P: Platform>(Lock<P, Timer>);
@@ -14,20 +21,20 @@ impl<P: Platform> SharedTimer<P> {
         Self(Lock::new(Timer::UNREGISTERED))
     }
 
-    pub(crate) fn start(&self, driver: &Driver<P>, owner: TimerOwner) -> Result<(), Status> {
-        driver.timers.create(owner).map(|timer| *self.0.lock() = timer)
+    pub(crate) fn start(&self, devices: &Devices<P>, owner: TimerOwner) -> Result<(), Status> {
+        devices.timers.create(owner).map(|timer| *self.0.lock() = timer)
     }
 
-    pub(crate) fn stop(&self, driver: &Driver<P>) {
-        driver.timers.destroy(&mut self.0.lock());
+    pub(crate) fn stop(&self, devices: &Devices<P>) {
+        devices.timers.destroy(&mut self.0.lock());
     }
 
-    pub(crate) fn set(&self, driver: &Driver<P>, due: Instant) {
-        driver.timers.set(&driver.host, &mut self.0.lock(), due);
+    pub(crate) fn set(&self, devices: &Devices<P>, due: Instant) {
+        devices.timers.set(&devices.host, &mut self.0.lock(), due);
     }
 
-    pub(crate) fn fire_now(&self, driver: &Driver<P>) {
-        self.set(driver, driver.host.now());
+    pub(crate) fn fire_now(&self, devices: &Devices<P>) {
+        self.set(devices, devices.host.now());
     }
 
     /// The owner calls this first when it is woken.

@@ -136,3 +136,8 @@ macro_rules! dispatch {
 }
 
 abi::with_ioctls!(dispatch);
+
+/// A yes or no in an ioctl.
+pub(crate) fn flag(byte: u8) -> Result<bool, Status> {
+    if byte <= 1 { Ok(byte == 1) } else { Err(Status::INVALID_PARAMETER) }
+}

@@ -1,8 +1,12 @@
 //! Dispatch, providers, handles and quotas: the only room that knows the codes of requests.
 
+mod device;
 pub(crate) mod dispatch;
 pub(crate) mod driver;
+mod memory;
 pub(crate) mod objects;
-pub(crate) mod overview;
-pub(crate) mod pin;
+mod overview;
 pub(crate) mod provider;
+pub(crate) mod qp;
+mod queue;
+mod rds;

@@ -5,8 +5,9 @@ use winverbs_framework::heap::Map;
 use winverbs_framework::{Account, Charge, HandleTable, Lock, Pin, Platform, Resource, Shared};
 
 use crate::cm::Endpoint;
+use crate::device::adapter::Adapter;
 use crate::device::open::Device;
-use crate::memory::pd::Pd;
+
 use crate::qp::Qp;
 use crate::queue::cq::Cq;
 use crate::queue::srq::Srq;
@@ -14,6 +15,10 @@ use crate::rds::RdsSocket;
 
 /// The largest kind, with its places in the tables and the host's queue for its requests.
 const OBJECT_BYTES: u64 = 3 << 10;
+
+/// Regions and queue pairs are in one domain if they name the same handle, so a domain is no more
+/// than its adapter.
+type Pd<P> = Adapter<P>;
 
 macro_rules! objects {
     ($($kind:ident $getter:ident or $missing:ident,)*) => {
@@ -62,7 +67,7 @@ pub(crate) struct Objects<P: Platform>(Lock<P, Tables<P>>);
 
 struct Tables<P: Platform> {
     handles: HandleTable<(Object<P>, Charge)>,
-    pins: Map<u64, (Shared<Pin<P>>, Charge)>,
+    pins: Map<u64, (Shared<Pin>, Charge)>,
     account: Shared<Account>,
     is_closed: bool,
 }
@@ -110,14 +115,14 @@ impl<P: Platform> Objects<P> {
         }
     }
 
-    pub(crate) fn pin(&self, id: u64) -> Result<Shared<Pin<P>>, Status> {
+    pub(crate) fn pin(&self, id: u64) -> Result<Shared<Pin>, Status> {
         self.0.read().pins.get(&id).map(|(pin, _)| pin.clone()).ok_or(Status::NOT_FOUND)
     }
 
     pub(crate) fn insert_pin(
         &self,
         id: u64,
-        pin: Shared<Pin<P>>,
+        pin: Shared<Pin>,
         locked: Charge,
     ) -> Result<(), Status> {
         let mut tables = self.0.lock();
@@ -131,7 +136,7 @@ impl<P: Platform> Objects<P> {
         tables.pins.insert(id, (pin, locked))
     }
 
-    pub(crate) fn remove_pin(&self, id: u64) -> Option<Shared<Pin<P>>> {
+    pub(crate) fn remove_pin(&self, id: u64) -> Option<Shared<Pin>> {
         self.0.lock().pins.remove(&id).map(|(pin, _)| pin)
     }
 

@@ -11,9 +11,11 @@ use winverbs_framework::{
 };
 
 use crate::Driver;
+use crate::device::adapter::Adapter;
 use crate::device::counters::Counters;
 use crate::ioctl::dispatch::{Entries, List, Serve};
 use crate::ioctl::objects::{Object, Objects};
+use crate::memory::Memory;
 use crate::memory::keys::Keys;
 use crate::path::address_handle::AddressHandles;
 
@@ -25,7 +27,7 @@ pub struct Provider<P: Platform> {
     pub(crate) driver: Shared<Driver<P>>,
     pub(crate) session: Accounted<P>,
     pub(crate) objects: Shared<Objects<P>>,
-    pub(crate) keys: Shared<Keys<P>>,
+    pub(crate) memory: Shared<Memory<P>>,
     pub(crate) addresses: Shared<AddressHandles<P>>,
     pub(crate) pin_requests: IoQueue<P>,
     pub(crate) work: WorkQueue<P>,
@@ -49,17 +51,17 @@ impl<P: Platform> Provider<P> {
         let account = Account::for_handle(&driver.account, limits::REQUESTS)?;
         let session = Accounted::<P> { session, account };
         let _charge = session.charge(Resource::Memory, PROVIDER_BYTES)?;
-        let objects = heap::share(Objects::new(&driver.host, session.account.clone()))?;
-        let keys = heap::share(Keys::new(&driver.host))?;
-        let addresses = heap::share(Lock::new(Map::new(driver.host.random())))?;
+        let objects = heap::share(Objects::new(driver.host(), session.account.clone()))?;
+        let memory = heap::share(Lock::new(Keys::default()))?;
+        let addresses = heap::share(Lock::new(Map::new(driver.host().random())))?;
         let pin_requests = IoQueue::new(&session)?;
-        let work = WorkQueue::new(&session, driver.host.processors())?;
+        let work = WorkQueue::new(&session, driver.host().processors())?;
         let registration = driver.providers.lock().insert([], |_| Ok((objects.clone(), opener)))?;
         Ok(Self {
             driver: driver.clone(),
             session,
             objects,
-            keys,
+            memory,
             addresses,
             pin_requests,
             work,
@@ -115,6 +117,11 @@ impl<P: Platform> Provider<P> {
         let _ = self.driver.providers.lock().remove(self.registration);
     }
 
+    /// It fails if the adapter has gone.
+    pub(super) fn adapter_of_pd(&self, pd: Handle) -> Result<Shared<Adapter<P>>, Status> {
+        self.objects.pd(pd).and_then(|adapter| adapter.check_present().map(|()| adapter))
+    }
+
     pub(crate) fn new_tag(&self) -> u64 {
         self.last_tag.fetch_add(1, Relaxed) + 1
     }
@@ -123,13 +130,15 @@ impl<P: Platform> Provider<P> {
         match self.objects.remove(handle)? {
             Object::Device(device) => device.destroy(),
             Object::Pd(_) => {}
-            Object::Region { key } | Object::Window { key } => self.keys.remove(key),
+            Object::Region { key } | Object::Window { key } => self.memory.lock().remove(key),
             Object::AddressHandle => drop(self.addresses.lock().remove(&handle)),
             Object::Cq(cq) => cq.waiters.end(Status::CANCELLED),
             Object::Srq(srq) => srq.waiters.end(Status::CANCELLED),
-            Object::Qp(qp) => qp.destroy(irql, &self.driver),
+            Object::Qp(qp) => qp.destroy(irql, &self.driver.engine),
             Object::Endpoint(endpoint) => endpoint.destroy(irql, self),
-            Object::RdsSocket(socket) => socket.destroy(irql, &self.driver),
+            Object::RdsSocket(socket) => {
+                socket.destroy(irql, &self.driver.engine, &self.driver.engine.rds)
+            }
         }
         Ok(())
     }
@@ -188,7 +197,8 @@ impl<P: Platform> Serve<P> for Cancel {
 
 impl<P: Platform> List<P> for CounterList {
     fn list(self, provider: &Provider<P>, entries: &mut Entries<'_, Self>) -> Result<(), Status> {
-        let both = provider.driver.counters.values().zip(provider.counters.values());
+        provider.driver.engine.report_counts();
+        let both = provider.driver.engine.counters.values().zip(provider.counters.values());
         entries.extend(both.map(|(shared, own)| CounterValue { value: shared + own }));
         Ok(())
     }

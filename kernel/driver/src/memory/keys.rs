@@ -1,58 +1,56 @@
 //! What keys stand for, and the check that every access goes through.
 
 use winverbs_abi::ring::WorkStatus;
-use winverbs_abi::{Access, Handle, OutOfBounds, Span, Status};
-use winverbs_framework::heap::Map;
-use winverbs_framework::{Lock, Platform, Shared};
+use winverbs_abi::{Access, Handle, Span, Status};
+use winverbs_framework::{Platform, Shared, SlotTable};
 
-use crate::memory::region::Region;
-use crate::memory::window::Window;
+use super::MemoryHold;
+use super::region::Region;
+use super::window::Window;
 
-pub(crate) enum Keyed<P: Platform> {
-    Region(Shared<Region<P>>),
-    Window(Window<P>),
+pub(crate) enum Keyed {
+    Region(Shared<Region>),
+    Window(Window),
 }
 
-/// One provider's regions and windows, by the [`index_of`] their keys.
-pub(crate) struct Keys<P: Platform>(pub(crate) Lock<P, Map<u32, Keyed<P>>>);
+/// Regions and windows, by their keys without the low byte, which belongs to the key's owner.
+#[derive(Default)]
+pub(crate) struct Keys(SlotTable<Keyed>);
 
-/// The specification leaves the low byte to the key's owner.
-pub(crate) const fn index_of(key: u32) -> u32 {
-    key >> 8
-}
-
-impl<P: Platform> Keys<P> {
-    pub(crate) fn new(host: &P) -> Self {
-        Self(Lock::new(Map::new(host.random())))
-    }
-
+impl Keys {
     /// Adds what `make` builds for a key that no peer can predict, and returns that key.
     pub(crate) fn add(
-        &self,
-        host: &P,
-        make: impl FnOnce(u32) -> Result<Keyed<P>, Status>,
+        &mut self,
+        host: &impl Platform,
+        make: impl FnOnce(u32) -> Result<Keyed, Status>,
     ) -> Result<u32, Status> {
-        let mut keys = self.0.lock();
-        // The object limit keeps the space at most a sixteenth full.
-        let mut random_keys = core::iter::repeat_with(|| host.random() as u32).take(64);
-        let key = random_keys.find(|key| index_of(*key) != 0 && !keys.contains(&index_of(*key)));
-        let key = key.ok_or(Status::INSUFFICIENT_RESOURCES)?;
-        keys.insert(index_of(key), make(key)?).map(|()| key)
+        let (first, mut key) = (host.random() as u32, 0);
+        // At least half of the slots are free.
+        let randoms = core::iter::successors(Some(first), |_| Some(host.random() as u32)).take(64);
+        self.0.insert(randoms.map(|bits| bits >> 8).filter(|index| *index != 0), |index| {
+            key = index << 8 | first & 0xFF;
+            make(key)
+        })?;
+        Ok(key)
     }
 
-    /// On return no access with the key is in progress, and none can begin.
-    pub(crate) fn remove(&self, key: u32) {
-        let removed = self.0.lock().remove(&index_of(key));
-        removed.as_ref().and_then(Keyed::memory).inspect(|memory| memory.revoke());
+    pub(crate) fn remove(&mut self, key: u32) {
+        self.0.remove(key >> 8).as_ref().and_then(Keyed::memory).inspect(|memory| memory.revoke());
     }
 
-    pub(crate) fn memory(&self, key: u32) -> Option<Shared<Region<P>>> {
-        self.0.read().get(&index_of(key))?.memory().cloned()
+    #[inline(always)]
+    pub(crate) fn get(&self, key: u32) -> Option<&Keyed> {
+        self.0.get(key >> 8)
+    }
+
+    pub(super) fn get_mut(&mut self, key: u32) -> Option<&mut Keyed> {
+        self.0.get_mut(key >> 8)
     }
 }
 
-impl<P: Platform> Keyed<P> {
-    pub(crate) fn memory(&self) -> Option<&Shared<Region<P>>> {
+impl Keyed {
+    #[inline(always)]
+    pub(crate) fn memory(&self) -> Option<&Shared<Region>> {
         match self {
             Self::Region(region) => Some(region),
             Self::Window(window) => window.view.as_ref(),
@@ -60,39 +58,27 @@ impl<P: Platform> Keyed<P> {
     }
 }
 
-/// A queue pair's way to the memory of its domain.
-pub(crate) struct Domain<P: Platform> {
-    pub(crate) keys: Shared<Keys<P>>,
+/// Who reaches for memory: a queue pair, in its protection domain.
+#[derive(Clone, Copy)]
+pub(crate) struct Domain {
     pub(crate) pd: Handle,
     pub(crate) qp: Handle,
-    /// Saves the shared table's lock: one for sources, one for targets.
-    recent: [Option<Shared<Region<P>>>; 2],
 }
 
-impl<P: Platform> Domain<P> {
-    pub(crate) fn new(keys: Shared<Keys<P>>, pd: Handle) -> Self {
-        Self { keys, pd, qp: Handle::NONE, recent: [None, None] }
-    }
-
+impl Domain {
     /// Lends a range after checking its key, domain, rights and bounds.
-    #[inline]
-    pub(crate) fn access<T>(
-        &mut self,
-        key: u32,
-        address: u64,
-        length: usize,
+    #[inline(always)]
+    pub(crate) fn lend<'h, P: Platform>(
+        &self,
+        hold: &'h MemoryHold<'_, P>,
+        (key, address, length): (u32, u64, usize),
         rights: Access,
-        access: impl FnOnce(Span<'_>) -> Result<T, OutOfBounds>,
-    ) -> Result<T, WorkStatus> {
-        let [source, target] = &mut self.recent;
-        let recent = if rights.writes() { target } else { source };
-        if recent.as_ref().is_none_or(|old| old.key != key || !old.is_live()) {
-            *recent = self.keys.memory(key);
-        }
-        let permitted = recent.as_ref().filter(|region| {
+    ) -> Result<Span<'h>, WorkStatus> {
+        let region = hold.get(key).and_then(Keyed::memory).filter(|region| {
             region.key == key && region.pd == self.pd && region.permits(rights, self.qp)
         });
-        let done = permitted.and_then(|region| region.lend(address, length, access));
-        done.ok_or(WorkStatus::LocalProtection)
+        region
+            .and_then(|region| region.lend(hold, address, length))
+            .ok_or(WorkStatus::LocalProtection)
     }
 }

@@ -2,26 +2,21 @@
 
 use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
-use winverbs_abi::{
-    Access, Handle, MrInfo, MrQuery, MrRegister, MrRegistered, OutOfBounds, Span, Status,
-};
-use winverbs_framework::{Passive, Pin, Platform, Shared, heap};
+use winverbs_abi::{Access, Handle, MrRegister, Span, Status};
+use winverbs_framework::{Pin, Platform, Shared, heap};
 
-use crate::Provider;
-use crate::ioctl::dispatch::Serve;
-use crate::ioctl::objects::Object;
-use crate::memory::keys::Keyed;
+use super::MemoryHold;
 
 /// A range of a pin with its key and rights: a region, or the view of one that a window gives.
-pub(crate) struct Region<P: Platform> {
+pub(crate) struct Region {
     pub(crate) key: u32,
     pub(crate) pd: Handle,
     pub(crate) address: u64,
     pub(crate) length: usize,
     pub(crate) access: Access,
-    pin: Shared<Pin<P>>,
+    pin: Shared<Pin>,
     offset: usize,
-    /// Read under the pin's lock, which orders it against revocation.
+    /// A region's views outlive its key. The memory's lock orders this against their use.
     is_revoked: AtomicBool,
     /// For a view: its region, and the only queue pair that it serves, if any.
     view_of: Option<(Shared<Self>, Handle)>,
@@ -38,48 +33,65 @@ pub(crate) struct View {
     pub(crate) only_for: Handle,
 }
 
-impl<P: Platform> Region<P> {
+impl Region {
+    pub(crate) fn new(pin: Shared<Pin>, wanted: &MrRegister, key: u32) -> Result<Self, Status> {
+        let access = Access::from_bits(wanted.access).ok_or(Status::INVALID_PARAMETER)?;
+        let (offset, length) = pin.check_range(wanted.offset, wanted.length)?;
+        let MrRegister { pd, address, .. } = *wanted;
+        if address.checked_add(wanted.length).is_none()
+            || access.writes() != access.contains(Access::LOCAL_WRITE)
+        {
+            return Err(Status::INVALID_PARAMETER);
+        }
+        if access.writes() && !pin.is_writable() {
+            return Err(Status::ACCESS_VIOLATION);
+        }
+        let (is_revoked, views) = Default::default();
+        Ok(Self { key, pd, address, length, access, pin, offset, is_revoked, view_of: None, views })
+    }
+
+    /// A view dies with its region.
     #[inline]
     pub(crate) fn is_live(&self) -> bool {
-        let is_revoked = |region: &Self| region.is_revoked.load(Relaxed);
-        !is_revoked(self) && self.view_of.as_ref().is_none_or(|(whole, _)| !is_revoked(whole))
+        self.view_of.as_ref().is_none_or(|(whole, _)| !whole.is_revoked.load(Relaxed))
     }
 
     /// A view is for the peer alone.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn permits(&self, rights: Access, qp: Handle) -> bool {
         let serves = |only_for: Handle| only_for == Handle::NONE || only_for == qp;
         self.access.contains(rights)
             && self.view_of.as_ref().is_none_or(|(_, only)| !rights.is_empty() && serves(*only))
+            && self.is_live()
     }
 
     pub(crate) fn is_only_for(&self, qp: Handle) -> bool {
         self.view_of.as_ref().is_some_and(|(_, only_for)| *only_for == qp)
     }
 
-    /// `None` if the range is out of bounds or revoked. It checks no right.
-    #[inline]
-    pub(crate) fn lend<T>(
-        &self,
-        address: u64,
-        length: usize,
-        access: impl FnOnce(Span<'_>) -> Result<T, OutOfBounds>,
-    ) -> Option<T> {
-        let start = usize::try_from(address.checked_sub(self.address)?).ok()?;
-        self.pin.access(|pages| {
-            let whole = pages.part(self.offset, self.length).ok().filter(|_| self.is_live())?;
-            whole.part(start, length).and_then(access).ok()
-        })?
+    pub(crate) fn bound_windows(&self) -> u32 {
+        self.views.load(Relaxed)
     }
 
-    /// On return no access is in progress, and none can begin.
-    pub(crate) fn revoke(&self) {
-        if !self.is_revoked.swap(true, Relaxed)
-            && let Some((whole, _)) = &self.view_of
-        {
+    /// `None` if the range is out of bounds, or its pin revoked. It checks no right.
+    #[inline(always)]
+    pub(super) fn lend<'h, P: Platform>(
+        &self,
+        hold: &'h MemoryHold<'_, P>,
+        address: u64,
+        length: usize,
+    ) -> Option<Span<'h>> {
+        let start = usize::try_from(address.checked_sub(self.address)?).ok()?;
+        let whole = self.pin.pages(hold)?.part(self.offset, self.length).ok()?;
+        whole.part(start, length).ok()
+    }
+
+    /// For a region or a view whose key has just been taken from it.
+    pub(super) fn revoke(&self) {
+        self.is_revoked.store(true, Relaxed);
+        if let Some((whole, _)) = &self.view_of {
             whole.views.fetch_sub(1, Relaxed);
         }
-        self.pin.drain();
     }
 
     /// `None` if the region does not allow it, or memory is short.
@@ -103,52 +115,5 @@ impl<P: Platform> Region<P> {
         let shown = heap::share(shown?).ok()?;
         whole.views.fetch_add(1, Relaxed);
         Some(shown)
-    }
-}
-
-impl<P: Platform> Serve<P> for MrRegister {
-    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<MrRegistered, Status> {
-        provider.objects.pd(self.pd)?.adapter.check_present()?;
-        let pin = provider.objects.pin(self.pin)?;
-        let access = Access::from_bits(self.access).ok_or(Status::INVALID_PARAMETER)?;
-        let fits =
-            self.offset.checked_add(self.length).is_some_and(|end| end <= pin.length() as u64)
-                && self.address.checked_add(self.length).is_some();
-        if !fits || access.writes() != access.contains(Access::LOCAL_WRITE) {
-            return Err(Status::INVALID_PARAMETER);
-        }
-        if access.writes() && !pin.is_writable() {
-            return Err(Status::ACCESS_VIOLATION);
-        }
-        let region = |key| {
-            heap::share(Region {
-                key,
-                pd: self.pd,
-                pin,
-                offset: self.offset as usize,
-                length: self.length as usize,
-                address: self.address,
-                access,
-                is_revoked: AtomicBool::new(false),
-                view_of: None,
-                views: AtomicU32::new(0),
-            })
-        };
-        let mut key = 0;
-        let handle = provider.objects.insert([self.pd], |_| {
-            key = provider.keys.add(&provider.driver.host, |key| region(key).map(Keyed::Region))?;
-            Ok(Object::Region { key })
-        })?;
-        Ok(MrRegistered { handle, local_key: key, remote_key: key })
-    }
-}
-
-impl<P: Platform> Serve<P> for MrQuery {
-    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<MrInfo, Status> {
-        let Object::Region { key } = provider.objects.get(self.region)? else {
-            return Err(Status::NOT_FOUND);
-        };
-        let region = provider.keys.memory(key).ok_or(Status::NOT_FOUND)?;
-        Ok(MrInfo { bound_windows: region.views.load(Relaxed), reserved: [0; _] })
     }
 }

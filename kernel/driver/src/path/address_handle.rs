@@ -1,24 +1,19 @@
 //! Address handles: where datagrams go.
 
 use alloc::vec::Vec;
-use core::net::IpAddr;
 
-use winverbs_abi::{AhCreate, Created, Handle, Status};
+use winverbs_abi::{Handle, Status};
 use winverbs_framework::heap::{self, Map};
-use winverbs_framework::network::{Network, Recipient};
+use winverbs_framework::network::{AddressHeader, Network, Recipient};
 use winverbs_framework::{Lock, Passive, Platform, Shared};
-use winverbs_roce::wire::Envelope;
 
-use crate::device::adapter::PORT;
-use crate::ioctl::dispatch::Serve;
-use crate::ioctl::objects::Object;
-use crate::path::destination::Lease;
-use crate::{Driver, Provider};
+use super::Paths;
+use super::destination::Lease;
 
 /// How unreliable packets get to one instance of the driver, or to another machine.
 pub(crate) struct DatagramPath<P: Platform> {
     pub(crate) destination: Lease<P>,
-    pub(crate) addresses: Envelope,
+    pub(crate) addresses: AddressHeader,
     /// The peer is on this machine, so the packets wait for room in its socket.
     pub(crate) is_paced: bool,
 }
@@ -26,22 +21,22 @@ pub(crate) struct DatagramPath<P: Platform> {
 impl<P: Platform> DatagramPath<P> {
     pub(crate) fn find(
         irql: &Passive,
-        driver: &Driver<P>,
+        paths: &Paths<P>,
         interface: u32,
-        addresses: Envelope,
+        addresses: AddressHeader,
         instance: u8,
     ) -> Result<Shared<Self>, Status> {
-        let (Envelope { source, destination }, network) = (addresses, driver.host.network());
+        let (AddressHeader { source, destination }, network) = (addresses, paths.host.network());
         let recipient = Recipient::Instance(instance);
         let route = network.route(irql, interface, source, destination, recipient)?;
-        let is_paced = driver.adapter_of(destination, 0).is_ok();
-        heap::share(Self { destination: driver.destinations.lease(route)?, addresses, is_paced })
+        let is_paced = paths.adapter_of(destination, 0).is_ok();
+        heap::share(Self { destination: paths.destinations.lease(route)?, addresses, is_paced })
     }
 
     /// A datagram's receiver is told its addresses, so they travel with it if the route has others.
-    pub(crate) fn envelope(&self) -> Option<Envelope> {
+    pub(crate) fn address_header(&self) -> Option<AddressHeader> {
         let flow = &self.destination.route.flow;
-        let on_the_wire = Envelope { source: flow.source, destination: flow.destination };
+        let on_the_wire = AddressHeader { source: flow.source, destination: flow.destination };
         (on_the_wire != self.addresses).then_some(self.addresses)
     }
 }
@@ -63,50 +58,38 @@ type PathTo<P> = (u8, Shared<DatagramPath<P>>);
 pub(crate) type AddressHandles<P> = Lock<P, Map<Handle, Shared<AddressHandle<P>>>>;
 
 impl<P: Platform> AddressHandle<P> {
+    pub(crate) fn new(
+        irql: &Passive,
+        paths: &Paths<P>,
+        pd: Handle,
+        interface: u32,
+        addresses: AddressHeader,
+    ) -> Result<Self, Status> {
+        let own_instance = paths.host.network().instance();
+        let first = DatagramPath::find(irql, paths, interface, addresses, own_instance)?;
+        Ok(Self { pd, interface, first, own_instance, to_other_instances: Lock::new(Vec::new()) })
+    }
+
     /// `None` until [`find_path`](Self::find_path) has been called.
     #[inline]
-    pub(crate) fn way(&self, instance: u8) -> Option<Shared<DatagramPath<P>>> {
+    pub(crate) fn path(&self, instance: u8) -> Option<Shared<DatagramPath<P>>> {
         if !self.first.destination.route.is_local || [0, instance].contains(&self.own_instance) {
             return Some(self.first.clone());
         }
-        let ways = self.to_other_instances.read();
-        let (_, way) = ways.iter().find(|(known, _)| *known == instance)?;
-        (!way.destination.is_gone()).then(|| way.clone())
+        let known = self.to_other_instances.read();
+        let (_, path) = known.iter().find(|(to, _)| *to == instance)?;
+        (!path.destination.is_gone()).then(|| path.clone())
     }
 
     pub(crate) fn find_path(
         &self,
         irql: &Passive,
-        driver: &Driver<P>,
+        paths: &Paths<P>,
         instance: u8,
     ) -> Result<(), Status> {
-        let way = DatagramPath::find(irql, driver, self.interface, self.first.addresses, instance)?;
-        let mut ways = self.to_other_instances.lock();
-        ways.retain(|(known, _)| *known != instance);
-        heap::push(&mut ways, (instance, way))
-    }
-}
-
-impl<P: Platform> Serve<P> for AhCreate {
-    fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Created, Status> {
-        let (driver, adapter) = (&provider.driver, provider.objects.pd(self.pd)?.adapter.clone());
-        adapter.check_present()?;
-        if self.port != PORT {
-            return Err(Status::INVALID_PARAMETER_1);
-        }
-        let source: IpAddr = adapter.gid(self.gid_index).ok_or(Status::INVALID_ADDRESS)?;
-        let addresses = Envelope { source, destination: self.peer_gid.address() };
-        let (interface, own_instance) = (adapter.interface, driver.host.network().instance());
-        let address = heap::share(AddressHandle {
-            pd: self.pd,
-            interface,
-            first: DatagramPath::find(irql, driver, interface, addresses, own_instance)?,
-            own_instance,
-            to_other_instances: Lock::new(Vec::new()),
-        })?;
-        let handle = provider.objects.insert([self.pd], |handle| {
-            provider.addresses.lock().insert(handle, address).map(|()| Object::AddressHandle)
-        })?;
-        Ok(Created { handle })
+        let path = DatagramPath::find(irql, paths, self.interface, self.first.addresses, instance)?;
+        let mut known = self.to_other_instances.lock();
+        known.retain(|(to, _)| *to != instance);
+        heap::push(&mut known, (instance, path))
     }
 }

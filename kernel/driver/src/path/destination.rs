@@ -1,4 +1,4 @@
-//! The window that all queue pairs to one peer share, since they share its socket buffer.
+//! The window that all queue pairs to one peer share, since they share its socket buffer or ring.
 
 use alloc::collections::VecDeque;
 use core::ops::Deref;
@@ -12,8 +12,8 @@ use winverbs_framework::{Lock, Platform, Shared};
 use winverbs_roce::Mtu;
 use winverbs_roce::rc::{Allowance, Feedback};
 
-use crate::ioctl::driver::Socket;
-use crate::path::pacing::Pacer;
+use super::pacing::Pacer;
+use crate::device::Socket;
 
 const MIN_WINDOW_PACKETS: u32 = 8;
 /// The window grows by one packet for this many acknowledged.
@@ -32,12 +32,6 @@ pub(crate) struct Destination<P: Platform> {
     is_gone: AtomicBool,
 }
 
-/// What a socket buffer charges for a packet: its headers push it into an allocation of twice the
-/// MTU, and its descriptor counts too.
-fn cost(mtu: Mtu) -> u32 {
-    2 * mtu.bytes() + 512
-}
-
 impl<P: Platform> Destination<P> {
     /// The peer was a process on this machine, and has ended.
     pub(crate) fn is_gone(&self) -> bool {
@@ -49,24 +43,19 @@ impl<P: Platform> Destination<P> {
         (flow.source, flow.destination) == (self.route.flow.destination, self.route.flow.source)
     }
 
-    /// The size of a read's pieces: enough of them to fill the window, and to overlap.
-    pub(crate) fn read_packets(&self, mtu: Mtu, initiator_depth: u8) -> u32 {
-        self.route.window_bytes.div_ceil(u32::from(initiator_depth.clamp(2, 4)) * cost(mtu))
-    }
-
     /// A queue pair passes those that wait only when it is its turn.
     #[inline]
-    pub(crate) fn allowance(&self, mtu: Mtu, has_turn: bool) -> Allowance {
+    pub(crate) fn allowance(&self, has_turn: bool) -> Allowance {
         let window = self.window.load(Relaxed);
         let may_send = has_turn || self.waiter_count.load(Relaxed) == 0;
-        let room = if may_send { window.saturating_sub(self.in_flight.load(Relaxed)) } else { 0 };
-        Allowance { packets: room.div_ceil(cost(mtu)), ack_every: window / 4 / cost(mtu) }
+        let bytes = if may_send { window.saturating_sub(self.in_flight.load(Relaxed)) } else { 0 };
+        Allowance { bytes, ack_every: window / 4 }
     }
 
     /// Replaces what a queue pair was `charged` with what it has in flight now.
     #[inline]
-    pub(crate) fn charge(&self, charged: &mut u32, packets: u32, mtu: Mtu) {
-        let change = packets.saturating_mul(cost(mtu)).wrapping_sub(*charged);
+    pub(crate) fn charge(&self, charged: &mut u32, in_flight: u32) {
+        let change = in_flight.wrapping_sub(*charged);
         if change != 0 {
             self.in_flight.fetch_add(change, SeqCst);
             *charged = charged.wrapping_add(change);
@@ -75,10 +64,12 @@ impl<P: Platform> Destination<P> {
 
     #[inline]
     pub(crate) fn adapt(&self, feedback: Feedback, mtu: Mtu) {
-        let (old, most) = (self.window.load(Relaxed), self.route.window_bytes);
+        let (old, most) = (self.window.load(Relaxed), self.route.window.bytes);
         let new = match feedback.lost {
-            true => (old / 2).max(MIN_WINDOW_PACKETS * cost(mtu)),
-            false => old.saturating_add(feedback.acknowledged * (cost(mtu) / ACKS_PER_GROWTH)),
+            true => {
+                (old / 2).max(MIN_WINDOW_PACKETS * self.route.window.cost(mtu.bytes(), mtu.bytes()))
+            }
+            false => old.saturating_add(feedback.acknowledged / ACKS_PER_GROWTH),
         };
         if new.min(most) != old {
             self.window.store(new.min(most), Relaxed);
@@ -137,8 +128,8 @@ impl<P: Platform> Destinations<P> {
         let (flow, mut table) = (key_of(&route.flow), self.0.lock());
         if table.get(&flow).is_none_or(|entry| entry.destination.route.flow != route.flow) {
             let destination = heap::share(Destination {
-                pacer: Lock::new(Pacer::new(route.window_bytes)),
-                window: AtomicU32::new(route.window_bytes),
+                pacer: Lock::new(Pacer::new(route.window)),
+                window: AtomicU32::new(route.window.bytes),
                 in_flight: AtomicU32::new(0),
                 waiters: Lock::new(VecDeque::new()),
                 waiter_count: AtomicUsize::new(0),

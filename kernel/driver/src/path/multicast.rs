@@ -3,15 +3,12 @@
 use alloc::vec::Vec;
 use core::net::IpAddr;
 
-use winverbs_abi::{Gid, Nothing, QpAttach, QpDetach, QpKind, Status, limits};
+use winverbs_abi::{Status, limits};
+use winverbs_framework::Platform;
 use winverbs_framework::heap::{self, Map};
-use winverbs_framework::network::Network;
-use winverbs_framework::{Passive, Platform, Shared};
 
-use crate::ioctl::dispatch::Serve;
-use crate::ioctl::driver::Socket;
-use crate::qp::Qp;
-use crate::{Driver, Provider};
+use crate::device::Socket;
+use crate::device::adapter::Adapter;
 
 /// The group, and whether it is on loopback. An arrival tells no more of its interface than that.
 type GroupKey = (IpAddr, bool);
@@ -19,7 +16,8 @@ type GroupKey = (IpAddr, bool);
 struct Group<P: Platform> {
     interface: u32,
     _socket: Socket<P>,
-    members: Vec<Shared<Qp<P>>>,
+    /// Queue pairs, by number.
+    members: Vec<u32>,
 }
 
 pub(crate) struct Groups<P: Platform>(Map<GroupKey, Group<P>>);
@@ -29,28 +27,35 @@ impl<P: Platform> Groups<P> {
         Self(Map::new(host.random()))
     }
 
-    fn add(&mut self, key: GroupKey, qp: &Shared<Qp<P>>, socket: Socket<P>) -> Result<(), Status> {
-        let (interface, is_full) = (qp.adapter.interface, self.0.len() >= limits::GROUPS as usize);
+    pub(crate) fn add(
+        &mut self,
+        adapter: &Adapter<P>,
+        group: IpAddr,
+        qp: u32,
+        socket: Socket<P>,
+    ) -> Result<(), Status> {
+        let key = (group, adapter.is_loopback);
+        let (interface, is_full) = (adapter.interface, self.0.len() >= limits::GROUPS as usize);
         match self.0.get_mut(&key) {
             None if is_full => Err(Status::MULTICAST_LIMIT),
             None => {
-                let members = heap::filled(qp.clone(), 1)?;
+                let members = heap::filled(qp, 1)?;
                 self.0.insert(key, Group { interface, _socket: socket, members })
             }
             Some(group) if group.interface != interface => Err(Status::GROUP_ELSEWHERE),
-            Some(group) if group.members.iter().any(|member| Shared::ptr_eq(member, qp)) => Ok(()),
+            Some(group) if group.members.contains(&qp) => Ok(()),
             Some(group) if group.members.len() >= limits::GROUP_MEMBERS as usize => {
                 Err(Status::MULTICAST_LIMIT)
             }
-            Some(group) => heap::push(&mut group.members, qp.clone()),
+            Some(group) => heap::push(&mut group.members, qp),
         }
     }
 
     /// Detaches a queue pair from the groups that are `wanted`, and tells whether it was in any.
-    pub(crate) fn remove(&mut self, qp: &Qp<P>, wanted: impl Fn(IpAddr) -> bool) -> bool {
+    pub(crate) fn remove(&mut self, qp: u32, wanted: impl Fn(IpAddr) -> bool) -> bool {
         let mut was_member = false;
         self.0.retain(|(address, _), group| {
-            let place = group.members.iter().position(|member| core::ptr::eq(&**member, qp));
+            let place = group.members.iter().position(|member| *member == qp);
             if let Some(place) = place.filter(|_| wanted(*address)) {
                 #[expect(clippy::disallowed_methods, reason = "it was just found there")]
                 group.members.remove(place);
@@ -60,45 +65,9 @@ impl<P: Platform> Groups<P> {
         });
         was_member
     }
-}
 
-impl<P: Platform> Driver<P> {
-    /// Holds no lock between members.
-    pub(crate) fn members(
-        &self,
-        group: IpAddr,
-        sender: IpAddr,
-    ) -> impl Iterator<Item = Shared<Qp<P>>> {
-        let key = (group, sender.is_loopback());
-        (0..).map_while(move |index| self.groups.read().0.get(&key)?.members.get(index).cloned())
-    }
-}
-
-fn group_of(gid: Gid) -> Result<IpAddr, Status> {
-    Some(gid.address()).filter(IpAddr::is_multicast).ok_or(Status::NOT_MULTICAST)
-}
-
-impl<P: Platform> Serve<P> for QpAttach {
-    fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
-        let (driver, qp) = (&provider.driver, provider.objects.qp(self.qp)?);
-        let (group, adapter) = (group_of(self.group)?, &qp.adapter);
-        if qp.kind != QpKind::Datagram {
-            return Err(Status::WRONG_QP_KIND);
-        }
-        adapter.check_present()?;
-        let address = adapter.addresses().find(|address| address.is_ipv4() == group.is_ipv4());
-        let address = address.ok_or(Status::NETWORK_UNREACHABLE)?;
-        let socket = driver.host.network().join(irql, adapter.interface, address, group)?;
-        let mut groups = driver.groups.lock();
-        qp.check_alive()?;
-        groups.add((group, adapter.is_loopback), &qp, socket).map(|()| Nothing {})
-    }
-}
-
-impl<P: Platform> Serve<P> for QpDetach {
-    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
-        let (qp, group) = (provider.objects.qp(self.qp)?, group_of(self.group)?);
-        let was_member = provider.driver.groups.lock().remove(&qp, |address| address == group);
-        if was_member { Ok(Nothing {}) } else { Err(Status::INVALID_ADDRESS) }
+    /// One of the queue pairs that receive what `sender` sends to a group.
+    pub(crate) fn member(&self, group: IpAddr, sender: IpAddr, index: usize) -> Option<u32> {
+        self.0.get(&(group, sender.is_loopback()))?.members.get(index).copied()
     }
 }

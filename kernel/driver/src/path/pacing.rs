@@ -1,27 +1,27 @@
 //! Keeping unreliable packets from overflowing a socket on this machine.
 //!
 //! A full socket drops without a word, so the sender keeps within a share of it, and learns from
-//! the answers to its [`Tally`] questions how much has been taken out.
+//! the answers to its [`PacingMessage`] questions how much has been taken out.
 
 use core::mem::replace;
 use core::time::Duration;
 
 use winverbs_abi::Counter;
 use winverbs_framework::heap::Map;
-use winverbs_framework::network::{Flow, Network, Recipient, Route};
+use winverbs_framework::network::{Flow, Network, PacingMessage, Recipient, Route, Window};
 use winverbs_framework::{Instant, Passive, Platform};
-use winverbs_roce::wire::Tally;
+use winverbs_roce::Mtu;
 
-use crate::Driver;
-use crate::ioctl::driver::Socket;
+use super::Paths;
+use crate::device::Socket;
 
 /// How long a share holds, and how long its holder is counted among the senders at least.
 const SHARE_LIFETIME: Duration = Duration::from_millis(100);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(20);
 /// As on a lossless fabric, a receiver that has stopped holds the queue up for only so long.
-const PATIENCE: Duration = Duration::from_secs(2);
+const STALL_LIMIT: Duration = Duration::from_secs(2);
 
-/// The sender's side. Amounts are in the bytes that a socket's buffer charges.
+/// The sender's side. Amounts are in the bytes that the link charges.
 pub(crate) struct Pacer {
     window: u64,
     sent: u64,
@@ -38,9 +38,9 @@ pub(crate) struct Pacer {
 }
 
 impl Pacer {
-    pub(crate) fn new(window_bytes: u32) -> Self {
+    pub(crate) fn new(window: Window) -> Self {
         Self {
-            window: window_bytes.into(),
+            window: window.bytes.into(),
             sent: 0,
             asked: 0,
             taken: 0,
@@ -55,8 +55,8 @@ impl Pacer {
 
     /// The floor keeps a burst within the receives that a program usually has posted.
     #[inline]
-    pub(crate) fn cost(window_bytes: u32, payload_bytes: u32) -> u64 {
-        (2 * u64::from(payload_bytes) + 1024).max(u64::from(window_bytes) / 256)
+    pub(crate) fn cost(window: &Window, payload_bytes: u32) -> u64 {
+        window.cost(payload_bytes, payload_bytes + Mtu::MIN.bytes()).max(window.bytes / 256).into()
     }
 
     #[inline]
@@ -79,7 +79,7 @@ impl Pacer {
     pub(crate) fn wait(&mut self, now: Instant, qp: u32) -> (Option<u64>, Instant) {
         // Short of memory, the queue pair waits for its timer.
         let _ = self.waiters.insert(qp, ());
-        self.give_up_at = self.give_up_at.min(now + PATIENCE);
+        self.give_up_at = self.give_up_at.min(now + STALL_LIMIT);
         let must_ask = self.asked < self.sent || self.ask_again_at <= now;
         (must_ask.then(|| self.ask(now)), self.ask_again_at)
     }
@@ -127,38 +127,38 @@ impl SenderCount {
     }
 }
 
-impl<P: Platform> Driver<P> {
-    pub(crate) fn ask_for_tally(&self, irql: &Passive, route: &Route<Socket<P>>, sent: u64) {
+impl<P: Platform> Paths<P> {
+    pub(crate) fn ask_for_room(&self, irql: &Passive, route: &Route<Socket<P>>, sent: u64) {
         let instance = self.host.network().instance();
-        self.send_tally(irql, route, Tally::Question { instance, sent });
+        self.send_pacing(irql, route, PacingMessage::Question { instance, sent });
     }
 
-    pub(crate) fn handle_tally(
+    /// `resume` is called for each queue pair that has been waiting for this answer.
+    pub(crate) fn handle_pacing(
         &self,
         irql: &Passive,
         now: Instant,
         flow: &Flow,
-        tally: Tally,
+        message: PacingMessage,
+        resume: impl Fn(u32),
     ) -> Result<(), Counter> {
         let (ours, theirs) = (flow.destination, flow.source);
         self.adapter_of(theirs, 0).map_err(|_| Counter::Malformed)?;
-        match tally {
-            Tally::Question { instance, sent } => {
+        match message {
+            PacingMessage::Question { instance, sent } => {
                 let adapter = self.adapter_of(ours, 0).map_err(|_| Counter::Misdirected)?;
                 let (network, recipient) = (self.host.network(), Recipient::Instance(instance));
                 let route = network.route(irql, adapter.interface, ours, theirs, recipient).ok();
                 let route = route.filter(|route| route.flow.destination == theirs);
                 let route = route.ok_or(Counter::Misdirected)?;
                 let senders = self.senders.lock().count_with(now, instance);
-                self.send_tally(irql, &route, Tally::Answer { senders, sent });
+                self.send_pacing(irql, &route, PacingMessage::Answer { senders, sent });
             }
-            Tally::Answer { senders, sent } => {
+            PacingMessage::Answer { senders, sent } => {
                 let back = Flow { source: ours, destination: theirs, ..*flow };
                 let Some(destination) = self.destinations.get(&back) else { return Ok(()) };
                 let mut waiters = destination.pacer.lock().handle_answer(now, senders, sent);
-                for qp in waiters.iter().filter_map(|(number, ())| self.find_qp(*number)) {
-                    qp.serve(irql, self);
-                }
+                waiters.iter().for_each(|(number, ())| resume(*number));
                 waiters.retain(|_, ()| false);
                 destination.pacer.lock().spare = waiters;
             }
@@ -167,8 +167,8 @@ impl<P: Platform> Driver<P> {
     }
 
     /// If it is lost, the question is asked again.
-    fn send_tally(&self, irql: &Passive, route: &Route<Socket<P>>, tally: Tally) {
-        let bytes = tally.encode();
+    fn send_pacing(&self, irql: &Passive, route: &Route<Socket<P>>, message: PacingMessage) {
+        let bytes = message.encode();
         let _ = self.host.network().send(irql, route, &bytes, bytes.len());
     }
 }

@@ -1,46 +1,53 @@
 //! Queue pairs: their making and their end.
 
 mod events;
+mod failure;
 mod modify;
-mod overview;
+mod query;
 mod rds_queues;
+mod receive;
 mod rings;
 mod segments;
-mod supply;
+mod source;
 mod transmit;
 mod unreliable;
 
 use core::net::IpAddr;
+use core::ops::Deref;
 
-use winverbs_abi::ring::Shape;
-use winverbs_abi::{
-    Handle, QpAttributes, QpCreate, QpCreated, QpEvents, QpKind, QpQuery, QpState, Status, limits,
-};
-use winverbs_framework::heap::{self, Map, Owned};
+use winverbs_abi::{Handle, QpAttributes, QpEvents, QpKind, QpState, Status, limits};
+use winverbs_framework::heap::{self, Owned};
 use winverbs_framework::network::Network;
-use winverbs_framework::{Charge, Lock, Passive, Platform, Resource, Shared, Timer};
+use winverbs_framework::{Charge, Lock, Passive, Platform, Shared, SlotTable, Timer};
+use winverbs_rds::LinkId;
 use winverbs_roce::rc::{SendWork, Transport};
 
 use crate::device::adapter::Adapter;
 use crate::device::counters::QpCounters;
-use crate::engine::TimerOwner;
-use crate::ioctl::dispatch::Serve;
-use crate::ioctl::objects::Object;
-use crate::memory::keys::Domain;
+use crate::device::timer::TimerOwner;
+use crate::path::Paths;
 use crate::path::address_handle::AddressHandles;
 use crate::path::destination::Lease;
-use crate::queue::cq::Cq;
-use crate::queue::ring::{MappedRing, WorkRing};
-use crate::queue::srq::Srq;
+use crate::queue::rds::RdsQueues;
 use crate::queue::waiters::Waiters;
-use crate::rds::Node;
-use crate::{Driver, Provider};
-use rings::{Queues, Receives};
+use rds_queues::RdsWork;
+pub(crate) use rings::{RingQueues, Rings};
 use segments::Ticket;
-use supply::Supply;
-pub(crate) use transmit::Arrived;
-pub use transmit::Doorbell;
-use unreliable::{Peer, Unreliable};
+use source::Source;
+pub(crate) use unreliable::CONTROLLED_QKEY;
+use unreliable::Unreliable;
+
+/// All queue pairs of the driver.
+pub(crate) struct QueuePairs<P: Platform> {
+    table: Lock<P, QpTable<P>>,
+    paths: Paths<P>,
+}
+
+struct QpTable<P: Platform> {
+    by_number: SlotTable<Shared<Qp<P>>>,
+    /// Numbers rotate, so that a late packet does not find its number in use again.
+    last: u16,
+}
 
 pub(crate) struct Qp<P: Platform> {
     /// Its top byte is the instance of the driver.
@@ -54,35 +61,38 @@ pub(crate) struct Qp<P: Platform> {
 
 /// Who hears of what a queue pair has done.
 enum Owner<P: Platform> {
-    Provider {
-        waiters: Waiters<P>,
-        addresses: Shared<AddressHandles<P>>,
-        cqs: [Shared<Cq<P>>; 2],
-        srq: Option<Shared<Srq<P>>>,
-        _charge: Charge,
-    },
-    Rds(Shared<Node<P>>),
+    Provider(ProviderOwner<P>),
+    Rds(Shared<RdsQueues<P>>),
+}
+
+pub(crate) struct ProviderOwner<P: Platform> {
+    pub(crate) queues: RingQueues<P>,
+    pub(crate) waiters: Waiters<P>,
+    pub(crate) addresses: Shared<AddressHandles<P>>,
+    pub(crate) _charge: Charge,
 }
 
 struct Inner<P: Platform> {
     state: QpState,
     attributes: QpAttributes,
-    queues: Supply<P>,
+    source: Source<P>,
     /// From "ready to receive" until reset, a queue pair has one of these two, by its kind.
-    link: Option<Owned<Link<P>>>,
+    reliable: Option<Owned<Reliable<P>>>,
     unreliable: Option<Owned<Unreliable<P>>>,
     /// The events that come once in a state, and have.
     reported: QpEvents,
     timer: Timer,
-    /// A thread is sending a batch, and will look for more afterwards. Only one may, to keep order.
+    /// A thread is sending a batch. Only one may, to keep the order.
     is_transmitting: bool,
+    /// Another thread came meanwhile, so the one that sends must look for more afterwards.
+    wants_another_look: bool,
     is_destroyed: bool,
     /// The connection that the first packet establishes.
     awaiting_first_packet: Option<u32>,
 }
 
 /// On the heap, or each move of a queue pair would cost a kilobyte of the kernel's stack.
-struct Link<P: Platform> {
+struct Reliable<P: Platform> {
     transport: Transport<Ticket>,
     destination: Lease<P>,
     local_address: IpAddr,
@@ -100,163 +110,126 @@ enum WindowTurn {
     Ours,
 }
 
-/// All queue pairs of the driver, by number.
-pub(crate) struct QpTable<P: Platform> {
-    qps: Map<u32, Shared<Qp<P>>>,
-    /// Numbers rotate, so that a late packet does not find its number in use again.
-    next: u16,
-}
-
-impl<P: Platform> QpTable<P> {
-    pub(crate) fn new(host: &P) -> Self {
-        Self { qps: Map::new(host.random()), next: host.random() as u16 }
+impl<P: Platform> QueuePairs<P> {
+    pub(crate) fn new(paths: Paths<P>) -> Self {
+        let table = QpTable { by_number: SlotTable::default(), last: paths.host.random() as u16 };
+        Self { table: Lock::new(table), paths }
     }
 
     #[inline]
-    pub(crate) fn get(&self, number: u32) -> Option<Shared<Qp<P>>> {
-        self.qps.get(&number).cloned()
+    pub(crate) fn find_qp(&self, number: u32) -> Option<Shared<Qp<P>>> {
+        self.table.read().by_number.get(number).cloned()
     }
 
-    fn free_number(&mut self, instance: u8) -> Result<u32, Status> {
+    /// Brings the counters of the ports and of the driver up to date.
+    pub(crate) fn report_counts(&self) {
+        let at = |slot| self.table.read().by_number.at(slot).map(Option::<&_>::cloned);
+        for qp in (0..).map_while(at).flatten() {
+            qp.inner.lock().source.counters().report();
+        }
+    }
+
+    pub(crate) fn create_qp(
+        &self,
+        (handle, adapter, kind): (Handle, Shared<Adapter<P>>, QpKind),
+        owner: ProviderOwner<P>,
+        rings: Rings<P>,
+    ) -> Result<Shared<Qp<P>>, Status> {
+        self.add((handle, adapter, kind), Owner::Provider(owner), Source::Rings(rings))
+    }
+
+    /// A reliable queue pair for a link of an RDS node, which must [`destroy`](Qp::destroy) it.
+    pub(crate) fn create_rds_qp(
+        &self,
+        adapter: &Shared<Adapter<P>>,
+        queues: &Shared<RdsQueues<P>>,
+        link: LinkId,
+    ) -> Result<Shared<Qp<P>>, Status> {
+        let work = RdsWork { counters: self.new_counters(adapter), queues: queues.clone(), link };
+        let identity = (Handle::NONE, adapter.clone(), QpKind::Reliable);
+        self.add(identity, Owner::Rds(queues.clone()), Source::Rds(work))
+    }
+
+    pub(crate) fn new_counters(&self, adapter: &Adapter<P>) -> QpCounters {
+        QpCounters::new(adapter.counters.clone(), self.counters.clone())
+    }
+
+    /// Makes a queue pair, with its number and its timer.
+    fn add(
+        &self,
+        (handle, adapter, kind): (Handle, Shared<Adapter<P>>, QpKind),
+        owner: Owner<P>,
+        mut source: Source<P>,
+    ) -> Result<Shared<Qp<P>>, Status> {
         const RESERVED: u16 = (0x1_0000 - limits::QUEUE_PAIRS) as u16;
-        if self.qps.len() >= limits::QUEUE_PAIRS as usize {
+        let QpTable { by_number, last } = &mut *self.table.lock();
+        if by_number.count() >= limits::QUEUE_PAIRS as usize {
             return Err(Status::OBJECT_LIMIT);
         }
-        self.qps.reserve()?;
-        loop {
-            self.next = self.next.wrapping_add(1).max(RESERVED);
-            let number = u32::from(instance) << 16 | u32::from(self.next);
-            if !self.qps.contains(&number) {
-                return Ok(number);
-            }
-        }
+        let instance = u32::from(self.host.network().instance()) << 16;
+        let numbers = core::iter::repeat_with(|| {
+            *last = last.wrapping_add(1).max(RESERVED);
+            instance | u32::from(*last)
+        });
+        let make = |number| {
+            source.rings().into_iter().for_each(|rings| rings.name(handle, number));
+            let inner = Lock::new(Inner {
+                state: QpState::Reset,
+                attributes: QpAttributes::default(),
+                source,
+                reliable: None,
+                unreliable: None,
+                reported: QpEvents::empty(),
+                timer: Timer::UNREGISTERED,
+                is_transmitting: false,
+                wants_another_look: false,
+                is_destroyed: false,
+                awaiting_first_packet: None,
+            });
+            let qp = heap::share(Qp { number, handle, adapter, kind, owner, inner })?;
+            qp.inner.lock().timer = self.timers.create(TimerOwner::Qp { number })?;
+            Ok(qp)
+        };
+        by_number.insert(numbers, make).cloned()
+    }
+}
+
+impl<P: Platform> Deref for QueuePairs<P> {
+    type Target = Paths<P>;
+
+    fn deref(&self) -> &Paths<P> {
+        &self.paths
     }
 }
 
 impl<P: Platform> Qp<P> {
+    /// The most that a queue pair with a send ring of this depth takes from the heap in use. Its
+    /// transport keeps a record of each send in progress.
+    pub(crate) const fn heap_bytes(send_depth: u32) -> u64 {
+        let sends = send_depth as u64 * size_of::<SendWork<Ticket>>() as u64;
+        (size_of::<Reliable<P>>() + Transport::<Ticket>::ANSWER_BYTES) as u64 + 2 * sends
+    }
+
     /// On return the queue pair touches no memory and adds no completion.
-    pub(crate) fn destroy(&self, irql: &Passive, driver: &Driver<P>) {
-        driver.qps.lock().qps.remove(&self.number);
-        self.stop(irql, driver, |inner| {
+    pub(crate) fn destroy(&self, irql: &Passive, qps: &QueuePairs<P>) {
+        self.stop(irql, qps, |inner| {
             inner.is_destroyed = true;
-            driver.timers.destroy(&mut inner.timer);
+            qps.timers.destroy(&mut inner.timer);
             Some(QpState::Reset)
         });
         if self.kind == QpKind::Datagram {
-            driver.groups.lock().remove(self, |_| true);
+            qps.groups.lock().remove(self.number, |_| true);
         }
+        self.inner.lock().source.counters().report();
+        qps.table.lock().by_number.remove(self.number);
         self.waiters().into_iter().for_each(|waiters| waiters.end(Status::CANCELLED));
     }
 
     pub(crate) fn waiters(&self) -> Option<&Waiters<P>> {
-        if let Owner::Provider { waiters, .. } = &self.owner { Some(waiters) } else { None }
-    }
-
-    /// Makes a queue pair, with its number and its timer.
-    fn enrol(
-        driver: &Driver<P>,
-        (handle, adapter, kind): (Handle, Shared<Adapter<P>>, QpKind),
-        owner: Owner<P>,
-        mut queues: Supply<P>,
-    ) -> Result<Shared<Self>, Status> {
-        let mut table = driver.qps.lock();
-        let number = table.free_number(driver.host.network().instance())?;
-        queues.rings().into_iter().for_each(|rings| rings.name(handle, number));
-        let inner = Lock::new(Inner {
-            state: QpState::Reset,
-            attributes: QpAttributes::default(),
-            queues,
-            link: None,
-            unreliable: None,
-            reported: QpEvents::empty(),
-            timer: Timer::UNREGISTERED,
-            is_transmitting: false,
-            is_destroyed: false,
-            awaiting_first_packet: None,
-        });
-        let qp = heap::share(Self { number, handle, adapter, kind, owner, inner })?;
-        qp.inner.lock().timer = driver.timers.create(TimerOwner::Qp { number })?;
-        // `free_number` has reserved the room.
-        table.qps.insert(number, qp.clone()).map(|()| qp)
+        if let Owner::Provider(owner) = &self.owner { Some(&owner.waiters) } else { None }
     }
 
     pub(crate) fn check_alive(&self) -> Result<(), Status> {
         if self.inner.lock().is_destroyed { Err(Status::NOT_FOUND) } else { Ok(()) }
-    }
-}
-
-impl<P: Platform> Serve<P> for QpCreate {
-    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<QpCreated, Status> {
-        let (driver, objects) = (&provider.driver, &provider.objects);
-        let adapter = objects.pd(self.pd)?.adapter.clone();
-        adapter.check_present()?;
-        let cqs = [objects.cq(self.send_cq)?, objects.cq(self.receive_cq)?];
-        if cqs.iter().any(|cq| !Shared::ptr_eq(&cq.adapter, &adapter)) {
-            return Err(Status::DIFFERENT_DEVICE);
-        }
-        let kind = QpKind::from_code(self.kind).ok_or(Status::INVALID_PARAMETER)?;
-        if u32::from(self.max_send_segments.max(self.max_receive_segments)) > limits::SEGMENTS {
-            return Err(Status::SEGMENT_LIMIT);
-        }
-        if self.max_inline_bytes > limits::INLINE_BYTES {
-            return Err(Status::INLINE_LIMIT);
-        }
-        let ring = |place, shape| {
-            MappedRing::new(provider, place, shape, limits::QUEUE_DEPTH).map(WorkRing::new)
-        };
-        let inline_bytes = self.max_inline_bytes as u16;
-        let sends = Shape::sends(self.send_ring.entries, self.max_send_segments, inline_bytes);
-        let receives = Shape::receives(self.receive_ring.entries, self.max_receive_segments);
-        let srq = (self.srq != Handle::NONE).then(|| objects.srq(self.srq)).transpose()?;
-        let has_no_ring = (self.receive_ring, self.max_receive_segments) == <_>::default();
-        let receives = match &srq {
-            None => Receives::Own(ring(self.receive_ring, receives)?),
-            Some(srq) if srq.pd == self.pd && has_no_ring => Receives::Shared(srq.clone()),
-            Some(_) => return Err(Status::INVALID_PARAMETER),
-        };
-        let domain = Domain::new(provider.keys.clone(), self.pd);
-        let (sends, waiters) = (ring(self.send_ring, sends)?, Waiters::new(&provider.session)?);
-        let counters = QpCounters::new(adapter.clone(), driver.counters.clone());
-        let queues = Queues::new(&self, sends, receives, cqs.clone(), domain, counters)?;
-        // The transport keeps a record of each send in progress.
-        let sends_bytes = u64::from(self.send_ring.entries) * size_of::<SendWork<Ticket>>() as u64;
-        let bytes =
-            (size_of::<Link<P>>() + Transport::<Ticket>::ANSWER_BYTES) as u64 + 2 * sends_bytes;
-        let _charge = provider.session.charge(Resource::Memory, bytes)?;
-        let addresses = provider.addresses.clone();
-        let owner = Owner::Provider { waiters, addresses, cqs, srq, _charge };
-
-        let mut number = 0;
-        let handle =
-            objects.insert([self.pd, self.send_cq, self.receive_cq, self.srq], |handle| {
-                let qp = Qp::enrol(driver, (handle, adapter, kind), owner, Supply::Rings(queues))?;
-                number = qp.number;
-                Ok(Object::Qp(qp))
-            })?;
-        Ok(QpCreated { handle, number, reserved: 0 })
-    }
-}
-
-impl<P: Platform> Serve<P> for QpQuery {
-    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<QpAttributes, Status> {
-        let qp = provider.objects.qp(self.qp)?;
-        let inner = qp.inner.lock();
-        let mut attributes = QpAttributes { state: inner.state as u8, ..inner.attributes };
-        if let Some(link) = &inner.link {
-            let (receive, send) = link.transport.sequence_numbers();
-            attributes.receive_psn = receive.value();
-            attributes.send_psn = send.map_or(attributes.send_psn, |psn| psn.value());
-        }
-        if let Some(sender) = inner.unreliable_sender() {
-            attributes.send_psn = sender.next_psn().value();
-        }
-        match inner.unreliable.as_deref() {
-            Some(Unreliable { peer: Peer::One { receiver, .. }, .. }) => {
-                attributes.receive_psn = receiver.expected().value();
-            }
-            Some(_) => attributes.mtu = qp.adapter.mtu().bytes() as u16,
-            None => {}
-        }
-        Ok(attributes)
     }
 }

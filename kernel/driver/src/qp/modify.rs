@@ -2,21 +2,17 @@
 
 use core::net::IpAddr;
 
-use winverbs_abi::{
-    Access, Nothing, QpAttributes, QpEvents, QpKind, QpMask, QpModify, QpState, Status, limits,
-};
+use winverbs_abi::{Access, QpAttributes, QpEvents, QpKind, QpMask, QpState, Status, limits};
 use winverbs_framework::heap::{self, Owned};
-use winverbs_framework::network::{Network, Recipient};
+use winverbs_framework::network::{Network, Recipient, Route};
 use winverbs_framework::{Passive, Platform};
-use winverbs_roce::rc::{Path, RetryPolicy, Transport, WorkQueues};
+use winverbs_roce::rc::{Path, RetryPolicy, Terms, Transport};
 use winverbs_roce::unreliable::Sender;
 use winverbs_roce::{Mtu, Psn};
 
-use super::unreliable::{CONTROLLED_QKEY, Peer, Unreliable};
-use super::{Inner, Link, Qp, WindowTurn};
+use super::unreliable::{Remote, Unreliable};
+use super::{Inner, Qp, QueuePairs, Reliable, WindowTurn};
 use crate::device::adapter::PORT;
-use crate::ioctl::dispatch::Serve;
-use crate::{Driver, Provider};
 
 impl<P: Platform> Qp<P> {
     /// Takes the queue pair through to "ready to send" for a connection. If it is there for that
@@ -24,18 +20,18 @@ impl<P: Platform> Qp<P> {
     pub(crate) fn connect(
         &self,
         irql: &Passive,
-        driver: &Driver<P>,
+        qps: &QueuePairs<P>,
         attributes: &QpAttributes,
         local_address: IpAddr,
         connection: u32,
     ) -> Result<(), Status> {
         self.check_reliable()?;
-        let is_ours = |link: &Link<P>| link.made_for == Some(connection);
+        let is_ours = |reliable: &Reliable<P>| reliable.made_for == Some(connection);
         if self.inner.lock().is_ready_to_send_on(is_ours) {
             return Ok(());
         }
-        let mut link = self.new_link(irql, driver, attributes, local_address)?;
-        link.made_for = Some(connection);
+        let mut reliable = self.new_reliable(irql, qps, attributes, local_address)?;
+        reliable.made_for = Some(connection);
         let mut inner = self.inner.lock();
         if !matches!(inner.state, QpState::Reset | QpState::Init) {
             return Err(Status::QP_TRANSITION_ILLEGAL);
@@ -46,7 +42,7 @@ impl<P: Platform> Qp<P> {
         if self.adapter.pkey(chosen) == self.adapter.pkey(attributes.pkey_index) {
             attributes.pkey_index = chosen;
         }
-        inner.advance(QpState::ReadyToSend, attributes, Some(link))
+        inner.advance(QpState::ReadyToSend, attributes, Some(reliable))
     }
 
     pub(crate) fn check_connectable(&self) -> Result<(), Status> {
@@ -64,33 +60,29 @@ impl<P: Platform> Qp<P> {
         self.inner.lock().awaiting_first_packet = Some(connection);
     }
 
-    pub(crate) fn fail(&self, irql: &Passive, driver: &Driver<P>) {
-        self.stop(irql, driver, |inner| (inner.state != QpState::Reset).then_some(QpState::Error));
-    }
-
-    pub(crate) fn handle_adapter_change(&self, irql: &Passive, driver: &Driver<P>) {
+    pub(crate) fn handle_adapter_change(&self, irql: &Passive, qps: &QueuePairs<P>) {
         let address = self.inner.lock().local_address();
         let has_lost_address = address.is_some_and(|address| !self.adapter.has_address(address));
         if !has_lost_address && self.adapter.check_present().is_ok() {
-            return self.refresh_sockets(irql, driver);
+            return self.refresh_sockets(irql, qps);
         }
-        self.stop(irql, driver, |inner| {
+        self.stop(irql, qps, |inner| {
             let is_in_use = !matches!(inner.state, QpState::Reset | QpState::Error);
-            is_in_use.then(|| inner.queues.report(QpEvents::FATAL)).map(|()| QpState::Error)
+            is_in_use.then(|| inner.source.report(QpEvents::FATAL)).map(|()| QpState::Error)
         });
     }
 
-    fn modify(
+    pub(crate) fn modify(
         &self,
         irql: &Passive,
-        driver: &Driver<P>,
+        qps: &QueuePairs<P>,
         mask: QpMask,
         given: &QpAttributes,
     ) -> Result<(), Status> {
         let (to, attributes) = self.inner.lock().plan(self.kind, mask, given)?;
         if matches!(to, QpState::Reset | QpState::Error) {
             let mut planned = Ok(());
-            self.stop(irql, driver, |inner| {
+            self.stop(irql, qps, |inner| {
                 planned = inner.plan(self.kind, mask, given).map(drop);
                 planned.ok().map(|()| to)
             });
@@ -98,21 +90,21 @@ impl<P: Platform> Qp<P> {
         }
         self.adapter.check_present()?;
         // Finding the route may sleep, so the plan is made again under the lock.
-        let (mut link, mut unreliable) = (None, None);
+        let (mut reliable, mut unreliable) = (None, None);
         if to == QpState::ReadyToReceive && self.kind == QpKind::Reliable {
             let local = self.local_address(&attributes)?;
-            link = Some(self.new_link(irql, driver, &attributes, local)?);
+            reliable = Some(self.new_reliable(irql, qps, &attributes, local)?);
         } else if to == QpState::ReadyToReceive {
-            unreliable = Some(heap::own(self.new_unreliable(irql, driver, &attributes)?)?);
+            unreliable = Some(heap::own(self.new_unreliable(irql, qps, &attributes)?)?);
         }
         let mut inner = self.inner.lock();
         let (to, attributes) = inner.plan(self.kind, mask, given)?;
-        inner.advance(to, attributes, link)?;
+        inner.advance(to, attributes, reliable)?;
         if unreliable.is_some() {
             inner.unreliable = unreliable;
         }
         drop(inner);
-        self.serve(irql, driver);
+        self.serve(irql, qps);
         Ok(())
     }
 
@@ -129,24 +121,24 @@ impl<P: Platform> Qp<P> {
         if mtu > self.adapter.mtu() { Err(Status::MTU_LIMIT) } else { Ok(mtu) }
     }
 
-    fn new_link(
+    fn new_reliable(
         &self,
         irql: &Passive,
-        driver: &Driver<P>,
+        qps: &QueuePairs<P>,
         attributes: &QpAttributes,
         local_address: IpAddr,
-    ) -> Result<Owned<Link<P>>, Status> {
+    ) -> Result<Owned<Reliable<P>>, Status> {
         let mtu = self.path_mtu(attributes)?;
         let (peer, peer_qp) = (attributes.peer_gid.address(), attributes.peer_qp);
         let recipient = Recipient::Instance((peer_qp >> 16) as u8);
         let interface = self.adapter.interface;
-        let route = driver.host.network().route(irql, interface, local_address, peer, recipient)?;
+        let route = qps.host.network().route(irql, interface, local_address, peer, recipient)?;
         let path = Path { peer_qp, pkey: self.adapter.pkey(attributes.pkey_index), mtu };
         let (expected, resources) =
             (Psn::new(attributes.receive_psn), attributes.responder_resources);
-        heap::own(Link {
+        heap::own(Reliable {
             transport: Transport::new(path, expected, resources, attributes.rnr_timer),
-            destination: driver.destinations.lease(route)?,
+            destination: qps.destinations.lease(route)?,
             local_address,
             charged: 0,
             turn: WindowTurn::NotNeeded,
@@ -156,14 +148,16 @@ impl<P: Platform> Qp<P> {
 }
 
 impl<P: Platform> Inner<P> {
-    fn is_ready_to_send_on(&self, wanted: impl FnOnce(&Link<P>) -> bool) -> bool {
-        self.state == QpState::ReadyToSend && self.link.as_deref().is_some_and(wanted)
+    fn is_ready_to_send_on(&self, wanted: impl FnOnce(&Reliable<P>) -> bool) -> bool {
+        self.state == QpState::ReadyToSend && self.reliable.as_deref().is_some_and(wanted)
     }
 
     fn local_address(&self) -> Option<IpAddr> {
         match self.unreliable.as_deref() {
-            Some(Unreliable { peer: Peer::One { way, .. }, .. }) => Some(way.addresses.source),
-            _ => self.link.as_ref().map(|link| link.local_address),
+            Some(Unreliable { remote: Remote::One { path, .. }, .. }) => {
+                Some(path.addresses.source)
+            }
+            _ => self.reliable.as_ref().map(|reliable| reliable.local_address),
         }
     }
 
@@ -227,12 +221,12 @@ impl<P: Platform> Inner<P> {
         Ok((to, new))
     }
 
-    /// Enters a working state, with a new link if it needs one. A failure changes nothing.
+    /// Enters a working state, with a new transport if it needs one. A failure changes nothing.
     fn advance(
         &mut self,
         to: QpState,
         attributes: QpAttributes,
-        mut new_link: Option<Owned<Link<P>>>,
+        mut new_reliable: Option<Owned<Reliable<P>>>,
     ) -> Result<(), Status> {
         if self.is_destroyed {
             return Err(Status::NOT_FOUND);
@@ -240,44 +234,33 @@ impl<P: Platform> Inner<P> {
         let is_starting = to == QpState::ReadyToSend
             && matches!(self.state, QpState::Reset | QpState::Init | QpState::ReadyToReceive);
         let first = Psn::new(attributes.send_psn);
-        if let Some(link) = new_link.as_deref_mut().or(self.link.as_deref_mut()) {
+        if let Some(reliable) = new_reliable.as_deref_mut().or(self.reliable.as_deref_mut()) {
             // A drained requester holds nothing but its next number, so it can be made anew.
             if is_starting || (self.state, to) == (QpState::SendDrained, QpState::SendDrained) {
                 let QpAttributes { ack_timeout, retry_count, rnr_retry_count, .. } = attributes;
-                link.transport.start_sending(
-                    link.transport.sequence_numbers().1.unwrap_or(first),
-                    RetryPolicy { ack_timeout, retry_count, rnr_retry_count },
-                    attributes.initiator_depth,
-                    link.destination
-                        .read_packets(link.transport.path.mtu, attributes.initiator_depth),
+                let Route { window, is_local, .. } = reliable.destination.route;
+                let terms = Terms {
+                    retry: RetryPolicy { ack_timeout, retry_count, rnr_retry_count },
+                    initiator_depth: attributes.initiator_depth,
+                    window,
+                    // On this machine, the peer is one of ours.
+                    peer_acks_unasked: is_local,
+                };
+                reliable.transport.start_sending(
+                    reliable.transport.sequence_numbers().1.unwrap_or(first),
+                    terms,
                 )?;
             }
-            link.transport.set_responding(attributes.responder_resources, attributes.rnr_timer);
+            reliable.transport.set_responding(attributes.responder_resources, attributes.rnr_timer);
         }
         if let Some(unreliable) = self.unreliable.as_mut().filter(|_| is_starting) {
             unreliable.sender = Some(Sender::new(first)?);
         }
-        if new_link.is_some() {
-            self.link = new_link;
+        if new_reliable.is_some() {
+            self.reliable = new_reliable;
         }
         self.attributes = attributes;
         self.enter(to);
         Ok(())
-    }
-}
-
-impl<P: Platform> Serve<P> for QpModify {
-    fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
-        let mask = QpMask::from_bits(self.mask).ok_or(Status::QP_ATTRIBUTE_UNEXPECTED)?;
-        if self.attributes.reserved != [0; _] {
-            return Err(Status::INVALID_PARAMETER);
-        }
-        let is_controlled =
-            mask.contains(QpMask::QKEY) && self.attributes.qkey & CONTROLLED_QKEY != 0;
-        if is_controlled && !provider.is_privileged {
-            return Err(Status::ACCESS_DENIED);
-        }
-        provider.objects.qp(self.qp)?.modify(irql, &provider.driver, mask, &self.attributes)?;
-        Ok(Nothing {})
     }
 }

@@ -8,147 +8,180 @@ use winverbs_abi::ring::{
     WorkStatus,
 };
 use winverbs_abi::{
-    Access, Counter, Handle, QpAttributes, QpCreate, QpEvents, QpKind, QpState, Status, limits,
+    Access, Counter, Handle, QpAttributes, QpCreate, QpEvents, QpKind, QpState, Span, Status,
+    limits,
 };
-use winverbs_framework::{Platform, Shared, heap};
+use winverbs_framework::{PinnedRing, Platform, Shared, heap};
 use winverbs_roce::rc::{Received, SendWork, WorkQueues, WorkResult};
-use winverbs_roce::wire::{Payload, Reth, Room};
+use winverbs_roce::wire::{Reth, Trailer};
 
-use super::segments::{Source, Ticket, for_each_piece, place, send_segment, send_segments};
+use super::segments::{self, Data, Direction, Ticket, refused, send_segment};
 use crate::device::counters::QpCounters;
-use crate::memory::keys::Domain;
-use crate::memory::window::Asker;
-use crate::queue::cq::Cq;
+use crate::memory::keys::{Domain, Keys};
+use crate::memory::window::InvalidatedBy;
+use crate::memory::{Memory, MemoryHold};
+use crate::queue::cq::{Cq, CqWriter};
 use crate::queue::ring::{Receive, WorkRing};
 use crate::queue::srq::Srq;
 
 /// Entries of each ring flushed in one hold of the lock.
 const FLUSH_BATCH: usize = 128;
 
-pub(super) struct Queues<P: Platform> {
-    pub(super) counters: QpCounters<P>,
+pub(crate) struct Rings<P: Platform> {
+    queues: RingQueues<P>,
+    memory: Shared<Memory<P>>,
+    pub(super) state: RingState,
+}
+
+/// The queues that a queue pair shares with others.
+pub(crate) struct RingQueues<P: Platform> {
+    pub(crate) send_cq: Shared<Cq<P>>,
+    pub(crate) receive_cq: Shared<Cq<P>>,
+    pub(crate) srq: Option<Shared<Srq<P>>>,
+}
+
+pub(super) struct RingState {
+    pub(super) counters: QpCounters,
     pub(super) events: QpEvents,
-    /// Some of `events` have come since a waiter was last looked for.
-    pub(super) has_news: bool,
+    /// An event has been raised, here or in one of the queues, and is yet to be delivered.
+    pub(super) is_raised: bool,
+    /// A ring or a completion queue has failed, so the queue pair must.
+    pub(super) is_broken: bool,
+    pub(super) domain: Domain,
     kind: QpKind,
     /// No send may begin.
     is_paused: bool,
-    sends: WorkRing<P>,
-    receives: Receives<P>,
-    send_cq: Shared<Cq<P>>,
-    receive_cq: Shared<Cq<P>>,
-    domain: Domain<P>,
+    sends: WorkRing,
+    /// Absent with a shared receive queue.
+    receives: Option<WorkRing>,
     max_send_segments: u32,
     max_inline_bytes: u32,
-    max_receive_segments: u32,
     /// The fields that all completions of this queue pair have in common.
     template: CompletionEntry,
     peer_rights: Access,
     receive: Option<Receive>,
-    /// The segments of `receive`. It has room for the most that one may have.
+    /// Starts with the segments of `receive`, and is as long as the most that one may have.
     receive_segments: Vec<Segment>,
-    /// A ring or a completion queue has failed, so the queue pair must.
-    is_broken: bool,
 }
 
-/// Where a queue pair's receives come from.
-pub(super) enum Receives<P: Platform> {
-    Own(WorkRing<P>),
-    Shared(Shared<Srq<P>>),
+/// The rings under one hold of the memory's lock. Its completions are published together.
+pub(super) struct RingVisit<'a, P: Platform> {
+    pub(super) state: &'a mut RingState,
+    queues: &'a RingQueues<P>,
+    completions: Option<CqWriter<'a, P>>,
+    hold: MemoryHold<'a, P>,
 }
 
-impl<P: Platform> Queues<P> {
-    pub(super) fn new(
-        create: &QpCreate,
-        mut sends: WorkRing<P>,
-        receives: Receives<P>,
-        [send_cq, receive_cq]: [Shared<Cq<P>>; 2],
-        domain: Domain<P>,
-        counters: QpCounters<P>,
+impl<P: Platform> RingQueues<P> {
+    /// Completes the requests that wait for their events. No lock may be held.
+    pub(super) fn deliver(&self) {
+        self.send_cq.deliver();
+        self.receive_cq.deliver();
+        self.srq.iter().for_each(|srq| srq.deliver());
+    }
+}
+
+impl<P: Platform> Clone for RingQueues<P> {
+    fn clone(&self) -> Self {
+        Self {
+            send_cq: self.send_cq.clone(),
+            receive_cq: self.receive_cq.clone(),
+            srq: self.srq.clone(),
+        }
+    }
+}
+
+impl<P: Platform> Rings<P> {
+    pub(crate) fn new(
+        (create, kind): (&QpCreate, QpKind),
+        (sends, receives): (PinnedRing, Option<PinnedRing>),
+        queues: RingQueues<P>,
+        memory: Shared<Memory<P>>,
+        counters: QpCounters,
     ) -> Result<Self, Status> {
-        let mut receive_segments = Vec::new();
-        let max_receive_segments = match &receives {
-            Receives::Own(_) => create.max_receive_segments.into(),
-            Receives::Shared(srq) => srq.max_segments,
-        };
-        receive_segments
-            .try_reserve_exact(max_receive_segments as usize)
-            .map_err(heap::exhausted)?;
-        sends.want_doorbell(true);
-        Ok(Self {
+        let segments =
+            queues.srq.as_ref().map_or(create.max_receive_segments, |it| it.max_segments);
+        let mut state = RingState {
             counters,
             events: QpEvents::empty(),
-            has_news: false,
-            kind: QpKind::from_code(create.kind).ok_or(Status::INVALID_PARAMETER)?,
+            is_raised: false,
+            is_broken: false,
+            domain: Domain { pd: create.pd, qp: Handle::NONE },
+            kind,
             is_paused: false,
-            sends,
-            receives,
-            send_cq,
-            receive_cq,
-            domain,
+            sends: WorkRing::new(sends),
+            receives: receives.map(WorkRing::new),
             max_send_segments: create.max_send_segments.into(),
             max_inline_bytes: create.max_inline_bytes,
-            max_receive_segments,
             template: CompletionEntry { qp_context: create.context, ..<_>::default() },
             peer_rights: Access::empty(),
             receive: None,
-            receive_segments,
-            is_broken: false,
-        })
+            receive_segments: heap::filled(Segment::default(), segments.into())?,
+        };
+        state.sends.want_doorbell(&memory.read(), true);
+        Ok(Self { queues, memory, state })
     }
 
     pub(super) fn name(&mut self, handle: Handle, number: u32) {
-        (self.template.qp, self.template.qp_number) = (handle, number);
-        self.domain.qp = handle;
+        (self.state.template.qp, self.state.template.qp_number) = (handle, number);
+        self.state.domain.qp = handle;
     }
 
-    pub(super) fn pd(&self) -> Handle {
-        self.domain.pd
+    #[inline(always)]
+    pub(super) fn visit(&mut self) -> RingVisit<'_, P> {
+        let Self { queues, memory, state } = self;
+        RingVisit { state, queues, completions: None, hold: memory.read() }
     }
+}
 
+impl RingState {
+    pub(super) fn report(&mut self, event: QpEvents) {
+        (self.events, self.is_raised) = (self.events | event, true);
+    }
+}
+
+impl<'a, P: Platform> RingVisit<'a, P> {
     pub(super) fn shares_receives(&self) -> bool {
-        matches!(self.receives, Receives::Shared(_))
-    }
-
-    pub(super) fn is_broken(&self) -> bool {
-        self.is_broken
+        self.queues.srq.is_some()
     }
 
     pub(super) fn configure(&mut self, state: QpState, attributes: &QpAttributes) {
-        self.peer_rights = Access::from_bits_truncate(attributes.access);
-        self.is_paused = state == QpState::SendDrained;
-        self.template.peer_qp = attributes.peer_qp;
-        self.template.pkey_index = attributes.pkey_index;
-        self.sends.publish_state(state as u32);
-        if let Receives::Own(receives) = &mut self.receives {
-            receives.publish_state(state as u32);
+        let own = &mut *self.state;
+        own.peer_rights = Access::from_bits_truncate(attributes.access);
+        own.is_paused = state == QpState::SendDrained;
+        (own.template.peer_qp, own.template.pkey_index) =
+            (attributes.peer_qp, attributes.pkey_index);
+        own.sends.publish_state(&self.hold, state as u32);
+        if let Some(receives) = &mut own.receives {
+            receives.publish_state(&self.hold, state as u32);
             // A receive needs attention only to be flushed.
-            receives.want_doorbell(state == QpState::Error);
+            receives.want_doorbell(&self.hold, state == QpState::Error);
         }
     }
 
     /// The driver is sure to come back to the send ring, so posting need not call it.
     pub(super) fn silence_doorbell(&mut self) {
-        self.sends.want_doorbell(false);
+        self.state.sends.want_doorbell(&self.hold, false);
     }
 
     /// Forgets all posted work.
     pub(super) fn reset(&mut self) {
-        self.sends.discard();
-        match self.receives {
-            Receives::Own(ref mut receives) => receives.discard(),
+        match &mut self.state.receives {
+            Some(receives) => receives.discard(&self.hold),
             // Only a completion can tell the shared queue's owner which receive this was.
-            Receives::Shared(_) => self.complete_receive(Err(WorkStatus::Flushed)),
+            None => self.complete_receive(Err(WorkStatus::Flushed)),
         }
-        self.sends.want_doorbell(true);
-        (self.receive, self.is_broken, self.events) = (None, false, QpEvents::empty());
+        let own = &mut *self.state;
+        own.sends.discard(&self.hold);
+        own.sends.want_doorbell(&self.hold, true);
+        (own.receive, own.is_broken, own.events) = (None, false, QpEvents::empty());
     }
 
     /// Completes some posted work as flushed, and tells whether there may be more.
     pub(super) fn flush(&mut self, receives_too: bool) -> bool {
         for _ in 0..FLUSH_BATCH {
             let send = self.next_send().map(|work| self.complete_send(work, WorkStatus::Flushed));
-            let may_begin = self.receive.is_some() || !self.shares_receives();
+            let may_begin = self.state.receive.is_some() || !self.shares_receives();
             if receives_too && may_begin && self.begin_receive() {
                 self.complete_receive(Err(WorkStatus::Flushed));
             } else if send.is_none() {
@@ -159,120 +192,188 @@ impl<P: Platform> Queues<P> {
     }
 
     /// The next entry's index and header, and its first segment, which every entry has room for.
-    #[inline]
+    #[inline(always)]
     fn pop_send(&mut self) -> Option<(u32, SendEntry, Segment)> {
         loop {
-            match self.sends.pop(|index, slot| Ok((index, slot.read(0)?, send_segment(slot, 0)?))) {
-                Ok(Some(posted)) => return Some(posted),
-                popped => self.is_broken |= popped.is_err(),
+            match self.state.sends.pop(&self.hold) {
+                Ok(Some((index, slot))) => {
+                    return Some((index, slot.read(0).ok()?, send_segment(slot, 0).ok()?));
+                }
+                popped => self.state.is_broken |= popped.is_err(),
             }
-            if !self.sends.want_doorbell(true) {
+            if !self.state.sends.want_doorbell(&self.hold, true) {
                 return None;
             }
         }
     }
 
+    /// Where the work's data is, and its length. It checks all segments, so that faulty work sends
+    /// nothing.
     #[inline(always)]
-    fn decode(&self, (index, entry, first): (u32, SendEntry, Segment)) -> SendWork<Ticket> {
-        let mut work = SendWork {
-            ticket: Ticket { id: entry.id, index, source: Source::Inline },
-            opcode: SendOpcode::from_code(entry.opcode).unwrap_or(SendOpcode::Send),
-            flags: SendFlags::from_bits_truncate(entry.flags),
-            length: 0,
-            remote_address: entry.remote_address,
-            remote_key: entry.remote_key,
-            immediate: entry.immediate,
-            compare: entry.compare,
-            swap_or_add: entry.swap_or_add,
-            fault: None,
-        };
-        let is_inline = work.flags.contains(SendFlags::INLINE);
-        if (work.opcode as u8, work.flags.bits()) != (entry.opcode, entry.flags)
-            || entry.count > if is_inline { self.max_inline_bytes } else { self.max_send_segments }
-            || (is_inline && work.opcode.fetches())
-            || !work.opcode.suits(self.kind)
+    fn measure(
+        &self,
+        (index, entry, first): (u32, &SendEntry, Segment),
+        opcode: SendOpcode,
+        flags: SendFlags,
+    ) -> Result<(Data, u32), WorkStatus> {
+        let (own, is_inline) = (&*self.state, flags.contains(SendFlags::INLINE));
+        if (opcode as u8, flags.bits()) != (entry.opcode, entry.flags)
+            || entry.count > if is_inline { own.max_inline_bytes } else { own.max_send_segments }
+            || (is_inline && opcode.fetches())
+            || !opcode.suits(own.kind)
         {
-            work.fault = Some(WorkStatus::LocalOperation);
-        } else if work.opcode.is_local() {
-            // It has no memory of its own, whatever the entry says.
-        } else if is_inline {
-            work.length = entry.count;
-        } else if entry.count == 1 {
-            work.ticket.source = Source::One(first);
-        } else {
-            work.ticket.source = Source::List { count: entry.count };
+            return Err(WorkStatus::LocalOperation);
         }
-        work
+        let rights = if opcode.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
+        let check = |Segment { address, length, key }| {
+            if length != 0 {
+                own.domain.lend(&self.hold, (key, address, length as usize), rights)?;
+            }
+            Ok(u64::from(length))
+        };
+        let (data, total) = match entry.count {
+            // It has no memory of its own, whatever the entry says.
+            _ if opcode.is_local() => (Data::Inline, 0),
+            bytes if is_inline => (Data::Inline, bytes.into()),
+            1 => (Data::One(first), check(first)?),
+            count => {
+                let lengths = self.listed(index, count).map(|segment| check(segment?));
+                (Data::List { count }, lengths.sum::<Result<_, _>>()?)
+            }
+        };
+        if total <= limits::MESSAGE_BYTES.into() {
+            Ok((data, total as u32))
+        } else {
+            Err(WorkStatus::LocalLength)
+        }
     }
 
-    /// Checks all segments, so that faulty work sends nothing, and returns their length.
-    #[inline]
-    fn measure(&mut self, ticket: Ticket, opcode: SendOpcode) -> Result<u32, WorkStatus> {
-        let rights = if opcode.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
-        let mut total = 0;
-        for segment in send_segments(&self.sends, &ticket) {
-            let Segment { address, length, key } = segment?;
-            if length != 0 {
-                self.domain.access(key, address, length as usize, rights, |_| Ok(()))?;
+    fn listed(&self, index: u32, count: u32) -> impl Iterator<Item = Result<Segment, WorkStatus>> {
+        (0..count).map(move |position| send_segment(self.slot(index)?, position))
+    }
+
+    #[inline(always)]
+    fn slot(&self, index: u32) -> Result<Span<'_>, WorkStatus> {
+        self.state.sends.revisit(&self.hold, index).map_err(|_| WorkStatus::LocalOperation)
+    }
+
+    /// Copies between a packet and the memory of work from the send ring.
+    #[inline(always)]
+    fn copy(
+        &self,
+        work: &Ticket,
+        offset: u32,
+        payload: Span<'_>,
+        direction: Direction,
+    ) -> WorkResult {
+        let memory = (&self.state.domain, &self.hold);
+        match (work.data, direction) {
+            (Data::One(one), _) => {
+                segments::copy(memory, [Ok(one)].into_iter(), offset, payload, direction)
             }
-            total += u64::from(length);
+            (Data::List { count }, _) => crate::apart(|| {
+                segments::copy(memory, self.listed(work.index, count), offset, payload, direction)
+            }),
+            (Data::Inline, Direction::Gather) => {
+                let start = size_of::<SendEntry>() + offset as usize;
+                let bytes = self.slot(work.index)?.part(start, payload.length());
+                bytes
+                    .and_then(|bytes| payload.copy_from(bytes))
+                    .map_err(|_| WorkStatus::LocalOperation)
+            }
+            _ => Err(WorkStatus::LocalOperation),
         }
-        let total = u32::try_from(total).ok().filter(|total| *total <= limits::MESSAGE_BYTES);
-        total.ok_or(WorkStatus::LocalLength)
+    }
+
+    /// One completion queue is locked at a time, so no two queue pairs wait for each other.
+    #[inline(always)]
+    fn push(&mut self, cq: &'a Cq<P>, entry: &CompletionEntry, solicited: bool) {
+        if self.completions.as_ref().is_some_and(|writer| !core::ptr::eq(writer.cq, cq)) {
+            self.publish();
+        }
+        let writer = self.completions.get_or_insert_with(|| cq.writer());
+        self.state.is_broken |= writer.push(&self.hold, entry, solicited).is_err();
+    }
+
+    #[inline(always)]
+    fn publish(&mut self) {
+        if let Some(writer) = self.completions.take() {
+            self.state.is_raised |= writer.publish(&self.hold);
+        }
+    }
+
+    /// Runs `change` while no batch of the provider is in progress, this one included.
+    #[inline(never)]
+    fn change_keys(&mut self, change: impl FnOnce(&Domain, &mut Keys) -> WorkResult) -> WorkResult {
+        self.publish();
+        self.hold.change(|keys| change(&self.state.domain, keys))
+    }
+
+    #[inline(always)]
+    fn lend(&self, range: (u32, u64, usize), right: Access) -> Result<Span<'_>, WorkStatus> {
+        self.state.domain.lend(&self.hold, range, right)
     }
 }
 
-impl<P: Platform> WorkQueues for Queues<P> {
+impl<P: Platform> Drop for RingVisit<'_, P> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.publish();
+    }
+}
+
+impl<P: Platform> WorkQueues for RingVisit<'_, P> {
     type Ticket = Ticket;
 
-    #[inline]
+    #[inline(always)]
     fn send_depth(&self) -> usize {
-        self.sends.depth() as usize
+        self.state.sends.depth() as usize
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_nothing_to_send(&self) -> bool {
-        self.sends.is_idle()
+        self.state.sends.is_idle(&self.hold)
     }
 
     /// Inlined, the work is built where the transport keeps it. A copy would stall on its fields.
     #[inline(always)]
     fn next_send(&mut self) -> Option<SendWork<Ticket>> {
-        if self.is_paused {
+        if self.state.is_paused {
             return None;
         }
-        let posted = self.pop_send()?;
-        let mut work = self.decode(posted);
-        if !matches!(work.ticket.source, Source::Inline) {
-            match self.measure(work.ticket, work.opcode) {
-                Ok(length) => work.length = length,
-                Err(status) => work.fault = Some(status),
-            }
-        }
-        Some(work)
-    }
-
-    #[inline]
-    fn gather(&mut self, work: &Ticket, offset: u32, mut into: Room<'_>) -> WorkResult {
-        if let Source::Inline = work.source {
-            let start = size_of::<SendEntry>() + offset as usize;
-            let copied = self
-                .sends
-                .revisit(work.index, |slot| into.fill(0, slot.part(start, into.length())?));
-            return copied.map_err(|_| WorkStatus::LocalOperation);
-        }
-        let (segments, range) = (send_segments(&self.sends, work), (offset, into.length()));
-        for_each_piece(&mut self.domain, segments, range, Access::empty(), |memory, range| {
-            into.fill(range.start, memory)
+        let (index, entry, first) = self.pop_send()?;
+        let opcode = SendOpcode::from_code(entry.opcode).unwrap_or(SendOpcode::Send);
+        let flags = SendFlags::from_bits_truncate(entry.flags);
+        let measured = self.measure((index, &entry, first), opcode, flags);
+        let (data, length) = measured.unwrap_or((Data::Inline, 0));
+        let SendEntry { id, remote_address, remote_key, immediate, compare, swap_or_add, .. } =
+            entry;
+        let (ticket, fault) = (Ticket { id, index, data }, measured.err());
+        Some(SendWork {
+            ticket,
+            opcode,
+            flags,
+            length,
+            remote_address,
+            remote_key,
+            immediate,
+            compare,
+            swap_or_add,
+            fault,
         })
     }
 
-    #[inline]
-    fn scatter(&mut self, work: &Ticket, offset: u32, from: Payload<'_>) -> WorkResult {
-        place(&mut self.domain, send_segments(&self.sends, work), offset, from)
+    #[inline(always)]
+    fn gather(&mut self, work: &Ticket, offset: u32, into: Span<'_>) -> WorkResult {
+        self.copy(work, offset, into, Direction::Gather)
     }
 
     #[inline]
+    fn scatter(&mut self, work: &Ticket, offset: u32, from: Span<'_>) -> WorkResult {
+        self.copy(work, offset, from, Direction::Scatter)
+    }
+
+    #[inline(always)]
     fn complete_send(&mut self, work: SendWork<Ticket>, status: WorkStatus) {
         if status == WorkStatus::Success && !work.flags.contains(SendFlags::SIGNALLED) {
             return;
@@ -292,86 +393,90 @@ impl<P: Platform> WorkQueues for Queues<P> {
             kind: kind as u32,
             status: status as u32,
             length: if status == WorkStatus::Success { work.length } else { 0 },
-            ..self.template
+            ..self.state.template
         };
-        self.is_broken |= self.send_cq.push(&entry, false).is_err();
+        self.push(&self.queues.send_cq, &entry, false);
     }
 
     fn work_locally(&mut self, work: &SendWork<Ticket>) -> WorkResult {
-        match work.opcode {
-            SendOpcode::BindWindow => self.domain.bind(work),
-            _ => self.domain.invalidate(work.immediate, Asker::Owner),
-        }
+        self.change_keys(|domain, keys| match work.opcode {
+            SendOpcode::BindWindow => domain.bind(keys, work),
+            _ => domain.invalidate(keys, work.immediate, InvalidatedBy::Owner),
+        })
     }
 
-    #[inline]
+    #[inline(always)]
     fn begin_receive(&mut self) -> bool {
-        if self.receive.is_some() {
-            return true;
+        let RingState { receive, receives, receive_segments, is_raised, is_broken, .. } =
+            self.state;
+        if receive.is_none() {
+            let popped = match (receives, &self.queues.srq) {
+                (Some(ring), _) => ring.pop_receive(&self.hold, receive_segments),
+                (None, Some(srq)) => srq.pop(&self.hold, receive_segments, is_raised),
+                (None, None) => Ok(None),
+            };
+            *is_broken |= popped.is_err();
+            *receive = popped.ok().flatten();
         }
-        let (segments, most) = (&mut self.receive_segments, self.max_receive_segments);
-        let popped = match &mut self.receives {
-            Receives::Own(ring) => ring.pop_receive(segments, most),
-            Receives::Shared(srq) => srq.pop(segments),
-        };
-        self.is_broken |= popped.is_err();
-        self.receive = popped.ok().flatten();
-        self.receive.is_some()
+        receive.is_some()
     }
 
-    #[inline]
-    fn place_receive(&mut self, offset: u32, from: Payload<'_>) -> WorkResult {
-        if self.receive.as_ref().is_none_or(|receive| !receive.is_valid) {
-            return Err(WorkStatus::LocalOperation);
-        }
-        place(&mut self.domain, self.receive_segments.iter().copied().map(Ok), offset, from)
+    #[inline(always)]
+    fn place_receive(&mut self, offset: u32, from: Span<'_>) -> WorkResult {
+        let own = &*self.state;
+        let list =
+            own.receive.as_ref().and_then(|it| own.receive_segments.get(..it.count as usize));
+        let list = list.ok_or(WorkStatus::LocalOperation)?.iter().copied().map(Ok);
+        segments::copy((&own.domain, &self.hold), list, offset, from, Direction::Scatter)
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete_receive(&mut self, outcome: Result<Received, WorkStatus>) {
-        let Some(Receive { id, index, .. }) = self.receive.take() else { return };
+        let Some(Receive { id, index, .. }) = self.state.receive.take() else { return };
         let kind = CompletionKind::Receive as u32;
-        let mut entry = CompletionEntry { id, index, kind, ..self.template };
+        let mut entry = CompletionEntry { id, index, kind, ..self.state.template };
         match &outcome {
             Ok(received) => {
-                entry.length = received.length;
                 if received.by_write {
                     entry.kind = CompletionKind::ReceiveWrite as u32;
                 }
-                let mut flags = CompletionFlags::empty();
-                flags.set(CompletionFlags::IMMEDIATE, received.immediate.is_some());
-                flags.set(CompletionFlags::INVALIDATED, received.invalidated.is_some());
+                let mut flags = match received.trailer {
+                    Trailer::None => CompletionFlags::empty(),
+                    Trailer::Immediate => CompletionFlags::IMMEDIATE,
+                    Trailer::Invalidate => CompletionFlags::INVALIDATED,
+                };
                 flags.set(CompletionFlags::ROUTING_HEADER, received.source_qp.is_some());
-                entry.flags = flags.bits();
-                entry.immediate = received.immediate.or(received.invalidated).unwrap_or(0);
+                (entry.length, entry.flags) = (received.length, flags.bits());
+                entry.immediate = received.word;
                 entry.peer_qp = received.source_qp.unwrap_or(entry.peer_qp);
             }
             Err(status) => entry.status = *status as u32,
         }
         let solicited = outcome.is_ok_and(|received| received.solicited);
-        self.is_broken |= self.receive_cq.push(&entry, solicited).is_err();
+        self.push(&self.queues.receive_cq, &entry, solicited);
     }
 
+    #[inline(always)]
     fn allows(&self, right: Access) -> bool {
-        self.peer_rights.contains(right)
+        self.state.peer_rights.contains(right)
     }
 
     #[inline]
-    fn check_remote(&mut self, range: Reth, right: Access) -> WorkResult {
-        self.domain.access(range.key, range.address, range.length as usize, right, |_| Ok(()))
+    fn check_remote(&mut self, Reth { address, key, length }: Reth, right: Access) -> WorkResult {
+        self.lend((key, address, length as usize), right).map(drop)
     }
 
     #[inline]
-    fn write_remote(&mut self, address: u64, key: u32, from: Payload<'_>) -> WorkResult {
-        let length = from.length();
-        self.domain
-            .access(key, address, length, Access::REMOTE_WRITE, |to| from.place(0..length, to))
+    fn write_remote(&mut self, address: u64, key: u32, from: Span<'_>) -> WorkResult {
+        self.lend((key, address, from.length()), Access::REMOTE_WRITE)?
+            .place_from(from)
+            .map_err(refused)
     }
 
     #[inline]
-    fn read_remote(&mut self, address: u64, key: u32, mut into: Room<'_>) -> WorkResult {
-        let length = into.length();
-        self.domain.access(key, address, length, Access::REMOTE_READ, |from| into.fill(0, from))
+    fn read_remote(&mut self, address: u64, key: u32, into: Span<'_>) -> WorkResult {
+        into.copy_from(self.lend((key, address, into.length()), Access::REMOTE_READ)?)
+            .map_err(refused)
     }
 
     fn update_remote(
@@ -380,21 +485,21 @@ impl<P: Platform> WorkQueues for Queues<P> {
         key: u32,
         update: impl Fn(u64) -> Option<u64>,
     ) -> Result<u64, WorkStatus> {
-        self.domain.access(key, address, size_of::<u64>(), Access::REMOTE_ATOMIC, |memory| {
-            let (Ok(old) | Err(old)) = memory.double_word(0)?.fetch_update(SeqCst, SeqCst, update);
-            Ok(old)
-        })
+        let memory = self.lend((key, address, size_of::<u64>()), Access::REMOTE_ATOMIC)?;
+        let word = memory.double_word(0).map_err(refused)?;
+        let (Ok(old) | Err(old)) = word.fetch_update(SeqCst, SeqCst, update);
+        Ok(old)
     }
 
     fn invalidate_remote(&mut self, key: u32) -> WorkResult {
-        self.domain.invalidate(key, Asker::Peer)
+        self.change_keys(|domain, keys| domain.invalidate(keys, key, InvalidatedBy::Peer))
     }
 
     fn count(&mut self, counter: Counter) {
-        self.counters.add(counter, 1);
+        self.state.counters.add(counter, 1);
     }
 
     fn report(&mut self, event: QpEvents) {
-        (self.events, self.has_news) = (self.events | event, true);
+        self.state.report(event);
     }
 }

@@ -1,40 +1,43 @@
 //! The data path of unreliable connections and datagram queue pairs.
 
 use alloc::vec::Vec;
-use core::net::IpAddr;
 
 use winverbs_abi::ring::WorkStatus;
 use winverbs_abi::{Counter, Handle, QpAttributes, QpKind, QpState, Status};
-use winverbs_framework::network::Network;
+use winverbs_framework::network::{AddressHeader, Flow};
 use winverbs_framework::{Instant, Passive, Platform, Shared};
-use winverbs_roce::rc::{Failed, Path, SendWork};
+use winverbs_roce::rc::{Path, SendWork};
 use winverbs_roce::unreliable::{Dropped, Receiver, Sender, Stop, Target, receive_datagram};
-use winverbs_roce::wire::{Batch, Deth, Envelope, Transport, routing_header};
+use winverbs_roce::wire::{Deth, Transport, routing_header};
 use winverbs_roce::{Mtu, Psn};
 
 use super::segments::Ticket;
-use super::transmit::{Arrived, BATCH_BUDGET};
-use super::{Inner, Owner, Qp};
-use crate::Driver;
-use crate::ioctl::driver::Socket;
+use super::source::Visit;
+use super::transmit::{BATCH_BUDGET, NoBuffer};
+use super::{Inner, Owner, Qp, QueuePairs};
+use crate::device::Socket;
+use crate::device::adapter::Adapter;
 use crate::path::address_handle::{AddressHandle, DatagramPath};
+use crate::path::arrivals::Arrived;
+use crate::path::output::Departure;
 use crate::path::pacing::Pacer;
 
 /// In a send's queue key, this stands for the queue pair's own. Only the privileged may own one.
-pub(super) const CONTROLLED_QKEY: u32 = 1 << 31;
+pub(crate) const CONTROLLED_QKEY: u32 = 1 << 31;
 
 /// From "ready to receive" until reset.
 pub(super) struct Unreliable<P: Platform> {
     /// From "ready to send".
     pub(super) sender: Option<Sender<Ticket>>,
-    pub(super) peer: Peer<P>,
+    pub(super) remote: Remote<P>,
 }
 
-pub(super) enum Peer<P: Platform> {
+/// Whom the queue pair talks to.
+pub(super) enum Remote<P: Platform> {
     One {
         receiver: Receiver,
         mtu: Mtu,
-        way: Shared<DatagramPath<P>>,
+        path: Shared<DatagramPath<P>>,
     },
     /// The sockets let other machines reach the queue pair.
     Anyone {
@@ -44,10 +47,10 @@ pub(super) enum Peer<P: Platform> {
 
 /// What has to be done next, without the lock.
 enum Next<'a, P: Platform> {
-    /// The batch may be empty. The question follows it.
+    /// The pacer's question follows the batch.
     Send {
-        way: Shared<DatagramPath<P>>,
-        batch: Batch<'a>,
+        path: Shared<DatagramPath<P>>,
+        departure: Option<Departure<'a>>,
         question: Option<u64>,
     },
     FindPath(Shared<AddressHandle<P>>, u8),
@@ -60,163 +63,172 @@ fn addressee(work: &SendWork<Ticket>) -> (Handle, u8) {
     (Handle(work.remote_address), (work.compare >> 16) as u8)
 }
 
+impl<P: Platform> Unreliable<P> {
+    /// Tells whether the queue pair must fail. The error is the counter of the reason for dropping
+    /// the packet.
+    #[inline(never)]
+    pub(super) fn receive(
+        &mut self,
+        adapter: &Adapter<P>,
+        attributes: &QpAttributes,
+        (flow, arrived): (&Flow, &Arrived<'_>),
+        visit: &mut Visit<'_, P>,
+    ) -> Result<bool, Counter> {
+        let (packet, AddressHeader { source, destination }) =
+            (&arrived.packet, arrived.addresses(flow)?);
+        let check_pkey = || adapter.check_pkey(attributes.pkey_index, packet.headers.pkey);
+        let is_ours = || destination.is_multicast() || adapter.has_address(destination);
+        let taken = match (&mut self.remote, packet.headers.opcode.transport) {
+            (Remote::One { receiver, mtu, path }, Transport::Unreliable)
+                if path.destination.is_source_of(flow) =>
+            {
+                check_pkey()?;
+                receiver.handle_packet(packet, *mtu, visit)
+            }
+            (Remote::Anyone { .. }, Transport::Datagram) if is_ours() => {
+                check_pkey()?;
+                let header =
+                    routing_header((source, destination), arrived.identification, arrived.bytes);
+                receive_datagram(packet, &header, attributes.qkey, visit)
+            }
+            _ => return Err(Counter::Misdirected),
+        };
+        if let Err(Dropped::Because(reason)) = taken { Err(reason) } else { Ok(taken.is_err()) }
+    }
+}
+
 impl<P: Platform> Qp<P> {
     pub(super) fn new_unreliable(
         &self,
         irql: &Passive,
-        driver: &Driver<P>,
+        qps: &QueuePairs<P>,
         attributes: &QpAttributes,
     ) -> Result<Unreliable<P>, Status> {
         if self.kind == QpKind::Datagram {
-            let sockets = self.adapter.open_addresses(irql, driver)?;
-            return Ok(Unreliable { sender: None, peer: Peer::Anyone { sockets } });
+            let sockets = qps.open_addresses(irql, &self.adapter)?;
+            return Ok(Unreliable { sender: None, remote: Remote::Anyone { sockets } });
         }
         let (mtu, source) = (self.path_mtu(attributes)?, self.local_address(attributes)?);
-        let addresses = Envelope { source, destination: attributes.peer_gid.address() };
+        let addresses = AddressHeader { source, destination: attributes.peer_gid.address() };
         let instance = (attributes.peer_qp >> 16) as u8;
-        let way = DatagramPath::find(irql, driver, self.adapter.interface, addresses, instance)?;
+        let path = DatagramPath::find(irql, qps, self.adapter.interface, addresses, instance)?;
         let receiver = Receiver::new(Psn::new(attributes.receive_psn));
-        Ok(Unreliable { sender: None, peer: Peer::One { receiver, mtu, way } })
+        Ok(Unreliable { sender: None, remote: Remote::One { receiver, mtu, path } })
     }
 
     /// Has a datagram queue pair follow its port's addresses.
-    pub(super) fn refresh_sockets(&self, irql: &Passive, driver: &Driver<P>) {
+    pub(super) fn refresh_sockets(&self, irql: &Passive, qps: &QueuePairs<P>) {
         if self.kind == QpKind::Datagram
             && self.inner.lock().unreliable.is_some()
-            && let Ok(new) = self.adapter.open_addresses(irql, driver)
-            && let Some(Unreliable { peer: Peer::Anyone { sockets }, .. }) =
+            && let Ok(new) = qps.open_addresses(irql, &self.adapter)
+            && let Some(Unreliable { remote: Remote::Anyone { sockets }, .. }) =
                 self.inner.lock().unreliable.as_deref_mut()
         {
             *sockets = new;
         }
     }
 
-    #[inline]
-    pub(super) fn take_unreliable(
-        &self,
-        inner: &mut Inner<P>,
-        arrived: &Arrived<'_>,
-    ) -> Result<(), Counter> {
-        let (Arrived { flow, packet, .. }, queues) = (arrived, &mut inner.queues);
-        let addresses = arrived.addresses();
-        let peer = &mut inner.unreliable.as_mut().ok_or(Counter::Misdirected)?.peer;
-        let check_pkey =
-            || self.adapter.check_pkey(inner.attributes.pkey_index, packet.headers.pkey);
-        let is_ours = |address: IpAddr| address.is_multicast() || self.adapter.has_address(address);
-        let taken = match (peer, packet.headers.opcode.transport) {
-            (Peer::One { receiver, mtu, way }, Transport::Unreliable)
-                if way.destination.is_source_of(flow) =>
-            {
-                check_pkey()?;
-                receiver.handle_packet(packet, *mtu, queues)
-            }
-            (Peer::Anyone { .. }, Transport::Datagram) if is_ours(addresses.destination) => {
-                check_pkey()?;
-                let header = routing_header(addresses, arrived.identification, arrived.bytes);
-                receive_datagram(packet, &header, inner.attributes.qkey, queues)
-            }
-            _ => return Err(Counter::Misdirected),
-        };
-        inner.fail_if((taken == Err(Dropped::Fatally)).then_some(Failed));
-        if let Err(Dropped::Because(reason)) = taken { Err(reason) } else { Ok(()) }
-    }
-
     #[inline(never)]
-    pub(super) fn transmit_unreliable(&self, irql: &Passive, driver: &Driver<P>) {
-        let mut buffer = driver.take_batch_buffer(self.number);
+    pub(super) fn transmit_unreliable(&self, irql: &Passive, qps: &QueuePairs<P>) {
         let mut inner = self.inner.lock();
+        if inner.is_transmitting {
+            return self.deliver(qps, inner);
+        }
         let mut resting_until = None;
-        let rounds = if inner.is_transmitting { 0 } else { BATCH_BUDGET };
-        for _ in 0..rounds {
-            let Some(buffer) = &mut buffer else { break };
-            let next = self.fill_unreliable(&mut inner, driver, buffer);
-            inner.fail_if(None);
+        for _ in 0..BATCH_BUDGET {
+            let Ok(next) = self.build_unreliable(qps, &mut inner) else { break };
+            inner.fail_if(false);
             if let Next::RestUntil(instant) = next {
                 resting_until = Some(instant);
                 break;
             }
             inner.is_transmitting = true;
             drop(inner);
-            let result = carry_out(irql, driver, next);
+            let result = carry_out(irql, qps, next);
             inner = self.inner.lock();
             inner.is_transmitting = false;
             if result.is_err() {
                 inner.fault_current_send();
             }
         }
-        if rounds > 0 {
-            let wake_at = resting_until.unwrap_or_else(|| driver.host.now());
-            driver.timers.set(&driver.host, &mut inner.timer, wake_at);
-        }
-        drop(buffer);
-        self.deliver(driver, inner);
+        let wake_at = resting_until.unwrap_or_else(|| qps.host.now());
+        qps.timers.set(&qps.host, &mut inner.timer, wake_at);
+        self.deliver(qps, inner);
     }
 
     #[inline]
-    fn fill_unreliable<'a>(
+    fn build_unreliable<'a>(
         &self,
+        qps: &'a QueuePairs<P>,
         inner: &mut Inner<P>,
-        driver: &Driver<P>,
-        buffer: &'a mut [u8],
-    ) -> Next<'a, P> {
+    ) -> Result<Next<'a, P>, NoBuffer> {
+        let again_if =
+            |again| Ok(if again { Next::Again } else { Next::RestUntil(Instant::NEVER) });
         if matches!(inner.state, QpState::Error | QpState::SendError) {
-            return if inner.flush() { Next::Again } else { Next::RestUntil(Instant::NEVER) };
+            return again_if(inner.flush());
         }
-        let Inner { unreliable, queues, attributes, .. } = inner;
+        let Inner { unreliable, source, attributes, .. } = inner;
         let (
-            Some(Unreliable { sender: Some(sender), peer }),
-            Some(queues),
-            Owner::Provider { addresses, .. },
-        ) = (unreliable.as_deref_mut(), queues.rings(), &self.owner)
+            Some(Unreliable { sender: Some(sender), remote }),
+            Some(rings),
+            Owner::Provider(owner),
+        ) = (unreliable.as_deref_mut(), source.rings(), &self.owner)
         else {
-            return Next::RestUntil(Instant::NEVER);
+            return again_if(false);
         };
-        sender.note_sent(queues);
-        let Some(work) = sender.current(queues) else {
-            return if queues.is_broken() { Next::Again } else { Next::RestUntil(Instant::NEVER) };
+        // The work says which ring to take, and that has to be taken before the memory.
+        let mut visit = rings.visit();
+        sender.note_sent(&mut visit);
+        let first = sender.current(&mut visit).map(|work| addressee(work));
+        drop(visit);
+        let Some(first @ (handle, instance)) = first else {
+            return again_if(rings.state.is_broken);
         };
-        let first @ (handle, instance) = addressee(work);
-        let (way, mtu, envelope) = match peer {
-            Peer::One { way, mtu, .. } => (way.clone(), *mtu, None),
-            Peer::Anyone { .. } => {
-                let address = addresses.read().get(&handle).cloned();
-                let Some(address) = address.filter(|address| address.pd == queues.pd()) else {
-                    sender.fail(WorkStatus::LocalOperation, queues);
-                    inner.enter(QpState::SendError);
-                    return Next::Again;
+        let (path, mtu, header) = match remote {
+            Remote::One { path, mtu, .. } => (path.clone(), *mtu, None),
+            Remote::Anyone { .. } => {
+                let address = owner.addresses.read().get(&handle).cloned();
+                let Some(address) = address.filter(|address| address.pd == rings.state.domain.pd)
+                else {
+                    inner.fault_current_send();
+                    return again_if(true);
                 };
-                let Some(way) = address.way(instance) else {
-                    return Next::FindPath(address, instance);
+                let Some(path) = address.path(instance) else {
+                    return Ok(Next::FindPath(address, instance));
                 };
-                let envelope = way.envelope();
-                (way, self.adapter.mtu(), envelope)
+                let header = path.address_header().map(AddressHeader::encode);
+                (path, self.adapter.mtu(), header)
             }
         };
-
-        let (destination, now) = (&way.destination, driver.host.now());
-        let max_packets = driver.host.network().max_segments(&destination.route);
-        let mut batch = Batch::new(buffer, max_packets).enclosed(envelope);
-        let is_paced = way.is_paced && !destination.is_gone();
+        let (destination, now) = (&path.destination, qps.host.now());
+        let is_paced = path.is_paced && !destination.is_gone();
         let mut room = u64::MAX;
         if is_paced {
             let mut pacer = destination.pacer.lock();
             room = pacer.room(now);
             if room == 0 {
-                queues.silence_doorbell();
                 let (question, again_at) = pacer.wait(now, self.number);
                 drop(pacer);
-                return match question {
-                    Some(_) => Next::Send { way, batch, question },
+                rings.visit().silence_doorbell();
+                return Ok(match question {
+                    Some(_) => Next::Send { path, departure: None, question },
                     None => Next::RestUntil(again_at),
-                };
+                });
             }
         }
-
-        let pkey = self.adapter.pkey(attributes.pkey_index);
-        let mut target =
-            Target { path: Path { peer_qp: attributes.peer_qp, pkey, mtu }, deth: None };
-        let (mut spent, mut stop) = (0, None);
-        while let Some(work) = sender.current(queues).filter(|_| spent < room && stop.is_none()) {
+        let mut target = Target {
+            path: Path {
+                peer_qp: attributes.peer_qp,
+                pkey: self.adapter.pkey(attributes.pkey_index),
+                mtu,
+            },
+            prefix: header.as_ref().map_or(&[], |header| header),
+            deth: None,
+        };
+        let mut output = qps.output(&destination.route, self.number).ok_or(NoBuffer)?;
+        let (mut visit, mut batch, mut spent, mut stop) = (rings.visit(), output.batch(), 0, None);
+        while let Some(work) = sender.current(&mut visit).filter(|_| spent < room && stop.is_none())
+        {
             if self.kind == QpKind::Datagram {
                 if addressee(work) != first {
                     break;
@@ -226,35 +238,36 @@ impl<P: Platform> Qp<P> {
                 target.path.peer_qp = work.compare as u32;
                 target.deth = Some(Deth { qkey, source_qp: self.number });
             }
-            match sender.push(&target, queues, &mut batch) {
-                Ok(bytes) => spent += Pacer::cost(destination.route.window_bytes, bytes),
+            match sender.push(&target, &mut visit, &mut batch) {
+                Ok(bytes) => spent += Pacer::cost(&destination.route.window, bytes),
                 Err(why) => stop = Some(why),
             }
         }
-        queues.counters.add_own(Counter::PacketsSent, batch.packets() as u64);
+        let sizes = batch.sizes();
+        let departure = output.finish(sizes);
+        drop(visit);
+        rings.state.counters.add_sent(sizes.packets);
         if stop == Some(Stop::Failed) {
             inner.enter(QpState::SendError);
         }
         let question = is_paced.then(|| destination.pacer.lock().spend(now, spent)).flatten();
-        Next::Send { way, batch, question }
+        Ok(Next::Send { path, departure, question })
     }
 }
 
 fn carry_out<P: Platform>(
     irql: &Passive,
-    driver: &Driver<P>,
+    qps: &QueuePairs<P>,
     next: Next<'_, P>,
 ) -> Result<(), Status> {
     match next {
-        Next::Send { way, batch, question } => {
-            let route = &way.destination.route;
-            if batch.packets() > 0 {
-                driver.send(irql, route, batch);
-            }
-            question.into_iter().for_each(|sent| driver.ask_for_tally(irql, route, sent));
+        Next::Send { path, departure, question } => {
+            let route = &path.destination.route;
+            departure.into_iter().for_each(|departure| qps.dispatch(irql, route, departure));
+            question.into_iter().for_each(|sent| qps.ask_for_room(irql, route, sent));
             Ok(())
         }
-        Next::FindPath(address, instance) => address.find_path(irql, driver, instance),
+        Next::FindPath(address, instance) => address.find_path(irql, qps, instance),
         Next::Again | Next::RestUntil(_) => Ok(()),
     }
 }
@@ -268,7 +281,7 @@ impl<P: Platform> Inner<P> {
         if let Some(Unreliable { sender: Some(sender), .. }) = self.unreliable.as_deref_mut()
             && sender.is_busy()
         {
-            sender.fail(WorkStatus::LocalOperation, &mut self.queues);
+            sender.fail(WorkStatus::LocalOperation, &mut self.source.visit());
             self.enter(QpState::SendError);
         }
     }

@@ -3,16 +3,13 @@
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::fence;
 
-use winverbs_abi::ring::{Arm, CompletionEntry, Ring, Shape, WorkStatus};
-use winverbs_abi::{CqCreate, CqNotify, CqResize, CqResized, Created, OutOfBounds, Status, limits};
-use winverbs_framework::{Lock, Passive, Platform, Request, Shared, heap};
+use winverbs_abi::Status;
+use winverbs_abi::ring::{Arm, CompletionEntry, WorkStatus};
+use winverbs_framework::{Guard, Lock, PinnedRing, Platform, Request, Shared};
 
-use crate::Provider;
+use super::waiters::Waiters;
 use crate::device::adapter::Adapter;
-use crate::ioctl::dispatch::{Pend, Serve, or_fail};
-use crate::ioctl::objects::Object;
-use crate::queue::ring::MappedRing;
-use crate::queue::waiters::Waiters;
+use crate::memory::MemoryHold;
 
 /// The tag of a waiter that an ordinary completion wakes.
 const WANTS_COMPLETIONS: u64 = 1;
@@ -20,64 +17,61 @@ const WANTS_COMPLETIONS: u64 = 1;
 pub(crate) struct Cq<P: Platform> {
     pub(crate) adapter: Shared<Adapter<P>>,
     pub(crate) waiters: Waiters<P>,
-    ring: MappedRing<P>,
-    producer: Lock<P, Producer<P>>,
+    producer: Lock<P, Producer>,
 }
 
-struct Producer<P: Platform> {
+struct Producer {
+    /// The first ring. Its header stays in use, as the caller reads it without a lock.
+    header: PinnedRing,
+    /// The ring whose entries are in use, which is another one after a resize.
+    entries: PinnedRing,
     produced: u32,
-    /// Where the entries have been since a resize. The header stays, as it is read without a lock.
-    moved: Option<MappedRing<P>>,
+    /// Which waits the completions that are not published yet would end.
+    wakes: Arm,
     /// What has stopped the queue for good.
     health: Result<(), Status>,
 }
 
+/// Writes completions under one hold of the queue's lock. They show once it is published.
+#[must_use = "publish the completions"]
+pub(crate) struct CqWriter<'a, P: Platform> {
+    pub(crate) cq: &'a Cq<P>,
+    producer: Guard<'a, P, Producer>,
+}
+
 impl<P: Platform> Cq<P> {
-    /// Fails if the queue has stopped, in which case the queue pair must stop too.
-    #[inline]
-    pub(crate) fn push(&self, entry: &CompletionEntry, solicited: bool) -> Result<(), Status> {
-        let Producer { produced, moved, health } = &mut *self.producer.lock();
-        (*health)?;
-        let is_urgent = solicited || entry.status != WorkStatus::Success as u32;
-        let (index, wakes) = (*produced, if is_urgent { Arm::all() } else { Arm::ANY });
-        let depth = moved.as_ref().unwrap_or(&self.ring).shape.entries;
-        let check_room = |ring: &Ring<'_>| match index.wrapping_sub(ring.consumer.load(Acquire)) {
-            waiting if waiting < depth => Ok(()),
-            waiting if waiting == depth => Err(Status::CQ_OVERRUN),
-            _ => Err(Status::RING_CORRUPT),
-        };
-        let write = |ring: &Ring<'_>| {
-            ring.prefetch_after(index);
-            ring.entry(index).write(0, entry)
-        };
-        let publish = |ring: &Ring<'_>| {
-            ring.producer.store(index.wrapping_add(1), Release);
-            fence(SeqCst);
-            if ring.signal.load(Relaxed) & wakes.bits() != 0 {
-                ring.signal.store(0, SeqCst);
-                self.waiters.raise();
-            }
-        };
-        let corrupt = |OutOfBounds| Status::RING_CORRUPT;
-        *health = match moved {
-            None => self.header(|ring| {
-                check_room(ring)?;
-                write(ring).map(|()| publish(ring)).map_err(corrupt)
-            }),
-            Some(moved) => self.header(check_room).and_then(|()| {
-                moved.with(|ring| write(&ring)).map_err(corrupt)?;
-                self.header(|ring| {
-                    publish(ring);
-                    Ok(())
-                })
-            }),
-        };
-        *produced = index.wrapping_add(1);
-        health.inspect_err(|status| self.announce_stop(*status))
+    pub(crate) fn new(adapter: Shared<Adapter<P>>, ring: PinnedRing, waiters: Waiters<P>) -> Self {
+        let (header, entries) = (ring.clone(), ring);
+        let producer =
+            Producer { header, entries, produced: 0, wakes: Arm::empty(), health: Ok(()) };
+        Self { adapter, waiters, producer: Lock::new(producer) }
     }
 
-    /// Completes the waiters for an event that `push` has raised. No lock may be held.
-    #[inline]
+    #[inline(always)]
+    pub(crate) fn writer(&self) -> CqWriter<'_, P> {
+        CqWriter { cq: self, producer: self.producer.lock() }
+    }
+
+    /// Has later completions written to another ring, and returns the index of the first.
+    pub(crate) fn resize(&self, hold: &MemoryHold<'_, P>, ring: PinnedRing) -> Result<u32, Status> {
+        let mut producer = self.producer.lock();
+        producer.health?;
+        let consumed =
+            producer.header.get(hold).ok_or(Status::RING_CORRUPT)?.consumer.load(Acquire);
+        if producer.produced.wrapping_sub(consumed) > ring.depth() {
+            return Err(Status::QUEUE_TOO_SMALL);
+        }
+        producer.entries = ring;
+        Ok(producer.produced)
+    }
+
+    pub(crate) fn notify(&self, mut request: Request<P>, errors_only: bool) {
+        request.set_tag(if errors_only { 0 } else { WANTS_COMPLETIONS });
+        self.waiters.park(request);
+        self.handle_adapter_change();
+    }
+
+    /// Completes the waiters for an event that a writer has raised. No lock may be held.
     pub(crate) fn deliver(&self) {
         self.waiters.deliver(|label| label.tag == WANTS_COMPLETIONS);
     }
@@ -88,59 +82,57 @@ impl<P: Platform> Cq<P> {
             self.waiters.end(status);
         }
     }
+}
 
-    #[inline]
-    fn header<T>(&self, access: impl FnOnce(&Ring<'_>) -> Result<T, Status>) -> Result<T, Status> {
-        self.ring.with(|ring| Ok(access(&ring))).unwrap_or(Err(Status::RING_CORRUPT))
-    }
-
-    fn announce_stop(&self, status: Status) {
-        self.waiters.raise_ending(status);
-        // A revoked ring has no reader.
-        let _ = self.header(|ring| {
-            ring.state.store(status.0, Release);
+impl<P: Platform> CqWriter<'_, P> {
+    /// Fails if the queue has stopped, in which case the queue pair must stop too.
+    #[inline(always)]
+    pub(crate) fn push(
+        &mut self,
+        hold: &MemoryHold<'_, P>,
+        entry: &CompletionEntry,
+        solicited: bool,
+    ) -> Result<(), Status> {
+        let Producer { header, entries, produced, wakes, health } = &mut *self.producer;
+        (*health)?;
+        let mut write = || {
+            let (header, entries) =
+                header.get(hold).zip(entries.get(hold)).ok_or(Status::RING_CORRUPT)?;
+            match produced.wrapping_sub(header.consumer.load(Acquire)) {
+                waiting if waiting < entries.depth() => {}
+                waiting if waiting == entries.depth() => return Err(Status::CQ_OVERRUN),
+                _ => return Err(Status::RING_CORRUPT),
+            }
+            entries.entry(*produced).write(0, entry).map_err(|_| Status::RING_CORRUPT)?;
+            *produced = produced.wrapping_add(1);
+            let is_urgent = solicited || entry.status != WorkStatus::Success as u32;
+            *wakes |= if is_urgent { Arm::all() } else { Arm::ANY };
             Ok(())
-        });
+        };
+        write().inspect_err(|status| *health = Err(*status))
     }
-}
 
-impl<P: Platform> Serve<P> for CqCreate {
-    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<Created, Status> {
-        let adapter = provider.objects.device(self.device)?.adapter.clone();
-        adapter.check_present()?;
-        let shape = Shape::completions(self.ring.entries);
-        let cq = heap::share(Cq {
-            adapter,
-            ring: MappedRing::new(provider, self.ring, shape, limits::CQ_DEPTH)?,
-            producer: Lock::new(Producer { produced: 0, moved: None, health: Ok(()) }),
-            waiters: Waiters::new(&provider.session)?,
-        })?;
-        Ok(Created { handle: provider.objects.insert([self.device], |_| Ok(Object::Cq(cq)))? })
-    }
-}
-
-impl<P: Platform> Serve<P> for CqResize {
-    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<CqResized, Status> {
-        let (cq, shape) = (provider.objects.cq(self.cq)?, Shape::completions(self.ring.entries));
-        let ring = MappedRing::new(provider, self.ring, shape, limits::CQ_DEPTH)?;
-        let mut producer = cq.producer.lock();
-        producer.health?;
-        let consumed = cq.header(|ring| Ok(ring.consumer.load(Acquire)))?;
-        if producer.produced.wrapping_sub(consumed) > shape.entries {
-            return Err(Status::QUEUE_TOO_SMALL);
+    /// Tells whether this has raised an event, which [`Cq::deliver`] must then deliver.
+    #[inline(always)]
+    pub(crate) fn publish(mut self, hold: &MemoryHold<'_, P>) -> bool {
+        let wakes = core::mem::take(&mut self.producer.wakes);
+        let (ring, mut is_raised) = (self.producer.header.get(hold), false);
+        // A revoked ring has no reader.
+        if let Some(ring) = ring {
+            ring.producer.store(self.producer.produced, Release);
+            fence(SeqCst);
+            is_raised = ring.signal.load(Relaxed) & wakes.bits() != 0;
+            if is_raised {
+                ring.signal.store(0, SeqCst);
+                self.cq.waiters.raise();
+            }
         }
-        producer.moved = Some(ring);
-        Ok(CqResized { produced: producer.produced, reserved: 0 })
-    }
-}
-
-impl<P: Platform> Pend<P> for CqNotify {
-    fn begin(self, _: &Passive, provider: &Provider<P>, mut request: Request<P>) {
-        let cq = or_fail!(request, provider.objects.cq(self.cq));
-        if !or_fail!(request, crate::flag(self.errors_only)) {
-            request.set_tag(WANTS_COMPLETIONS);
+        // After the completions, since a reader that sees this expects no more of them.
+        if let Err(status) = self.producer.health {
+            ring.inspect(|ring| ring.state.store(status.0, Release));
+            self.cq.waiters.raise_ending(status);
+            return true;
         }
-        cq.waiters.park(request);
-        cq.handle_adapter_change();
+        is_raised
     }
 }

@@ -1,50 +1,75 @@
 //! Shared receive queues.
 
-use alloc::vec::Vec;
+use winverbs_abi::ring::Segment;
+use winverbs_abi::{Handle, OutOfBounds, Status};
+use winverbs_framework::{Lock, PinnedRing, Platform, Request, Shared};
 
-use winverbs_abi::ring::{Segment, Shape};
-use winverbs_abi::{
-    Created, Handle, Nothing, OutOfBounds, SrqCreate, SrqInfo, SrqNotify, SrqQuery, SrqResize,
-    Status, limits,
-};
-use winverbs_framework::{Lock, Passive, Platform, Request, Shared, heap};
-
-use crate::Provider;
+use super::ring::{Receive, WorkRing};
+use super::waiters::Waiters;
 use crate::device::adapter::Adapter;
-use crate::ioctl::dispatch::{Pend, Serve, or_fail};
-use crate::ioctl::objects::Object;
-use crate::queue::ring::{MappedRing, Receive, WorkRing};
-use crate::queue::waiters::Waiters;
+use crate::memory::MemoryHold;
 
 pub(crate) struct Srq<P: Platform> {
     pub(crate) pd: Handle,
-    pub(crate) max_segments: u32,
-    adapter: Shared<Adapter<P>>,
-    inner: Lock<P, Inner<P>>,
+    pub(crate) max_segments: u16,
     pub(crate) waiters: Waiters<P>,
+    adapter: Shared<Adapter<P>>,
+    inner: Lock<P, Inner>,
 }
 
-struct Inner<P: Platform> {
-    ring: WorkRing<P>,
+struct Inner {
+    ring: WorkRing,
     /// 0 while nobody waits.
     limit: u32,
 }
 
 impl<P: Platform> Srq<P> {
-    /// `segments` has room for the most that a receive may have.
-    #[inline]
-    pub(crate) fn pop(&self, segments: &mut Vec<Segment>) -> Result<Option<Receive>, OutOfBounds> {
+    pub(crate) fn new(
+        (pd, adapter): (Handle, Shared<Adapter<P>>),
+        ring: PinnedRing,
+        max_segments: u16,
+        waiters: Waiters<P>,
+    ) -> Self {
+        let inner = Lock::new(Inner { ring: WorkRing::new(ring), limit: 0 });
+        Self { pd, max_segments, waiters, adapter, inner }
+    }
+
+    /// As [`WorkRing::pop_receive`]. It sets `is_raised` if [`deliver`](Self::deliver) must follow.
+    pub(crate) fn pop(
+        &self,
+        hold: &MemoryHold<'_, P>,
+        segments: &mut [Segment],
+        is_raised: &mut bool,
+    ) -> Result<Option<Receive>, OutOfBounds> {
         let mut inner = self.inner.lock();
-        let receive = inner.ring.pop_receive(segments, self.max_segments)?;
-        if inner.limit != 0 && inner.ring.waiting() < inner.limit {
-            inner.limit = 0;
+        let receive = inner.ring.pop_receive(hold, segments)?;
+        if inner.limit != 0 && inner.ring.waiting(hold) < inner.limit {
+            (inner.limit, *is_raised) = (0, true);
             self.waiters.raise();
         }
         Ok(receive)
     }
 
+    pub(crate) fn resize(&self, hold: &MemoryHold<'_, P>, ring: PinnedRing) -> Result<(), Status> {
+        let mut inner = self.inner.lock();
+        if inner.ring.waiting(hold) > ring.depth() {
+            return Err(Status::QUEUE_TOO_SMALL);
+        }
+        inner.ring.move_to(ring);
+        Ok(())
+    }
+
+    pub(crate) fn notify(&self, request: Request<P>, limit: u32) {
+        self.waiters.park(request);
+        self.inner.lock().limit = limit;
+        self.handle_adapter_change();
+    }
+
+    pub(crate) fn limit(&self) -> u32 {
+        if self.waiters.queue.is_empty() { 0 } else { self.inner.lock().limit }
+    }
+
     /// Completes the waiters for an event that `pop` has raised. No lock may be held.
-    #[inline]
     pub(crate) fn deliver(&self) {
         self.waiters.deliver(|_| true);
     }
@@ -53,59 +78,5 @@ impl<P: Platform> Srq<P> {
         if let Err(status) = self.adapter.check_present() {
             self.waiters.end(status);
         }
-    }
-}
-
-impl<P: Platform> Serve<P> for SrqCreate {
-    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<Created, Status> {
-        let adapter = provider.objects.pd(self.pd)?.adapter.clone();
-        adapter.check_present()?;
-        if u32::from(self.max_segments) > limits::SEGMENTS {
-            return Err(Status::SEGMENT_LIMIT);
-        }
-        let shape = Shape::receives(self.ring.entries, self.max_segments);
-        let ring = WorkRing::new(MappedRing::new(provider, self.ring, shape, limits::QUEUE_DEPTH)?);
-        let srq = heap::share(Srq {
-            pd: self.pd,
-            max_segments: self.max_segments.into(),
-            adapter,
-            inner: Lock::new(Inner { ring, limit: 0 }),
-            waiters: Waiters::new(&provider.session)?,
-        })?;
-        Ok(Created { handle: provider.objects.insert([self.pd], |_| Ok(Object::Srq(srq)))? })
-    }
-}
-
-impl<P: Platform> Pend<P> for SrqNotify {
-    fn begin(self, _: &Passive, provider: &Provider<P>, request: Request<P>) {
-        let srq = or_fail!(request, provider.objects.srq(self.srq));
-        if self.limit == 0 {
-            return request.complete(Status::INVALID_PARAMETER);
-        }
-        srq.waiters.park(request);
-        srq.inner.lock().limit = self.limit;
-        srq.handle_adapter_change();
-    }
-}
-
-impl<P: Platform> Serve<P> for SrqQuery {
-    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<SrqInfo, Status> {
-        let srq = provider.objects.srq(self.srq)?;
-        let limit = if srq.waiters.queue.is_empty() { 0 } else { srq.inner.lock().limit };
-        Ok(SrqInfo { limit, reserved: [0; _] })
-    }
-}
-
-impl<P: Platform> Serve<P> for SrqResize {
-    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
-        let srq = provider.objects.srq(self.srq)?;
-        let shape = Shape::receives(self.ring.entries, srq.max_segments as u16);
-        let memory = MappedRing::new(provider, self.ring, shape, limits::QUEUE_DEPTH)?;
-        let mut inner = srq.inner.lock();
-        if inner.ring.waiting() > shape.entries {
-            return Err(Status::QUEUE_TOO_SMALL);
-        }
-        inner.ring.move_to(memory);
-        Ok(Nothing {})
     }
 }

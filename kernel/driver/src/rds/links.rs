@@ -9,10 +9,10 @@ use winverbs_rds::{Attempt, LinkId, wire};
 use winverbs_roce::Mtu;
 use winverbs_roce::cm::reason;
 
-use super::{Node, State};
-use crate::cm::{Endpoint, Progress};
+use super::Node;
+use crate::apart;
+use crate::cm::{ConnectionManager, Endpoint, Progress};
 use crate::qp::Qp;
-use crate::{Driver, apart};
 
 /// Links begun in one turn, from each side.
 const ATTEMPTS_PER_TURN: usize = 32;
@@ -29,75 +29,70 @@ pub(super) struct RdsLink<P: Platform> {
 
 impl<P: Platform> RdsLink<P> {
     /// The queue pair goes first, so that the ACK or NAK that it owes leaves before the farewell.
-    fn end(&self, irql: &Passive, driver: &Driver<P>) {
-        self.qp.destroy(irql, driver);
-        self.endpoint.hang_up(irql, driver, &wire::REJECTION);
-    }
-}
-
-impl<P: Platform> State<P> {
-    pub(super) fn qp_of(&self, id: LinkId) -> Option<Shared<Qp<P>>> {
-        let index = self.links.binary_search_by_key(&id, |link| link.id).ok()?;
-        self.links.get(index).map(|link| link.qp.clone())
-    }
-
-    /// Takes the link, unless the node has ended.
-    fn adopt(&mut self, link: RdsLink<P>) -> Result<(), Status> {
-        self.links.try_reserve(1).map_err(heap::exhausted)?;
-        if self.has_ended {
-            return Err(Status::CANCELLED);
-        }
-        #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
-        self.links.insert(self.links.partition_point(|other| other.id < link.id), link);
-        Ok(())
+    fn end(&self, irql: &Passive, manager: &ConnectionManager<P>) {
+        self.qp.destroy(irql, manager);
+        self.endpoint.hang_up(irql, manager, &wire::REJECTION);
     }
 }
 
 impl<P: Platform> Node<P> {
+    pub(crate) fn qp_of(&self, id: LinkId) -> Option<Shared<Qp<P>>> {
+        let links = self.links.lock();
+        links.get(links.binary_search_by_key(&id, |link| link.id).ok()?).map(|link| link.qp.clone())
+    }
+
+    /// Takes the link, unless the node has ended.
+    fn adopt(&self, link: RdsLink<P>) -> Result<(), Status> {
+        let links = &mut *self.links.lock();
+        links.try_reserve(1).map_err(heap::exhausted)?;
+        if self.queues.state.lock().has_ended {
+            return Err(Status::CANCELLED);
+        }
+        #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
+        links.insert(links.partition_point(|other| other.id < link.id), link);
+        Ok(())
+    }
+
     /// Brings the links in line with the protocol, and the protocol with the endpoints.
-    pub(super) fn serve(&self, irql: &Passive, driver: &Driver<P>, own: &Shared<Self>) {
-        self.timer.fired();
+    pub(super) fn serve(&self, irql: &Passive, manager: &ConnectionManager<P>) {
+        self.queues.timer.fired();
         let Some(_turn) = self.serving.try_lock() else {
-            return self.timer.set(driver, driver.host.now() + PAUSE);
+            return self.queues.timer.set(manager, manager.host.now() + PAUSE);
         };
-        self.for_each_link(|link| self.follow_endpoint(irql, driver, link));
-        self.answer_requests(irql, driver, own);
-        self.end_stale_links(irql, driver);
-        self.make_requests(irql, driver, own);
+        self.for_each_link(|link| self.follow_endpoint(irql, manager, link));
+        self.answer_requests(irql, manager);
+        self.end_stale_links(irql, manager);
+        self.make_requests(irql, manager);
         let deadline =
-            apart(|| self.change(driver, |state| state.protocol.serve(driver.host.now())));
-        self.timer.set(driver, deadline);
-        self.end_stale_links(irql, driver);
+            apart(|| self.queues.change(manager, |state| state.protocol.serve(manager.host.now())));
+        self.queues.timer.set(manager, deadline);
+        self.end_stale_links(irql, manager);
         self.for_each_link(|link| {
-            if self.state.lock().protocol.has_work(link.id) {
-                link.qp.serve(irql, driver);
+            if self.queues.state.lock().protocol.has_work(link.id) {
+                link.qp.serve(irql, manager);
             }
         });
     }
 
     /// For a node that has ended.
-    pub(super) fn end_links(&self, irql: &Passive, driver: &Driver<P>) {
-        self.send_last_acks(irql, driver);
-        let links = apart(|| {
-            self.change(driver, |state| {
-                state.protocol.abort();
-                core::mem::take(&mut state.links)
-            })
-        });
-        links.iter().for_each(|link| link.end(irql, driver));
+    pub(super) fn end_links(&self, irql: &Passive, manager: &ConnectionManager<P>) {
+        self.send_last_acks(irql, manager);
+        apart(|| self.queues.change(manager, |state| state.protocol.abort()));
+        let links = core::mem::take(&mut *self.links.lock());
+        links.iter().for_each(|link| link.end(irql, manager));
     }
 
-    pub(super) fn say_goodbye(&self, irql: &Passive, driver: &Driver<P>) {
-        self.send_last_acks(irql, driver);
+    pub(super) fn say_goodbye(&self, irql: &Passive, manager: &ConnectionManager<P>) {
+        self.send_last_acks(irql, manager);
         self.for_each_link(|link| {
-            link.qp.send_final_ack(irql, driver);
-            link.endpoint.say_goodbye(irql, driver);
+            link.qp.send_final_ack(irql, manager);
+            link.endpoint.say_goodbye(irql, manager);
         });
     }
 
-    fn send_last_acks(&self, irql: &Passive, driver: &Driver<P>) {
-        self.state.lock().protocol.acknowledge_all();
-        self.for_each_link(|link| link.qp.serve(irql, driver));
+    fn send_last_acks(&self, irql: &Passive, manager: &ConnectionManager<P>) {
+        self.queues.state.lock().protocol.acknowledge_all();
+        self.for_each_link(|link| link.qp.serve(irql, manager));
     }
 
     /// Holds no lock during a visit.
@@ -107,37 +102,38 @@ impl<P: Platform> Node<P> {
             qp: qp.clone(),
             endpoint: endpoint.clone(),
         };
-        (0..).map_while(|index| self.state.lock().links.get(index).map(copy)).for_each(|link| {
+        (0..).map_while(|index| self.links.lock().get(index).map(copy)).for_each(|link| {
             visit(&link);
         });
     }
 
-    fn end_stale_links(&self, irql: &Passive, driver: &Driver<P>) {
+    fn end_stale_links(&self, irql: &Passive, manager: &ConnectionManager<P>) {
         let mut index = 0;
         loop {
-            let mut guard = self.state.lock();
-            let State { links, protocol, .. } = &mut *guard;
-            let found = links.iter().skip(index).position(|link| !protocol.is_current(link.id));
+            let (mut links, mut state) = (self.links.lock(), self.queues.state.lock());
+            let found =
+                links.iter().skip(index).position(|link| !state.protocol.is_current(link.id));
+            drop(state);
             let Some(found) = found else { return };
             index += found;
             #[expect(clippy::disallowed_methods, reason = "it was just found there")]
             let link = links.remove(index);
-            drop(guard);
-            link.end(irql, driver);
+            drop(links);
+            link.end(irql, manager);
         }
     }
 
     #[inline(never)]
-    fn follow_endpoint(&self, irql: &Passive, driver: &Driver<P>, link: &RdsLink<P>) {
+    fn follow_endpoint(&self, irql: &Passive, manager: &ConnectionManager<P>, link: &RdsLink<P>) {
         let mut progress = link.endpoint.progress();
         if progress == Progress::Replied {
             let (_, data) = link.endpoint.peer();
-            let confirm = || Endpoint::advance(&link.endpoint, irql, driver, &link.qp, &terms());
-            let is_agreed = self.state.lock().protocol.handle_reply(link.id, &data.bytes);
+            let confirm = || Endpoint::advance(&link.endpoint, irql, manager, &link.qp, &terms());
+            let is_agreed = self.queues.state.lock().protocol.handle_reply(link.id, &data.bytes);
             let is_up = is_agreed && confirm().is_ok();
             progress = if is_up { Progress::Connected } else { Progress::Ended { reason: 0 } };
         }
-        let protocol = &mut self.state.lock().protocol;
+        let protocol = &mut self.queues.state.lock().protocol;
         match progress {
             Progress::Waiting | Progress::Replied => {}
             Progress::Connected => protocol.handle_link_up(link.id),
@@ -147,32 +143,32 @@ impl<P: Platform> Node<P> {
     }
 
     #[inline(never)]
-    fn answer_requests(&self, irql: &Passive, driver: &Driver<P>, own: &Shared<Self>) {
+    fn answer_requests(&self, irql: &Passive, manager: &ConnectionManager<P>) {
         for _ in 0..ATTEMPTS_PER_TURN {
-            let endpoint = match Endpoint::take_request(&self.listener, driver) {
+            let endpoint = match Endpoint::take_request(&self.listener, manager) {
                 Ok(Some(endpoint)) => endpoint,
                 Ok(None) => return,
-                Err(_) => return self.timer.set(driver, driver.host.now() + PAUSE),
+                Err(_) => return self.queues.timer.set(manager, manager.host.now() + PAUSE),
             };
             let (peer, data) = endpoint.peer();
-            let attempt = self.state.lock().protocol.handle_request(peer, &data.bytes);
+            let attempt = self.queues.state.lock().protocol.handle_request(peer, &data.bytes);
             let Some(attempt) = attempt else {
-                endpoint.hang_up(irql, driver, &wire::REJECTION);
+                endpoint.hang_up(irql, manager, &wire::REJECTION);
                 continue;
             };
             // The link that this one replaces must write no more.
-            self.end_stale_links(irql, driver);
-            self.begin_link(irql, driver, own, &attempt, Some(endpoint));
+            self.end_stale_links(irql, manager);
+            self.begin_link(irql, manager, &attempt, Some(endpoint));
         }
-        self.timer.fire_now(driver);
+        self.queues.timer.fire_now(manager);
     }
 
     #[inline(never)]
-    fn make_requests(&self, irql: &Passive, driver: &Driver<P>, own: &Shared<Self>) {
-        let (now, host) = (driver.host.now(), &driver.host);
-        let next = || self.state.lock().protocol.poll_request(now, || host.random());
+    fn make_requests(&self, irql: &Passive, manager: &ConnectionManager<P>) {
+        let (now, host) = (manager.host.now(), &manager.host);
+        let next = || self.queues.state.lock().protocol.poll_request(now, || host.random());
         for attempt in core::iter::from_fn(next).take(ATTEMPTS_PER_TURN) {
-            self.begin_link(irql, driver, own, &attempt, None);
+            self.begin_link(irql, manager, &attempt, None);
         }
     }
 
@@ -180,8 +176,7 @@ impl<P: Platform> Node<P> {
     fn begin_link(
         &self,
         irql: &Passive,
-        driver: &Driver<P>,
-        own: &Shared<Self>,
+        manager: &ConnectionManager<P>,
         attempt: &Attempt,
         incoming: Option<Shared<Endpoint<P>>>,
     ) {
@@ -194,22 +189,22 @@ impl<P: Platform> Node<P> {
                 ConnectParameters { mtu: mtu.unwrap_or(Mtu::MIN).bytes() as u16, data, ..terms() };
             let endpoint = match &incoming {
                 Some(endpoint) => endpoint.clone(),
-                None => Endpoint::for_driver(&self.timer)?,
+                None => Endpoint::for_driver(&self.queues.timer)?,
             };
-            let qp = Qp::for_rds(driver, &self.adapter, own, id)?;
+            let qp = manager.create_rds_qp(&self.adapter, &self.queues, id)?;
             let link = RdsLink { id, qp: qp.clone(), endpoint: endpoint.clone() };
-            let adopted = self.state.lock().adopt(link);
+            let adopted = self.adopt(link);
             adopted.inspect_err(|_| unwanted = Some(qp.clone()))?;
             if incoming.is_none() {
                 let end = |ip| SocketAddr::new(ip, wire::service_port(ip));
                 endpoint.set_ends(&self.adapter, [self.address, peer].map(end))?;
             }
-            Endpoint::advance(&endpoint, irql, driver, &qp, &terms)
+            Endpoint::advance(&endpoint, irql, manager, &qp, &terms)
         };
         if apart(begin).is_err() {
-            unwanted.inspect(|qp| qp.destroy(irql, driver));
-            self.state.lock().protocol.handle_link_down(id);
-            incoming.iter().for_each(|endpoint| endpoint.hang_up(irql, driver, &wire::REJECTION));
+            unwanted.inspect(|qp| qp.destroy(irql, manager));
+            self.queues.state.lock().protocol.handle_link_down(id);
+            incoming.iter().for_each(|endpoint| endpoint.hang_up(irql, manager, &wire::REJECTION));
         }
     }
 }

@@ -4,25 +4,24 @@
 //! the protocol, under their own locks. All that concerns endpoints is left to the engine.
 
 mod links;
-mod memory;
+
 mod socket;
 
 use alloc::vec::Vec;
 use core::net::IpAddr;
 
-use winverbs_abi::{RdsReady, Status, limits};
+use winverbs_abi::{Status, limits};
 use winverbs_framework::heap::{self, Map};
 use winverbs_framework::{Lock, Passive, Pin, Platform, Shared, TryLock};
 use winverbs_rds::{Options, Quotas, SocketId, wire};
 
-use crate::Driver;
-use crate::cm::{Doorway, Endpoint};
+use crate::cm::{ConnectionManager, Doorway, Endpoint};
 use crate::device::adapter::Adapter;
-use crate::device::timer::SharedTimer;
-use crate::engine::TimerOwner;
+use crate::device::timer::{SharedTimer, TimerOwner};
+use crate::queue::rds::{RdsQueues, RdsState};
 use crate::queue::waiters::Waiters;
 use links::RdsLink;
-use memory::Piece;
+
 pub(crate) use socket::RdsSocket;
 
 pub(crate) struct Rds<P: Platform> {
@@ -38,21 +37,13 @@ struct Nodes<P: Platform> {
 
 pub(crate) struct Node<P: Platform> {
     id: u32,
-    address: IpAddr,
-    adapter: Shared<Adapter<P>>,
+    pub(crate) address: IpAddr,
+    pub(crate) adapter: Shared<Adapter<P>>,
     listener: Shared<Endpoint<P>>,
-    timer: Shared<SharedTimer<P>>,
     serving: TryLock<()>,
-    pub(crate) state: Lock<P, State<P>>,
-}
-
-pub(crate) struct State<P: Platform> {
-    pub(crate) protocol: winverbs_rds::Node<Piece<P>>,
-    /// By port.
-    waiters: Map<u16, Shared<Waiters<P>>>,
     /// Sorted by their ids.
-    links: Vec<RdsLink<P>>,
-    has_ended: bool,
+    links: Lock<P, Vec<RdsLink<P>>>,
+    pub(crate) queues: Shared<RdsQueues<P>>,
 }
 
 impl<P: Platform> Rds<P> {
@@ -61,22 +52,22 @@ impl<P: Platform> Rds<P> {
     }
 
     #[inline(never)]
-    pub(crate) fn handle_timer(&self, irql: &Passive, driver: &Driver<P>, id: u32) {
+    pub(crate) fn handle_timer(&self, irql: &Passive, manager: &ConnectionManager<P>, id: u32) {
         if let Some(node) = self.find(|node| node.id == id) {
-            node.serve(irql, driver, &node);
+            node.serve(irql, manager);
         }
     }
 
     /// Lets go of a pin before it is revoked, so that no link fails for want of its pages.
-    pub(crate) fn release_pin(&self, driver: &Driver<P>, pin: &Shared<Pin<P>>) {
+    pub(crate) fn release_pin(&self, manager: &ConnectionManager<P>, pin: &Shared<Pin>) {
         // Whoever uses a pin holds a count of it.
         for node in self.each_node().take_while(|_| !pin.is_unique()) {
-            node.change(driver, |state| state.protocol.revoke(|piece| piece.is_in(pin)));
+            node.queues.change(manager, |state| state.protocol.revoke(|piece| piece.is_in(pin)));
         }
     }
 
-    pub(crate) fn say_goodbye(&self, irql: &Passive, driver: &Driver<P>) {
-        self.each_node().for_each(|node| node.say_goodbye(irql, driver));
+    pub(crate) fn say_goodbye(&self, irql: &Passive, manager: &ConnectionManager<P>) {
+        self.each_node().for_each(|node| node.say_goodbye(irql, manager));
     }
 
     /// Holds no lock between two of them.
@@ -90,37 +81,37 @@ impl<P: Platform> Rds<P> {
     }
 
     /// Joins the address's node, or starts it.
-    fn bind(
+    pub(crate) fn bind(
         &self,
         irql: &Passive,
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
         (adapter, address, port): (Shared<Adapter<P>>, IpAddr, u16),
         options: Options,
         waiters: Shared<Waiters<P>>,
     ) -> Result<(Shared<Node<P>>, SocketId), Status> {
         // This may sleep, so it comes before the lock, and is for nothing if the node exists.
-        let doorway = Doorway::open(irql, driver, &adapter, address, wire::service_port(address));
+        let doorway = Doorway::open(irql, manager, &adapter, address, wire::service_port(address));
         let doorway = doorway.map_err(taken_by_another_process)?;
         let mut nodes = self.nodes.lock();
         let node = match nodes.all.iter().find(|node| node.address == address) {
             Some(node) if Shared::ptr_eq(&node.adapter, &adapter) => node.clone(),
             Some(_) => return Err(Status::ADDRESS_ALREADY_EXISTS),
-            None => self.start_node(driver, &mut nodes, (adapter, address), doorway)?,
+            None => self.start_node(manager, &mut nodes, (adapter, address), doorway)?,
         };
-        let mut state = node.state.lock();
+        let mut state = node.queues.state.lock();
         let bound = state.waiters.reserve().and_then(|()| {
-            let id = state.protocol.bind(port, options, driver.host.random())?;
+            let id = state.protocol.bind(port, options, manager.host.random())?;
             state.waiters.insert(id.port, waiters).map(|()| id)
         });
         drop(state);
         drop(nodes);
-        let id = bound.inspect_err(|_| self.end_if(irql, driver, &node, State::is_deserted))?;
+        let id = bound.inspect_err(|_| self.end_if(irql, manager, &node, is_deserted))?;
         Ok((node, id))
     }
 
     fn start_node(
         &self,
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
         nodes: &mut Nodes<P>,
         (adapter, address): (Shared<Adapter<P>>, IpAddr),
         doorway: Doorway<P>,
@@ -134,18 +125,22 @@ impl<P: Platform> Rds<P> {
             address,
             adapter,
             listener: Endpoint::for_driver(&timer)?,
-            timer,
             serving: TryLock::new(()),
-            state: Lock::new(State {
-                protocol: winverbs_rds::Node::new(address, self.quotas.clone())?,
-                waiters: Map::new(driver.host.random()),
-                links: Vec::new(),
-                has_ended: false,
-            }),
+            links: Lock::new(Vec::new()),
+            queues: heap::share(RdsQueues {
+                timer,
+                state: Lock::new(RdsState {
+                    protocol: winverbs_rds::Node::new(address, self.quotas.clone())?,
+                    waiters: Map::new(manager.host.random()),
+                    has_ended: false,
+                }),
+            })?,
         })?;
-        node.timer.start(driver, TimerOwner::Rds { id })?;
-        let listening = Endpoint::listen_at(&node.listener, driver, doorway);
-        listening.map_err(taken_by_another_process).inspect_err(|_| node.timer.stop(driver))?;
+        node.queues.timer.start(manager, TimerOwner::Rds { id })?;
+        let listening = Endpoint::listen_at(&node.listener, manager, doorway);
+        listening
+            .map_err(taken_by_another_process)
+            .inspect_err(|_| node.queues.timer.stop(manager))?;
         nodes.last_id = id;
         #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
         nodes.all.push(node.clone());
@@ -156,22 +151,22 @@ impl<P: Platform> Rds<P> {
     fn end_if(
         &self,
         irql: &Passive,
-        driver: &Driver<P>,
+        manager: &ConnectionManager<P>,
         node: &Node<P>,
-        is_over: impl FnOnce(&State<P>) -> bool,
+        is_over: impl FnOnce(&RdsState<P>) -> bool,
     ) {
         let mut nodes = self.nodes.lock();
-        let mut state = node.state.lock();
+        let mut state = node.queues.state.lock();
         if state.has_ended || !is_over(&state) {
             return;
         }
         state.has_ended = true;
         drop(state);
         nodes.all.retain(|other| other.id != node.id);
-        node.listener.leave_doorway(driver);
+        node.listener.leave_doorway(manager);
         drop(nodes);
-        node.timer.stop(driver);
-        node.end_links(irql, driver);
+        node.queues.timer.stop(manager);
+        node.end_links(irql, manager);
     }
 }
 
@@ -179,35 +174,6 @@ fn taken_by_another_process(status: Status) -> Status {
     if status == Status::ADDRESS_ALREADY_EXISTS { Status::RDS_ADDRESS_TAKEN } else { status }
 }
 
-impl<P: Platform> State<P> {
-    fn is_deserted(&self) -> bool {
-        !self.protocol.has_sockets()
-    }
-}
-
-impl<P: Platform> Node<P> {
-    /// Applies a change under the lock. Then, unlocked, completes the waits that it has ended.
-    /// This may run at any IRQL.
-    pub(crate) fn change<T>(
-        &self,
-        driver: &Driver<P>,
-        change: impl FnOnce(&mut State<P>) -> T,
-    ) -> T {
-        let mut state = self.state.lock();
-        let result = change(&mut state);
-        if let Some(wait) = state.protocol.poll_service() {
-            self.timer.set(driver, driver.host.now() + wait);
-        }
-        while let Some((id, ready)) = state.protocol.poll_woken() {
-            let waiters = state.waiters.get(&id.port).cloned();
-            // A flush must not take the loss of its messages for success.
-            let ready = if state.has_ended { ready & RdsReady::Receive as u8 } else { ready };
-            drop(state);
-            if let Some(waiters) = waiters {
-                socket::wake(&waiters, ready);
-            }
-            state = self.state.lock();
-        }
-        result
-    }
+fn is_deserted<P: Platform>(state: &RdsState<P>) -> bool {
+    !state.protocol.has_sockets()
 }

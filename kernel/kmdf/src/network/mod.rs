@@ -7,7 +7,7 @@ use core::net::{IpAddr, SocketAddr};
 
 use winverbs_abi::Status;
 use winverbs_framework::network::{
-    self, Arrival, Flow, REMOTE_WINDOW_BYTES, Recipient, Route, Service, check_routable,
+    self, Arrival, Flow, REMOTE_WINDOW, Recipient, Route, Service, Window, check_routable,
     on_interface,
 };
 use winverbs_framework::{Passive, Shared};
@@ -21,7 +21,7 @@ use crate::wsk::inbox::{self, Inbox};
 use crate::wsk::sockets::Lease;
 use crate::wsk::udp;
 
-const LOOPBACK_WINDOW_BYTES: u32 = inbox::BYTES as u32 / 2;
+const LOOPBACK_WINDOW: Window = Window::of_socket(inbox::BYTES as u32 / 2);
 const MAX_SEGMENTS: usize = 64;
 
 pub(crate) struct Network {
@@ -100,7 +100,7 @@ impl network::Network for Network {
         if source.is_loopback() || peer.is_loopback() {
             let socket = Socket { source: None, _peer: None, interface, _closer: None };
             let is_local = !peer.is_multicast();
-            return Ok(Route { socket, flow, window_bytes: LOOPBACK_WINDOW_BYTES, is_local });
+            return Ok(Route { socket, flow, window: LOOPBACK_WINDOW, is_local });
         }
         if !is_own && !peer.is_multicast() {
             let from = (interface, on_interface(source, UDP_PORT, interface));
@@ -112,7 +112,7 @@ impl network::Network for Network {
             unsafe { source.udp().prepare_to_multicast(irql, interface) }?;
         }
         socket._peer = is_own.then(|| self.lease(irql, interface, peer)).transpose()?;
-        Ok(Route { socket, flow, window_bytes: REMOTE_WINDOW_BYTES, is_local: false })
+        Ok(Route { socket, flow, window: REMOTE_WINDOW, is_local: false })
     }
 
     fn open(&self, irql: &Passive, interface: u32, address: IpAddr) -> Result<Socket, Status> {

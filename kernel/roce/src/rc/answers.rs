@@ -2,11 +2,11 @@
 
 use alloc::collections::VecDeque;
 
-use winverbs_abi::limits;
+use winverbs_abi::{Span, limits};
 use winverbs_framework::heap;
 
 use super::{Path, Pause, WorkQueues};
-use crate::wire::{Batch, Opcode, Operation, Position, Reth, Room};
+use crate::wire::{Batch, Opcode, Operation, Position, Reth};
 use crate::{Mtu, Psn};
 
 const DEPTH: usize = limits::READ_DEPTH as usize;
@@ -147,12 +147,12 @@ impl Answers {
             let length =
                 remaining.length.min(batch.numbers_per_packet(path.mtu) * path.mtu.bytes());
             let position = Position::new(!*has_begun, length == remaining.length);
-            let fill = |into: Room<'_>| match length {
+            let fill = |into: Span<'_>| match length {
                 0 => Ok(()),
                 _ => queues.read_remote(remaining.address, remaining.key, into),
             };
-            match batch.push_with(
-                &headers(Operation::ReadResponse, position),
+            match batch.push(
+                (&[], &headers(Operation::ReadResponse, position)),
                 length as usize,
                 fill,
             ) {

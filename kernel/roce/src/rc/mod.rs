@@ -8,25 +8,37 @@ mod retry;
 
 use winverbs_abi::Status;
 use winverbs_framework::Instant;
+use winverbs_framework::network::Window;
 
 use crate::Psn;
-use crate::wire::{Batch, Headers, Packet};
+use crate::wire::{Batch, Headers, Incoming};
 pub use crate::work::{Failed, Path, Pause, Received, SendWork, WorkQueues, WorkResult};
 use requester::Requester;
 use responder::Responder;
 pub use retry::RetryPolicy;
 
-/// The share of the destination's window that one call may use.
+/// The share of the destination's window that one call may use, in the [link's bytes](Window).
 #[derive(Clone, Copy, Debug)]
 pub struct Allowance {
-    pub packets: u32,
+    pub bytes: u32,
     /// Ask for an ACK at least this often.
     pub ack_every: u32,
+}
+
+/// What a requester may count on.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    pub retry: RetryPolicy,
+    pub initiator_depth: u8,
+    pub window: Window,
+    /// The peer is known to acknowledge, in time, messages that do not ask for that.
+    pub peer_acks_unasked: bool,
 }
 
 /// What congestion control needs to know.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Feedback {
+    /// In the link's bytes.
     pub acknowledged: u32,
     pub retransmitted: u32,
     pub lost: bool,
@@ -51,16 +63,9 @@ impl<Ticket> Transport<Ticket> {
         Self { path, responder, requester: None, requests_first: false }
     }
 
-    /// Ready to send. Nothing paces the responses to a read, so a long one is asked for in
-    /// pieces of `read_packets`.
-    pub fn start_sending(
-        &mut self,
-        first: Psn,
-        policy: RetryPolicy,
-        initiator_depth: u8,
-        read_packets: u32,
-    ) -> Result<(), Status> {
-        self.requester = Some(Requester::new(first, policy, initiator_depth, read_packets)?);
+    /// Ready to send.
+    pub fn start_sending(&mut self, first: Psn, terms: Terms) -> Result<(), Status> {
+        self.requester = Some(Requester::new(first, terms, self.path.mtu)?);
         Ok(())
     }
 
@@ -82,7 +87,7 @@ impl<Ticket> Transport<Ticket> {
     pub fn handle_packet(
         &mut self,
         now: Instant,
-        packet: &Packet<'_>,
+        packet: &Incoming<'_>,
         queues: &mut impl WorkQueues<Ticket = Ticket>,
     ) -> Result<(), Failed> {
         if !packet.headers.opcode.is_response() {
@@ -118,9 +123,9 @@ impl<Ticket> Transport<Ticket> {
             pause = pause.max(responder.poll_answers(path, queues, batch)?);
         }
         if let Some(requester) = requester {
-            let before = batch.packets();
+            let before = batch.sizes().packets;
             pause = pause.max(requester.poll_transmit(now, path, allowance, queues, batch)?);
-            if batch.packets() > before {
+            if batch.sizes().packets > before {
                 responder.note_own_request(now);
             }
         }
@@ -136,15 +141,18 @@ impl<Ticket> Transport<Ticket> {
         self.responder.is_quiet() && self.requester.as_ref().is_none_or(Requester::has_sent_all)
     }
 
-    /// Packets that count against the window.
+    /// What counts against the window, in the link's bytes.
+    #[inline]
     pub fn in_flight(&self) -> u32 {
         self.requester.as_ref().map_or(0, Requester::in_flight)
     }
 
+    #[inline]
     pub fn take_feedback(&mut self) -> Feedback {
         self.requester.as_mut().map(Requester::take_feedback).unwrap_or_default()
     }
 
+    #[inline]
     pub fn deadline(&self) -> Instant {
         let retry = self.requester.as_ref().map_or(Instant::NEVER, Requester::deadline);
         retry.min(self.responder.deadline())

@@ -5,12 +5,13 @@
 use alloc::collections::VecDeque;
 
 use winverbs_abi::ring::{PREFETCH_DISTANCE, SendFlags, SendOpcode, WorkStatus};
-use winverbs_abi::{Counter, Status, limits, prefetch};
+use winverbs_abi::{Counter, Span, Status, limits, prefetch};
+use winverbs_framework::network::Window;
 use winverbs_framework::{Instant, heap};
 
-use super::retry::{Expiry, Retry, RetryPolicy};
-use super::{Allowance, Failed, Feedback, Path, Pause, SendWork, WorkQueues};
-use crate::wire::{Batch, Nak, Operation, Packet, Payload, Room, Syndrome, Transport};
+use super::retry::{Expiry, Retry};
+use super::{Allowance, Failed, Feedback, Path, Pause, SendWork, Terms, WorkQueues};
+use crate::wire::{Batch, Incoming, Nak, Operation, Syndrome, Transport};
 use crate::{Mtu, Psn};
 
 /// Local work takes no room in the window, so this bounds how much of it one call does, and how
@@ -30,7 +31,12 @@ pub(super) struct Requester<Ticket> {
     /// Where each read or atomic request in flight ends.
     reads: heapless::Deque<Psn, { limits::READ_DEPTH as usize }>,
     initiator_depth: u8,
+    /// Nothing paces the responses to a read, so a long one is asked for in pieces of this size.
     read_packets: u32,
+    window: Window,
+    /// What the packets from `oldest` to `next` cost in the window.
+    in_flight: u32,
+    peer_acks_unasked: bool,
     /// After a timer, one packet goes alone until the peer answers.
     is_probing: bool,
     /// Has gone back, so signs of the same loss are ignored until there is progress.
@@ -49,6 +55,8 @@ struct Active<Ticket> {
     work: SendWork<Ticket>,
     start: u64,
     end: u64,
+    /// What each of its packets costs in the window.
+    cost: u32,
 }
 
 impl<Ticket> Active<Ticket> {
@@ -68,12 +76,11 @@ fn psn_of(packet: u64) -> Psn {
 }
 
 impl<Ticket> Requester<Ticket> {
-    pub(super) fn new(
-        first: Psn,
-        policy: RetryPolicy,
-        initiator_depth: u8,
-        read_packets: u32,
-    ) -> Result<Self, Status> {
+    pub(super) fn new(first: Psn, terms: Terms, mtu: Mtu) -> Result<Self, Status> {
+        let Terms { retry, initiator_depth, window, peer_acks_unasked } = terms;
+        // Enough pieces to fill the window, and to overlap.
+        let pieces = u32::from(initiator_depth.clamp(2, 4));
+        let read_packets = window.bytes.div_ceil(pieces * window.cost(mtu.bytes(), mtu.bytes()));
         // With room for one, a later failure to grow only slows the connection.
         let mut active = VecDeque::new();
         active.try_reserve_exact(1).map_err(heap::exhausted)?;
@@ -87,12 +94,15 @@ impl<Ticket> Requester<Ticket> {
             reads: heapless::Deque::new(),
             initiator_depth: initiator_depth.min(limits::READ_DEPTH),
             read_packets: read_packets.max(1),
+            window,
+            in_flight: 0,
+            peer_acks_unasked,
             is_probing: false,
             is_recovering: false,
             since_ack_request: 0,
             timed: None,
             ambiguous_below: 0,
-            retry: Retry::new(policy),
+            retry: Retry::new(retry),
             feedback: Feedback::default(),
         })
     }
@@ -111,7 +121,7 @@ impl<Ticket> Requester<Ticket> {
 
     /// A probe does not count, so that connections to a dead peer cannot fill the window.
     pub(super) fn in_flight(&self) -> u32 {
-        if self.is_probing { 0 } else { (self.next - self.oldest) as u32 }
+        if self.is_probing { 0 } else { self.in_flight }
     }
 
     pub(super) fn take_feedback(&mut self) -> Feedback {
@@ -170,30 +180,35 @@ impl<Ticket> Requester<Ticket> {
                 self.complete_through(self.oldest, queues);
                 continue;
             }
-            if allowance.packets == 0 && !self.is_probing {
+            if allowance.bytes == 0 && !self.is_probing {
                 return Ok(Pause::WindowClosed);
             }
 
             // The pieces of a read have fixed ends, since a repeat must lie within its original.
             // So do large packets, so that a repeat is all new to the peer or all old.
             let (fetches, end) = (active.fetches(), active.end);
-            let whole = match (fetches, self.is_probing) {
-                (true, _) => self.read_packets,
-                (false, true) => 1,
-                (false, false) => batch.numbers_per_packet(path.mtu),
-            };
-            let piece = whole - (self.next - active.start) as u32 % whole;
-            let count = piece.min((end - self.next) as u32);
+            let mut count = (end - self.next) as u32;
+            if count > 1 {
+                let whole = match (fetches, self.is_probing) {
+                    (true, _) => self.read_packets,
+                    (false, true) => 1,
+                    (false, false) => batch.numbers_per_packet(path.mtu),
+                };
+                count = count.min(whole - (self.next - active.start) as u32 % whole);
+            }
+            let (cost, is_awaited) =
+                (count * active.cost, active.work.flags.contains(SendFlags::SIGNALLED));
             let (offset, length) = active.bytes_at(self.next, count, path.mtu);
             let way = (Transport::Reliable, path);
             let mut headers = active.work.headers(way, psn_of(self.next), (offset, length));
-            headers.ack_request = headers.opcode.position.is_last()
+            headers.ack_request = (headers.opcode.position.is_last()
+                && (is_awaited || !self.peer_acks_unasked))
                 || self.is_probing
-                || allowance.packets <= count
-                || self.since_ack_request + count >= allowance.ack_every;
+                || allowance.bytes <= cost
+                || self.since_ack_request + cost >= allowance.ack_every;
             let payload_bytes = if fetches { 0 } else { length as usize };
-            let fill = |into: Room<'_>| queues.gather(&active.work.ticket, offset, into);
-            match batch.push_with(&headers, payload_bytes, fill) {
+            let fill = |into: Span<'_>| queues.gather(&active.work.ticket, offset, into);
+            match batch.push((&[], &headers), payload_bytes, fill) {
                 Ok(true) => {}
                 Ok(false) => return Ok(Pause::BatchFull),
                 Err(status) => {
@@ -201,8 +216,8 @@ impl<Ticket> Requester<Ticket> {
                     continue;
                 }
             }
-            allowance.packets = allowance.packets.saturating_sub(count);
-            self.note_sent(now, count, headers.ack_request);
+            allowance.bytes = allowance.bytes.saturating_sub(cost);
+            self.note_sent(now, (count, cost), headers.ack_request);
             if fetches {
                 // The depth, checked above, is within the capacity.
                 let _ = self.reads.push_back(psn_of(self.next));
@@ -228,18 +243,20 @@ impl<Ticket> Requester<Ticket> {
         if work.opcode.is_atomic() && work.length as usize != size_of::<u64>() {
             work.fault = work.fault.or(Some(WorkStatus::LocalLength));
         }
-        let end = self.next + u64::from(mtu.packets_for(work.length));
+        let (start, end) = (self.next, self.next + u64::from(mtu.packets_for(work.length)));
+        let cost = self.window.cost(work.length.min(mtu.bytes()), mtu.bytes());
         #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
         let taken =
-            core::ptr::from_mut(self.active.push_back_mut(Active { work, start: self.next, end }));
+            core::ptr::from_mut(self.active.push_back_mut(Active { work, start, end, cost }));
         let ahead = taken.wrapping_add(PREFETCH_DISTANCE as usize);
         prefetch(ahead);
         prefetch(ahead.wrapping_byte_add(64));
     }
 
     #[inline]
-    fn note_sent(&mut self, now: Instant, count: u32, ack_request: bool) {
-        self.since_ack_request = if ack_request { 0 } else { self.since_ack_request + count };
+    fn note_sent(&mut self, now: Instant, (count, cost): (u32, u32), ack_request: bool) {
+        self.in_flight += cost;
+        self.since_ack_request = if ack_request { 0 } else { self.since_ack_request + cost };
         if ack_request && self.timed.is_none() && self.next >= self.ambiguous_below {
             self.timed = Some((self.next, now));
         }
@@ -253,7 +270,7 @@ impl<Ticket> Requester<Ticket> {
     pub(super) fn handle_response(
         &mut self,
         now: Instant,
-        packet: &Packet<'_>,
+        packet: &Incoming<'_>,
         mtu: Mtu,
         queues: &mut impl WorkQueues<Ticket = Ticket>,
     ) -> Result<(), Failed> {
@@ -303,15 +320,17 @@ impl<Ticket> Requester<Ticket> {
     fn place_response(
         &mut self,
         now: Instant,
-        packet: &Packet<'_>,
+        packet: &Incoming<'_>,
         mtu: Mtu,
         queues: &mut impl WorkQueues<Ticket = Ticket>,
     ) -> Result<(), WorkStatus> {
         let active = self.active.front().ok_or(WorkStatus::BadResponse)?;
         let original = packet.headers.atomic_result.to_ne_bytes();
         let data = match (packet.headers.opcode.operation, active.work.opcode) {
-            (Operation::ReadResponse, SendOpcode::Read) => packet.data(),
-            (Operation::AtomicAcknowledge, opcode) if opcode.is_atomic() => Payload::Own(&original),
+            (Operation::ReadResponse, SendOpcode::Read) => packet.payload,
+            (Operation::AtomicAcknowledge, opcode) if opcode.is_atomic() => {
+                original.as_slice().into()
+            }
             _ => return Err(WorkStatus::BadResponse),
         };
         let count = packet.numbers(mtu);
@@ -344,7 +363,9 @@ impl<Ticket> Requester<Ticket> {
 
     #[inline]
     fn advance(&mut self, now: Instant, to: u64, queues: &mut impl WorkQueues<Ticket = Ticket>) {
-        self.feedback.acknowledged += (to - self.oldest) as u32;
+        let freed = if to < self.next { self.cost_before(to) } else { self.in_flight };
+        self.in_flight -= freed;
+        self.feedback.acknowledged += freed;
         (self.oldest, self.next) = (to, self.next.max(to));
         (self.is_probing, self.is_recovering) = (false, false);
         self.complete_through(to, queues);
@@ -355,6 +376,14 @@ impl<Ticket> Requester<Ticket> {
             self.retry.note_round_trip(sent, now);
         }
         self.retry.note_progress(now, to < self.frontier);
+    }
+
+    /// What the packets from `oldest` to `end` cost in the window.
+    #[inline]
+    fn cost_before(&self, end: u64) -> u32 {
+        let covered = self.active.iter().take_while(|active| active.start < end);
+        let packets = |active: &Active<_>| active.end.min(end) - active.start.max(self.oldest);
+        covered.map(|active| packets(active) as u32 * active.cost).sum()
     }
 
     #[inline]
@@ -372,7 +401,7 @@ impl<Ticket> Requester<Ticket> {
     }
 
     fn go_back(&mut self, ambiguous_below: u64) {
-        (self.next, self.cursor, self.timed) = (self.oldest, 0, None);
+        (self.next, self.cursor, self.timed, self.in_flight) = (self.oldest, 0, None, 0);
         (self.is_recovering, self.ambiguous_below) = (true, ambiguous_below);
         self.reads.clear();
     }

@@ -8,7 +8,7 @@ use super::answers::Answers;
 use super::{Failed, Path, Pause, WorkQueues};
 use crate::placement::{Message, Refusal, check};
 use crate::wire::{
-    Aeth, Atomic, Batch, Headers, Nak, Opcode, Operation, Packet, Position, Syndrome,
+    Aeth, Atomic, Batch, Headers, Incoming, Nak, Opcode, Operation, Position, Syndrome,
 };
 use crate::{Mtu, Psn};
 
@@ -58,7 +58,7 @@ impl Responder {
     pub(super) fn handle_request(
         &mut self,
         now: Instant,
-        packet: &Packet<'_>,
+        packet: &Incoming<'_>,
         mtu: Mtu,
         queues: &mut impl WorkQueues,
     ) -> Result<(), Failed> {
@@ -127,7 +127,7 @@ impl Responder {
     fn execute(
         &mut self,
         now: Instant,
-        packet: &Packet<'_>,
+        packet: &Incoming<'_>,
         mtu: Mtu,
         queues: &mut impl WorkQueues,
     ) -> Result<(), Refusal> {

@@ -4,7 +4,7 @@ use winverbs_abi::Counter;
 use winverbs_abi::ring::ROUTING_HEADER_BYTES;
 
 use crate::placement::{self, Message, Refusal};
-use crate::wire::{Packet, Payload};
+use crate::wire::Incoming;
 use crate::work::WorkQueues;
 use crate::{Mtu, Psn};
 
@@ -45,7 +45,7 @@ impl Receiver {
     #[inline]
     pub fn handle_packet(
         &mut self,
-        packet: &Packet<'_>,
+        packet: &Incoming<'_>,
         mtu: Mtu,
         queues: &mut impl WorkQueues,
     ) -> Result<(), Dropped> {
@@ -65,7 +65,7 @@ impl Receiver {
 
 #[inline]
 pub fn receive_datagram(
-    packet: &Packet<'_>,
+    packet: &Incoming<'_>,
     routing_header: &[u8; ROUTING_HEADER_BYTES],
     qkey: u32,
     queues: &mut impl WorkQueues,
@@ -76,7 +76,7 @@ pub fn receive_datagram(
     if !queues.begin_receive() {
         return Err(Refusal::NotReady.into());
     }
-    placement::place(0, Payload::Own(routing_header), queues)?;
+    placement::place(0, routing_header.as_slice().into(), queues)?;
     placement::receive(packet, ROUTING_HEADER_BYTES as u32, queues)?;
     Ok(())
 }

@@ -2,12 +2,12 @@
 
 use alloc::vec::Vec;
 
-use winverbs_abi::Status;
 use winverbs_abi::ring::WorkStatus;
+use winverbs_abi::{Span, Status};
 use winverbs_framework::heap;
 
 use crate::Psn;
-use crate::wire::{Batch, Deth, Room, Transport};
+use crate::wire::{Batch, Deth, Transport};
 use crate::work::{Path, SendWork, WorkQueues};
 
 /// Bounds the work in one batch, local work included.
@@ -24,8 +24,10 @@ pub struct Sender<Ticket> {
 
 /// Where the current work goes.
 #[derive(Clone, Copy)]
-pub struct Target {
+pub struct Target<'a> {
     pub path: Path,
+    /// What goes before each packet.
+    pub prefix: &'a [u8],
     /// Present for a datagram.
     pub deth: Option<Deth>,
 }
@@ -78,7 +80,7 @@ impl<Ticket> Sender<Ticket> {
     #[inline]
     pub fn push(
         &mut self,
-        Target { path, deth }: &Target,
+        Target { path, prefix, deth }: &Target<'_>,
         queues: &mut impl WorkQueues<Ticket = Ticket>,
         batch: &mut Batch<'_>,
     ) -> Result<u32, Stop> {
@@ -93,8 +95,8 @@ impl<Ticket> Sender<Ticket> {
                 let transport = deth.map_or(Transport::Unreliable, |_| Transport::Datagram);
                 let mut headers = work.headers((transport, path), self.next, (*offset, length));
                 headers.deth = deth.unwrap_or_default();
-                let fill = |into: &mut [u8]| queues.gather(&work.ticket, *offset, Room::Own(into));
-                let pushed = batch.push(&headers, length as usize, fill);
+                let fill = |into: Span<'_>| queues.gather(&work.ticket, *offset, into);
+                let pushed = batch.push((prefix, &headers), length as usize, fill);
                 self.next = self.next.after((pushed == Ok(true)).into());
                 pushed
             }

@@ -1,13 +1,13 @@
 //! The transport headers.
 
-use winverbs_abi::Span;
+use winverbs_abi::{OutOfBounds, Span};
 
-use super::{Opcode, Payload, Transport, WireError, icrc};
+use super::opcode::Extension;
+use super::{Opcode, Operation, Transport, WireError, icrc};
 use crate::{Mtu, Psn};
 
 pub(super) const BTH_BYTES: usize = 12;
-/// Those of an atomic request.
-pub(super) const MAX_HEADER_BYTES: usize = BTH_BYTES + 28;
+
 /// The longest packet: an RDMA write of a full MTU with immediate data.
 pub(super) const MAX_PACKET_BYTES: usize = BTH_BYTES + 20 + Mtu::MAX.bytes() as usize + icrc::BYTES;
 
@@ -79,9 +79,17 @@ pub enum Nak {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Packet<'a> {
     pub headers: Headers,
-    /// Empty if the data is in shared memory.
     pub payload: &'a [u8],
-    shared: Option<Span<'a>>,
+}
+
+/// A packet as the transports take it. The peer may still be changing its payload, so that is only
+/// ever copied, and just once.
+#[derive(Clone, Copy)]
+pub struct Incoming<'a> {
+    pub headers: Headers,
+    pub payload: Span<'a>,
+    /// It came through memory on a reliable connection, and so may be longer than the MTU.
+    may_be_large: bool,
 }
 
 impl Syndrome {
@@ -128,37 +136,45 @@ impl Headers {
     }
 
     /// Parses the start of a packet, and returns the pad count and what follows the headers.
-    #[inline(always)]
     pub fn parse(bytes: &[u8]) -> Result<(Self, usize, &[u8]), WireError> {
-        let mut reader = Reader(bytes);
-        let [opcode, flags, pkey @ ..] = reader.take::<4>()?;
+        let (headers, pad, rest) = Self::read(bytes.into())?;
+        Ok((headers, pad, bytes.get(bytes.len() - rest.length()..).unwrap_or_default()))
+    }
+
+    /// As [`parse`](Self::parse). It reads no byte twice.
+    #[inline(always)]
+    fn read(packet: Span<'_>) -> Result<(Self, usize, Span<'_>), WireError> {
+        let mut reader = Reader(packet);
+        let [opcode, flags, pkey @ .., _, a, b, c, d, e, f, g] = reader.take::<BTH_BYTES>()?;
         if flags & 0x0F != 0 {
             return Err(WireError::Version);
         }
-        let opcode = Opcode::parse(opcode)?;
-        let (destination_qp, sequence) = (reader.u32()? & 0xFF_FFFF, reader.u32()?);
-        let pkey = u16::from_be_bytes(pkey);
+        let (opcode, sequence) = (Opcode::parse(opcode)?, u32::from_be_bytes([d, e, f, g]));
+        let (pkey, destination_qp) = (u16::from_be_bytes(pkey), u32::from_be_bytes([0, a, b, c]));
         let mut headers = Self::new(opcode, pkey, destination_qp, Psn::new(sequence));
         headers.solicited = flags & 0x80 != 0;
         headers.ack_request = sequence >> 31 != 0;
-        if opcode.has_deth() {
-            headers.deth = Deth { qkey: reader.u32()?, source_qp: reader.u32()? & 0xFF_FFFF };
-        }
-        if opcode.has_reth() {
-            let (address, key) = (reader.u64()?, reader.u32()?);
-            headers.reth = Reth { address, key, length: reader.u32()? };
-        }
-        if opcode.has_atomic() {
-            let (address, key, swap_or_add) = (reader.u64()?, reader.u32()?, reader.u64()?);
-            headers.atomic = Atomic { address, key, swap_or_add, compare: reader.u64()? };
-        }
-        if opcode.has_aeth() {
-            let word = reader.u32()?;
-            let syndrome = Syndrome::parse((word >> 24) as u8)?;
-            headers.aeth = Aeth { syndrome, msn: word & 0xFF_FFFF };
-        }
-        if opcode.has_atomic_result() {
-            headers.atomic_result = reader.u64()?;
+        match opcode.extension() {
+            Extension::None => {}
+            Extension::Deth => {
+                headers.deth = Deth { qkey: reader.u32()?, source_qp: reader.u32()? & 0xFF_FFFF };
+            }
+            Extension::Reth => {
+                let (address, key) = (reader.u64()?, reader.u32()?);
+                headers.reth = Reth { address, key, length: reader.u32()? };
+            }
+            Extension::Atomic => {
+                let (address, key, swap_or_add) = (reader.u64()?, reader.u32()?, reader.u64()?);
+                headers.atomic = Atomic { address, key, swap_or_add, compare: reader.u64()? };
+            }
+            extension @ (Extension::Aeth | Extension::AtomicResult) => {
+                let word = reader.u32()?;
+                let syndrome = Syndrome::parse((word >> 24) as u8)?;
+                headers.aeth = Aeth { syndrome, msn: word & 0xFF_FFFF };
+                if extension == Extension::AtomicResult {
+                    headers.atomic_result = reader.u64()?;
+                }
+            }
         }
         if opcode.has_trailer() {
             headers.trailer = reader.u32()?;
@@ -166,137 +182,109 @@ impl Headers {
         Ok((headers, usize::from(flags >> 4 & 3), reader.0))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn length(&self) -> usize {
-        let opcode = self.opcode;
-        BTH_BYTES
-            + 8 * usize::from(opcode.has_deth())
-            + 16 * usize::from(opcode.has_reth())
-            + 28 * usize::from(opcode.has_atomic())
-            + 4 * usize::from(opcode.has_aeth())
-            + 8 * usize::from(opcode.has_atomic_result())
-            + 4 * usize::from(opcode.has_trailer())
+        BTH_BYTES + self.opcode.extension() as usize + 4 * usize::from(self.opcode.has_trailer())
     }
 
-    /// `into` holds [`length`](Self::length) bytes.
     #[inline(always)]
-    pub(super) fn emit(&self, pad: usize, into: &mut [u8]) {
+    pub(super) fn emit(&self, pad: usize, into: Span<'_>) -> Result<(), OutOfBounds> {
         // Without an alternate path, the specification's state is "migrated".
         const MIGRATED: u8 = 0x40;
-        let opcode = self.opcode;
-        let mut writer = Writer(into);
-        writer.put([opcode.byte(), u8::from(self.solicited) << 7 | MIGRATED | (pad as u8) << 4]);
-        writer.put(self.pkey.to_be_bytes());
-        writer.u32(self.destination_qp & 0xFF_FFFF);
-        writer.u32(u32::from(self.ack_request) << 31 | self.psn.value());
-        if opcode.has_deth() {
-            writer.u32(self.deth.qkey);
-            writer.u32(self.deth.source_qp & 0xFF_FFFF);
+        let flags = u8::from(self.solicited) << 7 | MIGRATED | (pad as u8) << 4;
+        let start = u32::from_be_bytes([self.opcode.byte(), flags, 0, 0]) | u32::from(self.pkey);
+        let sequence = u32::from(self.ack_request) << 31 | self.psn.value();
+        into.write(0, &[start, self.destination_qp & 0xFF_FFFF, sequence].map(u32::to_be))?;
+        let word = |offset: usize, value: u32| into.write(BTH_BYTES + offset, &value.to_be());
+        let double = |offset: usize, value: u64| into.write(BTH_BYTES + offset, &value.to_be());
+        let extension = self.opcode.extension();
+        match extension {
+            Extension::None => {}
+            Extension::Deth => {
+                word(0, self.deth.qkey)?;
+                word(4, self.deth.source_qp & 0xFF_FFFF)?;
+            }
+            Extension::Reth => {
+                double(0, self.reth.address)?;
+                word(8, self.reth.key)?;
+                word(12, self.reth.length)?;
+            }
+            Extension::Atomic => {
+                double(0, self.atomic.address)?;
+                word(8, self.atomic.key)?;
+                double(12, self.atomic.swap_or_add)?;
+                double(20, self.atomic.compare)?;
+            }
+            Extension::Aeth | Extension::AtomicResult => {
+                word(0, u32::from(self.aeth.syndrome.byte()) << 24 | self.aeth.msn & 0xFF_FFFF)?;
+                if extension == Extension::AtomicResult {
+                    double(4, self.atomic_result)?;
+                }
+            }
         }
-        if opcode.has_reth() {
-            writer.u64(self.reth.address);
-            writer.u32(self.reth.key);
-            writer.u32(self.reth.length);
-        }
-        if opcode.has_atomic() {
-            writer.u64(self.atomic.address);
-            writer.u32(self.atomic.key);
-            writer.u64(self.atomic.swap_or_add);
-            writer.u64(self.atomic.compare);
-        }
-        if opcode.has_aeth() {
-            writer.u32(u32::from(self.aeth.syndrome.byte()) << 24 | self.aeth.msn & 0xFF_FFFF);
-        }
-        if opcode.has_atomic_result() {
-            writer.u64(self.atomic_result);
-        }
-        if opcode.has_trailer() {
-            writer.u32(self.trailer);
-        }
+        if self.opcode.has_trailer() { word(extension as usize, self.trailer) } else { Ok(()) }
     }
 }
 
 impl<'a> Packet<'a> {
     /// Parses a UDP payload. The ICRC at its end is left to [`icrc::verify`].
-    #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, WireError> {
-        let (headers, pad, rest) = Headers::parse(bytes)?;
-        let end = rest.len().checked_sub(pad + icrc::BYTES).ok_or(WireError::Truncated)?;
-        let payload = rest.get(..end).ok_or(WireError::Truncated)?;
-        let fits = bytes.len().is_multiple_of(4) && bytes.len() <= MAX_PACKET_BYTES;
-        if !fits || !(payload.is_empty() || headers.opcode.has_payload()) {
-            return Err(WireError::Length);
-        }
-        Ok(Self { headers, payload, shared: None })
-    }
-
-    /// Parses a copy of the headers of a packet from a [shared](super::Batch::shared) batch.
-    #[inline]
-    pub fn parse_shared(packet: Span<'a>) -> Result<Self, WireError> {
-        let mut copy = [0; MAX_HEADER_BYTES];
-        let start = copy.get_mut(..packet.length().min(MAX_HEADER_BYTES)).unwrap_or_default();
-        packet.copy_out(0, start).map_err(|_| WireError::Truncated)?;
-        let (headers, pad, _) = Headers::parse(start)?;
-        let length = packet.length().checked_sub(headers.length() + pad + icrc::BYTES);
-        let data = length.and_then(|length| packet.part(headers.length(), length).ok());
-        let data = data.ok_or(WireError::Truncated)?;
-        if headers.opcode.transport != Transport::Reliable {
-            return Err(WireError::Opcode);
-        }
-        if data.length() != 0 && !headers.opcode.has_payload() {
-            return Err(WireError::Length);
-        }
-        Ok(Self { headers, payload: &[], shared: Some(data) })
-    }
-
-    #[inline]
-    pub fn data(&self) -> Payload<'a> {
-        self.shared.map_or(Payload::Own(self.payload), Payload::Shared)
-    }
-
-    /// How many sequence numbers its data takes. Only in shared memory can that be several.
-    #[inline]
-    pub fn numbers(&self, mtu: Mtu) -> u32 {
-        self.shared.map_or(1, |data| mtu.packets_for(data.length() as u32))
+        let Incoming { headers, payload, .. } = Incoming::parse(bytes.into(), false)?;
+        let payload = bytes.get(headers.length()..).and_then(|rest| rest.get(..payload.length()));
+        Ok(Self { headers, payload: payload.ok_or(WireError::Truncated)? })
     }
 }
 
-struct Reader<'a>(&'a [u8]);
-
-impl Reader<'_> {
-    #[inline]
-    fn take<const N: usize>(&mut self) -> Result<[u8; N], WireError> {
-        let (taken, rest) = self.0.split_first_chunk().ok_or(WireError::Truncated)?;
-        self.0 = rest;
-        Ok(*taken)
+impl<'a> Incoming<'a> {
+    /// Parses a copy of the headers of a UDP payload, or of a packet in a
+    /// [shared](super::Batch::shared) batch.
+    #[inline(always)]
+    pub fn parse(packet: Span<'a>, is_shared: bool) -> Result<Self, WireError> {
+        let (headers, pad, rest) = Headers::read(packet)?;
+        let payload = rest.length().checked_sub(pad + icrc::BYTES).map(|end| rest.part(0, end));
+        let Some(Ok(payload)) = payload else { return Err(WireError::Truncated) };
+        let may_be_large = is_shared && headers.opcode.transport == Transport::Reliable;
+        let has_payload = matches!(
+            headers.opcode.operation,
+            Operation::Send | Operation::Write | Operation::ReadResponse
+        );
+        let fits = packet.length().is_multiple_of(4)
+            && (may_be_large || packet.length() <= MAX_PACKET_BYTES)
+            && (has_payload || payload.length() == 0);
+        if fits { Ok(Self { headers, payload, may_be_large }) } else { Err(WireError::Length) }
     }
 
-    #[inline]
+    /// The queue pair that a packet names, before anything is checked.
+    #[inline(always)]
+    pub fn peek_destination(packet: Span<'_>) -> Option<u32> {
+        packet.read(4).ok().map(|word| u32::from_be(word) & 0xFF_FFFF)
+    }
+
+    /// How many sequence numbers its payload takes.
+    #[inline(always)]
+    pub fn numbers(&self, mtu: Mtu) -> u32 {
+        if self.may_be_large { mtu.packets_for(self.payload.length() as u32) } else { 1 }
+    }
+}
+
+struct Reader<'a>(Span<'a>);
+
+impl Reader<'_> {
+    #[inline(always)]
+    fn take<const N: usize>(&mut self) -> Result<[u8; N], WireError> {
+        let taken = self.0.read(0).and_then(|taken| Ok((taken, self.0.after(N)?)));
+        let (taken, rest) = taken.map_err(|OutOfBounds| WireError::Truncated)?;
+        self.0 = rest;
+        Ok(taken)
+    }
+
+    #[inline(always)]
     fn u32(&mut self) -> Result<u32, WireError> {
         self.take().map(u32::from_be_bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     fn u64(&mut self) -> Result<u64, WireError> {
         self.take().map(u64::from_be_bytes)
-    }
-}
-
-/// Drops what does not fit.
-pub(super) struct Writer<'a>(pub(super) &'a mut [u8]);
-
-impl Writer<'_> {
-    pub(super) fn put<const N: usize>(&mut self, bytes: [u8; N]) {
-        if let Some((target, rest)) = core::mem::take(&mut self.0).split_first_chunk_mut() {
-            (*target, self.0) = (bytes, rest);
-        }
-    }
-
-    fn u32(&mut self, value: u32) {
-        self.put(value.to_be_bytes());
-    }
-
-    fn u64(&mut self, value: u64) {
-        self.put(value.to_be_bytes());
     }
 }

@@ -8,7 +8,8 @@ use core::net::IpAddr;
 
 use winverbs_framework::network::Flow;
 
-use super::headers::{BTH_BYTES, MAX_PACKET_BYTES, Writer};
+use super::Writer;
+use super::headers::{BTH_BYTES, MAX_PACKET_BYTES};
 
 pub const BYTES: usize = 4;
 

@@ -3,16 +3,16 @@
 mod batch;
 mod headers;
 pub mod icrc;
-mod local;
+
 mod opcode;
-mod payload;
+
 mod routing;
 
-pub use batch::Batch;
-pub use headers::{Aeth, Atomic, Deth, Headers, Nak, Packet, Reth, Syndrome};
-pub use local::{Envelope, Tally};
+pub use batch::{Batch, Sizes};
+pub use headers::{Aeth, Atomic, Deth, Headers, Incoming, Nak, Packet, Reth, Syndrome};
+
 pub use opcode::{Opcode, Operation, Position, Trailer, Transport};
-pub use payload::{Payload, Room};
+
 pub use routing::routing_header;
 
 /// Why bytes are not a packet or a message.
@@ -25,4 +25,15 @@ pub enum WireError {
     Opcode,
     /// A field holds a reserved or unsupported value.
     Value,
+}
+
+/// Drops what does not fit.
+struct Writer<'a>(&'a mut [u8]);
+
+impl Writer<'_> {
+    fn put<const N: usize>(&mut self, bytes: [u8; N]) {
+        if let Some((target, rest)) = core::mem::take(&mut self.0).split_first_chunk_mut() {
+            (*target, self.0) = (bytes, rest);
+        }
+    }
 }

@@ -48,6 +48,18 @@ pub struct Opcode {
     pub trailer: Trailer,
 }
 
+/// The headers between the base transport header and the trailer. Each value is their length.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Extension {
+    None = 0,
+    Aeth = 4,
+    Deth = 8,
+    /// After an AETH.
+    AtomicResult = 12,
+    Reth = 16,
+    Atomic = 28,
+}
+
 impl Position {
     pub const fn new(is_first: bool, is_last: bool) -> Self {
         match (is_first, is_last) {
@@ -154,33 +166,23 @@ impl Opcode {
         matches!(self.operation, ReadResponse | Acknowledge | AtomicAcknowledge)
     }
 
-    pub(super) fn has_deth(self) -> bool {
-        self.transport == Transport::Datagram
+    #[inline(always)]
+    pub(super) fn extension(self) -> Extension {
+        use Operation::*;
+        match self.operation {
+            Send if self.transport == Transport::Datagram => Extension::Deth,
+            Write | ReadRequest if self.position.is_first() => Extension::Reth,
+            Send | Write | ReadRequest => Extension::None,
+            ReadResponse if self.position == Position::Middle => Extension::None,
+            ReadResponse | Acknowledge => Extension::Aeth,
+            AtomicAcknowledge => Extension::AtomicResult,
+            CompareSwap | FetchAdd => Extension::Atomic,
+        }
     }
 
-    pub(super) fn has_reth(self) -> bool {
-        matches!(self.operation, Operation::Write | Operation::ReadRequest)
-            && self.position.is_first()
-    }
-
-    pub(super) fn has_atomic(self) -> bool {
-        matches!(self.operation, Operation::CompareSwap | Operation::FetchAdd)
-    }
-
-    pub(super) fn has_aeth(self) -> bool {
-        self.is_response() && self.position != Position::Middle
-    }
-
-    pub(super) fn has_atomic_result(self) -> bool {
-        self.operation == Operation::AtomicAcknowledge
-    }
-
+    #[inline(always)]
     pub(super) fn has_trailer(self) -> bool {
         self.trailer != Trailer::None && self.position.is_last()
-    }
-
-    pub(super) fn has_payload(self) -> bool {
-        matches!(self.operation, Operation::Send | Operation::Write | Operation::ReadResponse)
     }
 }
 

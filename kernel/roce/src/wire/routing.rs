@@ -5,13 +5,12 @@ use core::net::IpAddr;
 use winverbs_abi::Gid;
 use winverbs_abi::ring::ROUTING_HEADER_BYTES;
 
-use super::Envelope;
-use super::headers::Writer;
+use super::Writer;
 
 /// The IP header of a packet of `packet_bytes`. IPv4's takes the last 20 bytes, after zeros. A
 /// socket shows neither the traffic class nor the hop limit, so these are the usual values.
 pub fn routing_header(
-    addresses: Envelope,
+    (from, to): (IpAddr, IpAddr),
     identification: u16,
     packet_bytes: usize,
 ) -> [u8; ROUTING_HEADER_BYTES] {
@@ -20,13 +19,12 @@ pub fn routing_header(
     let udp_length = (packet_bytes as u16).wrapping_add(8);
     let mut header = [0; _];
     let mut writer = Writer(&mut header);
-    let (IpAddr::V4(source), IpAddr::V4(destination)) = (addresses.source, addresses.destination)
-    else {
+    let (IpAddr::V4(source), IpAddr::V4(destination)) = (from, to) else {
         writer.put([0x60, 0, 0, 0]);
         writer.put(udp_length.to_be_bytes());
         writer.put([UDP, HOP_LIMIT]);
-        writer.put(Gid::from(addresses.source).bytes);
-        writer.put(Gid::from(addresses.destination).bytes);
+        writer.put(Gid::from(from).bytes);
+        writer.put(Gid::from(to).bytes);
         return header;
     };
     let (source, destination) = (source.to_bits(), destination.to_bits());

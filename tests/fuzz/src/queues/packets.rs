@@ -2,11 +2,11 @@
 
 use winverbs_abi::ring::{MULTICAST_QP, Segment};
 use winverbs_abi::{MwQuery, QpKind};
-use winverbs_framework::network::Flow;
+use winverbs_framework::network::{AddressHeader, Flow, PacingMessage};
 use winverbs_roce::Psn;
 use winverbs_roce::wire::{
-    Aeth, Atomic, Deth, Envelope, Headers, Nak, Opcode, Operation, Packet, Position, Reth,
-    Syndrome, Tally, Trailer, Transport,
+    Aeth, Atomic, Deth, Headers, Nak, Opcode, Operation, Packet, Position, Reth, Syndrome, Trailer,
+    Transport,
 };
 
 use super::Stage;
@@ -141,9 +141,9 @@ impl Stage {
         }
     }
 
-    /// A `detour` is by way of a group, in an envelope, or from a stranger.
+    /// A `detour` is by way of a group, in an header, or from a stranger.
     fn deliver(&self, mut packet: Vec<u8>, detour: bool, input: &mut Input<'_>) {
-        let (mut flow, mut envelope) = (flow(self.theirs, self.ours), None);
+        let (mut flow, mut header) = (flow(self.theirs, self.ours), None);
         if detour {
             let addresses = [self.ours, self.group, self.theirs];
             let destination = input.pick(&addresses);
@@ -152,24 +152,27 @@ impl Stage {
             }
             match input.below(4) {
                 0 | 1 => flow.destination = destination,
-                2 => envelope = Some(Envelope { source: input.pick(&addresses), destination }),
+                2 => header = Some(AddressHeader { source: input.pick(&addresses), destination }),
                 _ => flow.source = input.pick(&addresses),
             }
         }
         let packet = sealed(&flow, packet);
-        let packet = envelope.map(|envelope| enclosed(envelope, &packet)).unwrap_or(packet);
+        let packet = header.map(|header| enclosed(header, &packet)).unwrap_or(packet);
         inject(&self.world, flow, packet);
     }
 
     pub(super) fn forge_tally(&self, input: &mut Input<'_>) {
-        let asked =
-            self.sent.iter().rev().find_map(|datagram| match Tally::parse(&datagram.bytes) {
-                Some(Tally::Question { sent, .. }) => Some(sent),
+        let asked = self.sent.iter().rev().find_map(|datagram| {
+            match PacingMessage::parse(datagram.bytes.as_slice().into()) {
+                Some(PacingMessage::Question { sent, .. }) => Some(sent),
                 _ => None,
-            });
+            }
+        });
         let (small, sent) = (input.any(), input.near(asked.unwrap_or(0)));
-        let both =
-            [Tally::Answer { senders: small, sent }, Tally::Question { instance: small, sent }];
+        let both = [
+            PacingMessage::Answer { senders: small, sent },
+            PacingMessage::Question { instance: small, sent },
+        ];
         inject(&self.world, flow(self.theirs, self.ours), input.pick(&both).encode().to_vec());
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use winverbs_abi::{Handle, Ioctl, OverviewList, QpDoorbell, Status};
+use winverbs_abi::{Handle, Ioctl, OverviewList, Status};
 use winverbs_driver::Provider;
 use winverbs_framework::Request;
 
@@ -11,7 +11,7 @@ use super::instance::Instance;
 use super::overview;
 use super::platform::{Embedded, Session, passive};
 use crate::link::faults::Plan;
-use crate::progress::{courtesy, linger, receive};
+use crate::progress::engine;
 use crate::request::Operation;
 
 /// One provider. Dropping it cancels its requests and frees its objects.
@@ -33,6 +33,7 @@ impl Doorbell {
             return Err(Status::FORKED);
         }
         self.qp.ring(&passive());
+        self.instance.driver.host().signals.note_post();
         Ok(())
     }
 }
@@ -75,30 +76,14 @@ impl File {
     #[inline]
     pub fn call(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Status> {
         self.check_own()?;
-        let mut call = || self.provider.call(&passive(), code, input, output);
+        let length = self.provider.call(&passive(), code, input, output)?;
         match code {
-            QpDoorbell::CODE => self.ring_doorbell(call),
-            OverviewList::CODE => call()
-                .and_then(|length| overview::add_others(&self.instance.driver, output, length)),
-            _ => call(),
+            OverviewList::CODE => overview::add_others(&self.instance.driver, output, length),
+            _ => Ok(length),
         }
     }
 
-    #[inline]
-    fn ring_doorbell(&self, ring: impl FnOnce() -> Result<usize, Status>) -> Result<usize, Status> {
-        let (driver, mut result) = (&self.instance.driver, Ok(0));
-        let poll = || {
-            driver.host().handover.promise_to_poll();
-            self.progress(true);
-            driver.writes_received()
-        };
-        if linger::around_post(driver.writes_received(), || result = ring(), poll) {
-            self.stop_polling();
-        }
-        result
-    }
-
-    /// A direct way to do what [`QpDoorbell`] does.
+    /// A direct way to do what [`QpDoorbell`](winverbs_abi::QpDoorbell) does.
     pub fn doorbell(&self, qp: Handle) -> Result<Doorbell, Status> {
         self.check_own()?;
         Ok(Doorbell { qp: self.provider.doorbell(qp)?, instance: self.instance.clone() })
@@ -136,23 +121,17 @@ impl File {
         if self.instance.is_inherited() {
             return false;
         }
-        let (driver, host) = (&self.instance.driver, self.instance.driver.host());
+        let driver = &self.instance.driver;
         if will_poll_again {
-            host.handover.note_poll();
+            driver.host().signals.note_poll();
         }
-        let mut worked = host.workers.help() || driver.receive(&passive());
-        let was_quick = receive::was_quick();
-        if !was_quick {
-            worked |= driver.serve_deadlines(&passive());
-        }
-        courtesy::after_poll(worked, was_quick);
-        worked
+        engine::poll(&passive(), driver)
     }
 
     /// The caller will not poll for a while, so the driver's own thread takes over at once.
     pub fn stop_polling(&self) {
         if !self.instance.is_inherited() {
-            self.instance.driver.host().handover.call_back();
+            self.instance.driver.host().signals.stop_polling();
         }
     }
 

@@ -29,14 +29,13 @@ fn read_ring(bytes: &[u8]) -> usize {
     let (memory, handle) = SharedMemory::create(MEMORY_BYTES).unwrap();
     memory.span().copy_in(RECORDS_AT, bytes).unwrap();
     let reader = Reader::open(&handle).unwrap();
-    let next = || {
-        let read = reader.read(|batch, record| {
-            assert!(batch.length() <= MAX_BATCH_BYTES && record.segment_bytes != 0);
-            batch.copy_out(0, &mut vec![0; record.length]).unwrap();
-        });
-        read.ok().flatten()
-    };
-    std::iter::from_fn(next).count()
+    let mut records = 0;
+    let _is_corrupt = reader.read(usize::MAX, |batch, segment_bytes| {
+        assert!(batch.length() <= MAX_BATCH_BYTES && segment_bytes != 0);
+        batch.copy_out(0, &mut vec![0; batch.length()]).unwrap();
+        records += 1;
+    });
+    records
 }
 
 #[test]

@@ -12,8 +12,7 @@ use winverbs_framework::Shared;
 
 use super::settings::Settings;
 use super::{Embedded, OpenError, overview, passive};
-use crate::progress::engine::Engine;
-use crate::progress::workers::join_unless_current;
+use crate::progress::engine;
 use crate::sys;
 
 static CURRENT: Mutex<Weak<Instance>> = Mutex::new(Weak::new());
@@ -52,12 +51,15 @@ impl Instance {
         let driver = Driver::with_pkeys(Embedded::new(&settings)?, settings.pkeys)?;
         driver.host().network.publish_interfaces(&driver)?;
         let is_stopping = Arc::new(AtomicBool::new(false));
-        let engine = Engine::new(driver.clone(), is_stopping.clone());
+        let engine = {
+            let (driver, is_stopping) = (driver.clone(), is_stopping.clone());
+            move || run_engine(&driver, &is_stopping)
+        };
         let mut instance =
             Self { driver, forks: FORKS.load(Relaxed), is_stopping, threads: vec![] };
         let no_thread = |_| Status::INSUFFICIENT_RESOURCES;
-        instance.driver.host().workers.start().map_err(no_thread)?;
-        instance.threads.push(sys::spawn("winverbs-engine", || engine.run()).map_err(no_thread)?);
+
+        instance.threads.push(sys::spawn("winverbs-engine", engine).map_err(no_thread)?);
         let (driver, is_stopping) = (instance.driver.clone(), instance.is_stopping.clone());
         let control = move || {
             driver.host().network.serve_control(&is_stopping, &|| overview::of_instance(&driver))
@@ -71,10 +73,29 @@ impl Drop for Instance {
     fn drop(&mut self) {
         let host = self.driver.host();
         self.is_stopping.store(true, SeqCst);
-        host.handover.call_back();
+
         host.network.interrupt();
         self.threads.drain(..).for_each(join_unless_current);
-        host.workers.stop();
+    }
+}
+
+fn run_engine(driver: &Driver<Embedded>, is_stopping: &AtomicBool) {
+    let Embedded { network, signals, .. } = driver.host();
+    engine::run(&passive(), (driver, signals), is_stopping, |watches_links, timeout| {
+        let woken = network.wait(watches_links, timeout);
+        if woken.interfaces_changed {
+            // If they cannot be read now, the devices stay as they are until the next change.
+            let _ = network.publish_interfaces(driver);
+        }
+        woken.has_packets
+    });
+}
+
+/// The last file may be dropped by something that a completion runs on one of our own threads.
+fn join_unless_current(thread: JoinHandle<()>) {
+    if thread.thread().id() != std::thread::current().id() {
+        // A panic on that thread has been printed already.
+        let _ = thread.join();
     }
 }
 

@@ -9,12 +9,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
-use winverbs_abi::{Span, Status};
+use winverbs_abi::Status;
 use winverbs_driver::Driver;
 use winverbs_framework::Passive;
 use winverbs_framework::network::{
-    self, Arrival, Farewell, Flow, REMOTE_WINDOW_BYTES, Recipient, Route, Service, check_routable,
-    on_interface,
+    self, Arrival, Farewell, Flow, MAX_BATCH_BYTES, REMOTE_WINDOW, Recipient, RingWriter, Route,
+    Service, Window, check_routable, on_interface,
 };
 use winverbs_roce::UDP_PORT;
 
@@ -40,7 +40,7 @@ pub(crate) struct Network {
     accepts_memory: Option<AcceptsMemory>,
     control: ControlThread,
     pub(super) sources: Sources,
-    local_window_bytes: u32,
+    local_window: Window,
     own_addresses: RwLock<Vec<IpAddr>>,
     receiver: Mutex<Receiver>,
     faults: Injector,
@@ -74,12 +74,12 @@ impl Network {
             outside: Arc::new(Mutex::new(OutsideAddresses::new(sockets.clone(), wait.clone()))),
             wait: wait.clone(),
         };
-        let (udp, has_streamed) = (UdpLink { instance, slot, sockets, capture }, false.into());
+        let udp = UdpLink { instance, slot, sockets, capture };
         Ok(Self {
             accepts_memory: shares_memory.then(|| AcceptsMemory::announce(instance).ok()).flatten(),
             control,
-            sources: Sources { udp, poller, events, control_wait: wait, has_streamed },
-            local_window_bytes: (window as u32).max(REMOTE_WINDOW_BYTES),
+            sources: Sources { udp, poller, events, control_wait: wait },
+            local_window: Window::of_socket((window as u32).max(REMOTE_WINDOW.bytes)),
             own_addresses: RwLock::default(),
             receiver: Mutex::default(),
             faults: Injector::new(settings.faults),
@@ -109,11 +109,6 @@ impl Network {
         self.faults.set(plan);
     }
 
-    /// Whether a part of a bulk transfer has come since the last call or wait.
-    pub(crate) fn has_streamed(&self) -> bool {
-        self.sources.has_streamed.swap(false, Relaxed)
-    }
-
     pub(crate) fn wait(&self, watch_sockets: bool, timeout: Option<Duration>) -> Woken {
         let has_records = watch_sockets && !self.sources.events.begin_sleep();
         let patience = if has_records { Some(Duration::ZERO) } else { self.faults.patience() };
@@ -121,7 +116,7 @@ impl Network {
         let woken =
             self.sources.poller.wait(watch_sockets.then_some(&self.sources.udp.slot), timeout);
         self.sources.events.end_sleep();
-        self.sources.has_streamed.store(false, Relaxed);
+
         // If another thread is receiving, it finds them, or else the next wait returns at once.
         if woken.has_packets
             && let Some(mut receiver) = self.receiver.try_lock()
@@ -166,10 +161,9 @@ impl Network {
                 (Flow { destination, ..addresses::udp_flow(self.sources.udp.instance, 0) }, None)
             }
         };
-        let window_bytes =
-            if ring.is_some() { ring::WINDOW_BYTES } else { self.local_window_bytes };
+        let window = if ring.is_some() { ring::WINDOW } else { self.local_window };
         let socket = Socket { link: ring.map_or(Link::Slot, Link::Memory), interface };
-        Route { socket, flow, window_bytes, is_local: true }
+        Route { socket, flow, window, is_local: true }
     }
 }
 
@@ -229,7 +223,7 @@ impl network::Network for Network {
         };
         let source_port = self.udp_of(&socket.link).address().port();
         let flow = Flow { source, destination: peer, source_port, destination_port: UDP_PORT };
-        Ok(Route { socket, flow, window_bytes: REMOTE_WINDOW_BYTES, is_local })
+        Ok(Route { socket, flow, window: REMOTE_WINDOW, is_local })
     }
 
     fn open(&self, _: &Passive, interface: u32, address: IpAddr) -> Result<Socket, Status> {
@@ -302,7 +296,9 @@ impl network::Network for Network {
                 self.sources.events.add_departures([route.flow]);
                 return Err(Status::PORT_UNREACHABLE);
             }
-            if ring.copy_in(bytes, segment_bytes).ok_or(Status::INSUFFICIENT_RESOURCES)? {
+            let mut ring = ring.lock(bytes.len()).ok_or(Status::INSUFFICIENT_RESOURCES)?;
+            ring.memory().copy_in(0, bytes).map_err(|_| Status::INVALID_BUFFER_SIZE)?;
+            if ring.publish(bytes.len(), segment_bytes) {
                 self.wake_peer(irql, route);
             }
             return Ok(());
@@ -314,13 +310,12 @@ impl network::Network for Network {
         self.udp_of(&route.socket.link).send(to, bytes, segment_bytes).map_err(status_of)
     }
 
-    #[inline]
-    fn build_in_place(
-        &self,
-        route: &Route<Socket>,
-        build: &mut dyn FnMut(Span<'_>) -> (usize, usize),
-    ) -> Option<bool> {
-        if let Link::Memory(ring) = &route.socket.link { ring.build(build) } else { None }
+    #[inline(always)]
+    fn lock_ring<'a>(&'a self, route: &'a Route<Socket>) -> Option<impl RingWriter + 'a> {
+        match &route.socket.link {
+            Link::Memory(ring) if !ring.has_ended.load(Relaxed) => ring.lock(MAX_BATCH_BYTES),
+            _ => None,
+        }
     }
 
     /// The reader sleeps on its sockets. If they have no room for this, it is about to wake.

@@ -1,6 +1,6 @@
 //! The framework's `Platform`, on `std`.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{OnceLock, Weak};
 
 use parking_lot::lock_api::RawRwLock;
 use winverbs_abi::Status;
@@ -10,15 +10,14 @@ use winverbs_framework::{Instant, Opener, Passive, Platform, RawLock};
 use super::OpenError;
 use super::network::Network;
 use super::settings::Settings;
-use crate::progress::handover::Handover;
-use crate::progress::workers::Workers;
+use crate::progress::signals::Signals;
 use crate::request::{Owner, Queue, Request};
 use crate::sys::{self, crc32, random};
 
 pub(crate) struct Embedded {
     pub(crate) network: Network,
-    pub(crate) handover: Handover,
-    pub(crate) workers: Arc<Workers>,
+    pub(crate) signals: Signals,
+
     processors: usize,
 }
 
@@ -27,12 +26,7 @@ impl Embedded {
         getrandom::u64().map_err(|_| Status::INSUFFICIENT_RESOURCES)?;
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         let network = Network::new(random(), settings)?;
-        Ok(Self {
-            handover: Handover::new(network.poller().clone()),
-            network,
-            workers: Workers::new(processors),
-            processors,
-        })
+        Ok(Self { signals: Signals::new(network.poller().clone()), network, processors })
     }
 }
 
@@ -71,7 +65,7 @@ impl Platform for Embedded {
     }
 
     fn wake_engine(&self, deadline: Instant) {
-        self.handover.wake_by(deadline);
+        self.signals.wake_by(deadline);
     }
 }
 
@@ -91,14 +85,11 @@ impl winverbs_framework::Session for Session {
         super::overview::this_process()
     }
 
+    /// The thread that has submitted the request is at passive level and holds no lock, so it is the
+    /// worker, sooner than any other could be.
     fn schedule_worker(&self, worker: usize) {
-        let Some(provider) = self.provider.get().and_then(Weak::upgrade) else { return };
-        let host = provider.driver().host();
-        let for_job = provider.clone();
-        host.workers.push(Box::new(move || for_job.run_worker(&passive(), worker)));
-        // A polling caller takes the job sooner than a sleeping thread could.
-        if !host.handover.is_standing_by() {
-            host.workers.wake();
+        if let Some(provider) = self.provider.get().and_then(Weak::upgrade) {
+            provider.run_worker(&passive(), worker);
         }
     }
 }

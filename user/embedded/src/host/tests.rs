@@ -36,7 +36,12 @@ fn next(network: &Network) -> (Flow, Result<Vec<u8>, Status>) {
             Arrival::Datagrams { bytes: [], .. } => {}
             Arrival::Datagrams { flow, bytes, .. } => all.push((flow, Ok(bytes.to_vec()))),
             Arrival::Undelivered { flow, cause, .. } => all.push((flow, Err(cause))),
-            Arrival::Departed { .. } | Arrival::Shared { .. } => panic!("there is no such peer"),
+            Arrival::Shared { flow, batch, .. } => {
+                let mut bytes = vec![0; batch.length()];
+                batch.copy_out(0, &mut bytes).unwrap();
+                all.push((*flow, Ok(bytes)));
+            }
+            Arrival::Departed { .. } => panic!("there is no such peer"),
         });
     }
     assert_eq!(all.len(), 1, "{all:?}");

@@ -11,9 +11,8 @@ use std::time::SystemTime;
 use etherparse::{IpHeaders, IpNumber, Ipv4Header, PacketBuilder};
 use parking_lot::Mutex;
 use winverbs_abi::Gid;
-
-use winverbs_framework::network::Flow;
-use winverbs_roce::wire::{Envelope, icrc};
+use winverbs_framework::network::{AddressHeader, Flow};
+use winverbs_roce::wire::icrc;
 
 use crate::sys::crc32;
 
@@ -60,8 +59,8 @@ impl Capture {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let mut records = Vec::new();
         for (index, packet) in (0..).zip(bytes.chunks(segment.max(1))) {
-            // A datagram's ICRC is for the addresses that it travels between, not its envelope's.
-            let packet = Envelope::open(packet).map_or(packet, |(_, inside)| inside);
+            // A datagram's ICRC is for the addresses that it travels between, not its header's.
+            let packet = AddressHeader::open(packet).map_or(packet, |(_, inside)| inside);
             if packet.first().is_none_or(|first| *first >= FIRST_PRIVATE_BYTE) {
                 continue;
             }

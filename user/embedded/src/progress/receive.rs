@@ -1,14 +1,15 @@
 //! Which ring or socket to read next, at one system call or none for most polls.
 
-use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use winverbs_framework::network::{Arrival, Flow, MAX_BATCH_BYTES};
+use std::sync::atomic::Ordering::SeqCst;
+
+use winverbs_abi::Span;
+use winverbs_framework::network::{Arrival, Flow};
 
 use crate::link::shm::InboundRing;
-use crate::link::shm::ring::Record;
+use crate::link::shm::ring::Corrupt;
+
 use crate::link::udp::UdpLink;
 use crate::relay::Relay;
 use crate::rendezvous::{PeerEvents, StreamWait};
@@ -20,22 +21,14 @@ const SLOT: u64 = 0;
 const POLLS_PER_SURVEY: u32 = 8;
 /// Arrivals of this size come from a bulk transfer.
 const STREAM_BYTES: usize = 16 << 10;
-/// A ring's turn ends after this many records or bytes, so that its writer soon has an ACK.
-const RECORDS_PER_TURN: usize = 16;
+/// A ring's turn ends after this much of it, so that its writer soon has an ACK.
 const BYTES_PER_TURN: usize = 4 << 10;
-/// While there are rings, every so many looks at silent sockets add a poll between looks.
-const VAIN_LOOKS_PER_SKIP: u32 = 4;
+/// While there are rings, a look at the sockets is put off by this fraction of the polls for which
+/// they have been silent, up to a limit.
+const SILENT_POLLS_PER_SKIP: u32 = 16;
 const MOST_SKIPS: u32 = 1024;
 /// A death is reported after what the dead had sent, but not put off for ever.
 const TURNS_BEFORE_DEPARTURES: u32 = 256;
-
-thread_local!(static WAS_QUICK: Cell<bool> = const { Cell::new(false) });
-
-/// Whether this thread's last receive looked only at rings, which takes less than reading a clock.
-#[inline]
-pub(crate) fn was_quick() -> bool {
-    WAS_QUICK.take()
-}
 
 type Deliver<'a> = &'a mut dyn FnMut(Arrival<'_>);
 
@@ -45,7 +38,6 @@ pub(crate) struct Sources {
     pub(crate) poller: Arc<Poller>,
     pub(crate) events: Arc<PeerEvents>,
     pub(crate) control_wait: Arc<StreamWait>,
-    pub(crate) has_streamed: AtomicBool,
 }
 
 #[derive(Default)]
@@ -63,9 +55,7 @@ pub(crate) struct Receiver {
     /// The last look at the rings found a record. Otherwise the one that comes is likely to be
     /// alone, and looking for another would wait for a line in the writer's cache.
     are_rings_busy: bool,
-    /// A batch from a ring, where its writer cannot change it.
-    copy: Vec<u8>,
-    vain_looks: u32,
+    silent_polls: u32,
     skips_left: u32,
     departures: Vec<Flow>,
     turns_put_off: u32,
@@ -85,15 +75,12 @@ impl Receiver {
 
     #[inline]
     pub(crate) fn receive(&mut self, sources: &Sources, deliver: Deliver<'_>) -> bool {
-        let has_events = sources.events.is_unread();
-        let is_quick = !has_events && self.ready.is_empty() && self.skips_left > 0;
-        WAS_QUICK.set(is_quick);
-        if has_events {
+        if sources.events.is_unread() {
             return self.read_everything(sources, deliver);
         }
         let from_rings = self.read_rings(sources, deliver);
-        if is_quick {
-            self.skips_left = self.skips_left.saturating_sub(1);
+        if self.skips_left > 0 && self.ready.is_empty() {
+            self.skips_left -= 1;
             return from_rings;
         }
         self.read_sockets(sources, deliver) || from_rings
@@ -118,27 +105,33 @@ impl Receiver {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn read_rings(&mut self, sources: &Sources, deliver: Deliver<'_>) -> bool {
-        let (mut found, records) = (false, if self.are_rings_busy { RECORDS_PER_TURN } else { 1 });
-        for ring in self.inbound_rings.iter().filter(|ring| ring.reader.has_record()) {
-            found = true;
-            self.copy.resize(MAX_BATCH_BYTES, 0);
-            let is_stream = read_ring(sources, ring, records, &mut self.copy, deliver);
-            sources.note_arrival(is_stream);
-            if is_stream {
-                self.skips_left /= 2;
-            }
+        let (mut found, turn_bytes) = (false, if self.are_rings_busy { BYTES_PER_TURN } else { 0 });
+        for ring in &self.inbound_rings {
+            let take = |batch: Span<'_>, segment_bytes| {
+                deliver(Arrival::Shared { flow: &ring.flow, batch, segment_bytes })
+            };
+            found |= ring.reader.read(turn_bytes, take).unwrap_or_else(|Corrupt| {
+                ring.is_corrupt.store(true, SeqCst);
+                sources.events.mark_unread();
+                sources.control_wait.interrupt();
+                true
+            });
         }
         self.are_rings_busy = found;
         found
     }
 
+    #[inline(never)]
     fn read_sockets(&mut self, sources: &Sources, deliver: Deliver<'_>) -> bool {
-        let skips =
-            if self.inbound_rings.is_empty() { 0 } else { self.vain_looks / VAIN_LOOKS_PER_SKIP };
+        let skips = if self.inbound_rings.is_empty() {
+            0
+        } else {
+            self.silent_polls / SILENT_POLLS_PER_SKIP
+        };
         self.skips_left = skips.min(MOST_SKIPS);
-        self.vain_looks = self.vain_looks.saturating_add(1);
+        self.silent_polls = self.silent_polls.saturating_add(1 + self.skips_left);
         self.polls = self.polls.saturating_add(1 + self.skips_left);
         if self.polls >= POLLS_PER_SURVEY
             && (self.recent != SLOT || !sources.udp.sockets.is_empty())
@@ -181,55 +174,11 @@ impl Receiver {
         }
         // An empty datagram only wakes the reader of a ring.
         if bytes != 0 {
-            (self.recent, self.vain_looks, self.skips_left) = (from.key, 0, 0);
-            sources.note_arrival(bytes >= STREAM_BYTES);
+            (self.recent, self.silent_polls, self.skips_left) = (from.key, 0, 0);
         }
         for arrival in self.inbox.arrivals() {
             self.relay.sort(&sources.udp, socket, arrival, deliver);
         }
         true
-    }
-}
-
-/// Tells whether the last record came from a bulk transfer.
-#[inline]
-fn read_ring(
-    sources: &Sources,
-    ring: &InboundRing,
-    records: usize,
-    copy: &mut [u8],
-    deliver: Deliver<'_>,
-) -> bool {
-    let mut total = 0;
-    for _ in 0..records {
-        let read = ring.reader.read(|batch, Record { length, segment_bytes, is_in_place }| {
-            let bytes = &mut copy[..length];
-            if is_in_place {
-                deliver(Arrival::Shared { flow: ring.flow, batch, segment_bytes });
-            } else if batch.copy_out(0, bytes).is_ok() {
-                deliver(Arrival::Datagrams { flow: ring.flow, bytes, segment_bytes });
-            }
-        });
-        match read {
-            Ok(Some(STREAM_BYTES..)) => return true,
-            Ok(Some(length)) if total + length < BYTES_PER_TURN => total += length,
-            Ok(_) => break,
-            Err(_) => {
-                ring.is_corrupt.store(true, SeqCst);
-                sources.events.mark_unread();
-                sources.control_wait.interrupt();
-                break;
-            }
-        }
-    }
-    false
-}
-
-impl Sources {
-    #[inline]
-    fn note_arrival(&self, is_stream: bool) {
-        if is_stream {
-            self.has_streamed.store(true, Relaxed);
-        }
     }
 }

@@ -151,7 +151,11 @@ impl OutsideAddress {
         };
         let mut batch = Batch::new(&mut buffer, 1);
         batch.push_bytes(&cm::headers(disconnect.pkey), &disconnect.message);
-        let (packet, length) = batch.seal(crc32, &flow);
-        let _ = udp.send(on_interface(disconnect.peer(), UDP_PORT, self.interface), packet, length);
+        let packet = batch.sizes().seal(crc32, &flow, &mut buffer);
+        let _ = udp.send(
+            on_interface(disconnect.peer(), UDP_PORT, self.interface),
+            packet,
+            packet.len(),
+        );
     }
 }

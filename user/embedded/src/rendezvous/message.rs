@@ -2,7 +2,7 @@
 
 use crate::sys::ControlBytes;
 
-/// Changes with the ring's layout and the messages' meaning.
+/// Changes with the messages' meaning.
 const VERSION: u8 = 1;
 
 /// The first message on a stream to an instance, which one that only watches for its death omits.

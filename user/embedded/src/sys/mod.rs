@@ -127,3 +127,7 @@ unsafe fn socket_address<T>(address: *const T, bytes: usize) -> Option<SocketAdd
     let address = SocketAddr::try_from(any).ok()?;
     Some((address.ip().to_canonical(), address.port()).into())
 }
+
+/// Part of the name by which an instance [accepts memory](AcceptsMemory). It changes with the layout
+/// of the rings, so builds that differ in that use UDP between them.
+const RING_FORMAT: &str = "rings-2";

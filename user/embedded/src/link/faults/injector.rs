@@ -1,12 +1,12 @@
 //! Applying a plan to what an instance receives.
 
 use std::collections::BTreeMap;
-use std::ptr::NonNull;
+
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use winverbs_abi::Span;
+
 use winverbs_framework::network::{Arrival, Flow};
 
 use super::{Dice, Mishap, Plan};
@@ -104,7 +104,7 @@ impl State {
             Arrival::Shared { flow, batch, segment_bytes } => {
                 let mut bytes = vec![0; batch.length()];
                 batch.copy_out(0, &mut bytes).expect("the lengths are equal");
-                bytes.chunks(segment_bytes.max(1)).for_each(|one| self.throw(flow, one, true));
+                bytes.chunks(segment_bytes.max(1)).for_each(|one| self.throw(*flow, one, true));
             }
             // It says that all before it has arrived.
             Arrival::Departed { flow } => {
@@ -159,10 +159,11 @@ impl Held {
                 deliver(Arrival::Datagrams { flow, bytes: &bytes, segment_bytes: bytes.len() });
             }
             Self::Packet { flow, bytes, is_shared: true } => {
-                // SAFETY: the bytes outlive the call, and the span cannot write to them.
-                let batch =
-                    unsafe { Span::new(NonNull::from(&bytes[..]).cast(), bytes.len(), false) };
-                deliver(Arrival::Shared { flow, batch, segment_bytes: bytes.len() });
+                deliver(Arrival::Shared {
+                    flow: &flow,
+                    batch: bytes.as_slice().into(),
+                    segment_bytes: bytes.len(),
+                });
             }
         }
     }

@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::str::FromStr;
 use std::time::Duration;
 
-use winverbs_roce::wire::{Envelope, Headers, Transport};
+use winverbs_framework::network::AddressHeader;
+use winverbs_roce::wire::{Headers, Transport};
 
 const MAX_DELAY: Duration = Duration::from_secs(10);
 /// A packet that is out of order comes up to this much later.
@@ -132,7 +133,7 @@ impl Dice {
 
     pub fn throw(&mut self, datagram: &[u8]) -> Option<Mishap> {
         let Self { plan, random, broken } = self;
-        let packet = Envelope::open(datagram).map_or(datagram, |(_, packet)| packet);
+        let packet = AddressHeader::open(datagram).map_or(datagram, |(_, packet)| packet);
         if let Ok((Headers { opcode, destination_qp, .. }, ..)) = Headers::parse(packet)
             && opcode.transport == Transport::Reliable
             && (broken.contains(&destination_qp) || random.f64() < plan.breakage)

@@ -6,12 +6,12 @@ mod stores;
 use std::io;
 use std::sync::atomic::AtomicBool;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use winverbs_abi::Span;
-use winverbs_framework::network::{Flow, MAX_BATCH_BYTES};
+use winverbs_framework::network::{Flow, RingWriter};
 
 use crate::sys::{self, MemoryHandle};
-use ring::{Reader, Record, Writer};
+use ring::{Reader, Writer};
 use stores::Stores;
 
 /// The ring to a peer.
@@ -28,25 +28,31 @@ impl OutboundRing {
     }
 }
 
-/// Each returns `None` if the ring is too full, and else whether its reader must be woken.
 impl OutboundRing {
-    #[inline]
-    pub(crate) fn copy_in(&self, bytes: &[u8], segment_bytes: usize) -> Option<bool> {
-        let (writer, _) = &mut *self.writer.lock();
-        writer.reserve(bytes.len())?.copy_in(0, bytes).ok()?;
-        Some(writer.publish(Record { length: bytes.len(), segment_bytes, is_in_place: false }))
+    /// `None` if the ring has no room for a batch of this length.
+    #[inline(always)]
+    pub(crate) fn lock(&self, length: usize) -> Option<LockedRing<'_>> {
+        let mut locked = self.writer.lock();
+        locked.1.begin_record(sys::nanoseconds);
+        locked.0.has_room(length).then_some(LockedRing(locked))
+    }
+}
+
+pub(crate) struct LockedRing<'a>(MutexGuard<'a, (Writer, Stores)>);
+
+impl RingWriter for LockedRing<'_> {
+    #[inline(always)]
+    fn memory(&mut self) -> Span<'_> {
+        let (writer, stores) = &mut *self.0;
+        writer.room().passing_the_cache(stores.passes_cache())
     }
 
-    #[inline]
-    pub(crate) fn build(&self, build: &mut dyn FnMut(Span<'_>) -> (usize, usize)) -> Option<bool> {
-        let (writer, stores) = &mut *self.writer.lock();
-        let room = writer.reserve(MAX_BATCH_BYTES)?.passing_the_cache(stores.pass_the_cache());
-        let start = sys::nanoseconds();
-        let (length, segment_bytes) = build(room);
-        let record = Record { length, segment_bytes, is_in_place: true };
-        let must_wake = length != 0 && writer.publish(record);
-        stores.note_record(length, || sys::nanoseconds() - start);
-        Some(must_wake)
+    #[inline(always)]
+    fn publish(mut self, bytes: usize, segment_bytes: usize) -> bool {
+        let (writer, stores) = &mut *self.0;
+        let must_wake = writer.publish(bytes, segment_bytes);
+        stores.end_record(bytes, sys::nanoseconds);
+        must_wake
     }
 }
 

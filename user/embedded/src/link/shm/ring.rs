@@ -10,19 +10,17 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use winverbs_abi::Span;
-use winverbs_framework::network::MAX_BATCH_BYTES;
+use winverbs_framework::network::{MAX_BATCH_BYTES, Window};
 
 use crate::sys::{MemoryHandle, SharedMemory};
 
-/// What is in flight each way, with the answers to reads, fits in a ring.
-pub(crate) const WINDOW_BYTES: u32 = 768 << 10;
+/// Our requests, our answers to the peer's reads, our unreliable packets and the room for one more
+/// batch fit in a ring together. A packet's headers, and a record's, take at most two lines.
+pub(crate) const WINDOW: Window = Window::of_ring(352 << 10, 2 * LINE as u32);
 const CAPACITY: usize = 1 << 20;
 const LINE: usize = 64;
 /// The stamp, the length and the segment size.
 const HEADER_BYTES: usize = 16;
-
-/// A flag beside the sizes.
-const IN_PLACE: u64 = 1 << 63;
 
 const FIRST_STAMP_AT: usize = 0;
 const CONSUMED_AT: usize = 2 * LINE;
@@ -50,15 +48,6 @@ pub(crate) struct Reader {
     position: AtomicU64,
 }
 
-/// A batch of packets.
-#[derive(Clone, Copy)]
-pub(crate) struct Record {
-    pub(crate) length: usize,
-    pub(crate) segment_bytes: usize,
-    /// Its packets may be large, and are meant to be placed from where they are.
-    pub(crate) is_in_place: bool,
-}
-
 /// The writer has put an impossible header in the ring.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Corrupt;
@@ -76,11 +65,11 @@ impl Ring {
 
     /// The stamp, the sizes, and room for the longest batch.
     #[inline]
-    fn record(&self, position: u64) -> (&AtomicU64, &AtomicU64, Span<'_>) {
+    fn record(&self, position: u64) -> ([&AtomicU64; 2], Span<'_>) {
         let offset = RECORDS_AT + position as usize % CAPACITY;
         let room = self.memory.span().part(offset + HEADER_BYTES, MAX_BATCH_BYTES);
         let room = room.expect("the memory goes on past the last record");
-        (self.double_word(offset), self.double_word(offset + 8), room)
+        ([self.double_word(offset), self.double_word(offset + 8)], room)
     }
 
     #[inline]
@@ -105,26 +94,28 @@ impl Writer {
         Ok((Self { ring, position: 0, consumed: 0 }, handle))
     }
 
-    /// Where a record of up to `length` bytes goes, unless the ring is too full.
-    #[inline]
-    pub(crate) fn reserve(&mut self, length: usize) -> Option<Span<'_>> {
+    /// Whether the next record may have up to `length` bytes.
+    #[inline(always)]
+    pub(super) fn has_room(&mut self, length: usize) -> bool {
         let end = after(self.position, length);
         let fits = |consumed: u64| end.wrapping_sub(consumed) <= CAPACITY as u64;
-        if !fits(self.consumed) {
+        fits(self.consumed) || {
             self.consumed = self.ring.double_word(CONSUMED_AT).load(Acquire);
+            fits(self.consumed)
         }
-        self.ring.record(self.position).2.part(0, length).ok().filter(|_| fits(self.consumed))
     }
 
-    /// Hands over the start of what was reserved, and tells whether the reader must be woken.
-    #[inline]
-    pub(crate) fn publish(
-        &mut self,
-        Record { length, segment_bytes, is_in_place }: Record,
-    ) -> bool {
-        let (stamp, sizes, _) = self.ring.record(self.position);
-        let flag = if is_in_place { IN_PLACE } else { 0 };
-        sizes.store(flag | (segment_bytes as u64) << 32 | length as u64, Relaxed);
+    /// Where the next record's batch goes.
+    #[inline(always)]
+    pub(super) fn room(&mut self) -> Span<'_> {
+        self.ring.record(self.position).1
+    }
+
+    /// Hands over the start of the room, and tells whether the reader must be woken.
+    #[inline(always)]
+    pub(super) fn publish(&mut self, length: usize, segment_bytes: usize) -> bool {
+        let ([stamp, sizes], _) = self.ring.record(self.position);
+        sizes.store((segment_bytes as u64) << 32 | length as u64, Relaxed);
         // A plain store leaves with the others. A locked one would let the reader take the line
         // away in between.
         stamp.store(self.ring.stamp(self.position), Release);
@@ -145,28 +136,35 @@ impl Reader {
     #[inline]
     pub(crate) fn has_record(&self) -> bool {
         let position = self.position.load(Relaxed);
-        self.ring.record(position).0.load(Acquire) == self.ring.stamp(position)
+        self.ring.record(position).0[0].load(Acquire) == self.ring.stamp(position)
     }
 
-    /// Lends the next batch, if there is one, and returns its length.
-    #[inline]
+    /// Lends each batch that is there with its segment size, until more than `turn_bytes` of the ring
+    /// have been read, and tells whether there was any.
+    #[inline(always)]
     pub(crate) fn read(
         &self,
-        take: impl FnOnce(Span<'_>, Record),
-    ) -> Result<Option<usize>, Corrupt> {
-        if !self.has_record() {
-            return Ok(None);
+        turn_bytes: usize,
+        mut take: impl FnMut(Span<'_>, usize),
+    ) -> Result<bool, Corrupt> {
+        let start = self.position.load(Relaxed);
+        let mut position = start;
+        while position - start <= turn_bytes as u64 {
+            let ([stamp, sizes], room) = self.ring.record(position);
+            if stamp.load(Acquire) != self.ring.stamp(position) {
+                break;
+            }
+            let sizes = sizes.load(Relaxed);
+            let (length, segment_bytes) = (sizes as u32 as usize, (sizes >> 32) as usize);
+            take(
+                room.part(0, length).ok().filter(|_| segment_bytes != 0).ok_or(Corrupt)?,
+                segment_bytes,
+            );
+            position = after(position, length);
+            self.position.store(position, Relaxed);
+            self.ring.double_word(CONSUMED_AT).store(position, Release);
         }
-        let position = self.position.load(Relaxed);
-        let (_, sizes, room) = self.ring.record(position);
-        let sizes = sizes.load(Relaxed);
-        let (length, segment_bytes) = (sizes as u32 as usize, ((sizes & !IN_PLACE) >> 32) as usize);
-        let record = Record { length, segment_bytes, is_in_place: sizes & IN_PLACE != 0 };
-        take(room.part(0, length).ok().filter(|_| segment_bytes != 0).ok_or(Corrupt)?, record);
-        let next = after(position, length);
-        self.position.store(next, Relaxed);
-        self.ring.double_word(CONSUMED_AT).store(next, Release);
-        Ok(Some(length))
+        Ok(position != start)
     }
 
     /// Has the writer wake this process for its next record. False if one is there already.
@@ -192,17 +190,19 @@ mod tests {
     }
 
     fn write(writer: &mut Writer, bytes: &[u8]) -> Option<bool> {
-        writer.reserve(bytes.len())?.copy_in(0, bytes).unwrap();
-        Some(writer.publish(Record { length: bytes.len(), segment_bytes: 1, is_in_place: false }))
+        writer.has_room(bytes.len()).then(|| {
+            writer.room().copy_in(0, bytes).unwrap();
+            writer.publish(bytes.len(), 1)
+        })
     }
 
     fn read(reader: &Reader) -> Result<Option<Vec<u8>>, Corrupt> {
         let mut bytes = Vec::new();
-        let length = reader.read(|batch, _| {
+        let found = reader.read(0, |batch, _| {
             bytes.resize(batch.length(), 0);
             batch.copy_out(0, &mut bytes).unwrap();
         });
-        Ok(length?.map(|_| bytes))
+        Ok(found?.then_some(bytes))
     }
 
     #[test]

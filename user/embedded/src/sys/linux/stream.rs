@@ -60,7 +60,7 @@ impl AcceptsMemory {
     }
 
     fn name(slot: u8) -> io::Result<SockAddr> {
-        SockAddr::unix(format!("\0winverbs/welcome/{slot}"))
+        SockAddr::unix(format!("\0winverbs/{}/{slot}", crate::sys::RING_FORMAT))
     }
 }
 

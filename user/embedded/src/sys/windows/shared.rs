@@ -48,11 +48,12 @@ pub(crate) struct AcceptsMemory {
 
 impl AcceptsMemory {
     pub(crate) fn announce(slot: u8) -> io::Result<Self> {
-        create_section(&format!("welcome-{slot}"), 1).map(|_name| Self { _name })
+        create_section(&format!("{}-{slot}", crate::sys::RING_FORMAT), 1)
+            .map(|_name| Self { _name })
     }
 
     pub(crate) fn is_announced(slot: u8) -> bool {
-        open_section(&format!("welcome-{slot}")).is_ok()
+        open_section(&format!("{}-{slot}", crate::sys::RING_FORMAT)).is_ok()
     }
 }
 

@@ -4,46 +4,43 @@ use alloc::vec::Vec;
 
 use winverbs_abi::{OutOfBounds, RdsRange, Span, Status, limits};
 use winverbs_framework::{Pin, Platform, Shared, heap};
-use winverbs_rds::Memory;
+use winverbs_rds::Memory as _;
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::Provider;
+use super::Memory;
 
-/// The most that is copied in one hold of a pin's lock.
+/// The most that is copied in one hold of the memory's lock.
 const COPY_BYTES: usize = 64 << 10;
 
 /// Invariant: the range lies within the pin.
 pub(crate) struct Piece<P: Platform> {
-    /// Absent if the range is empty.
-    pin: Option<Shared<Pin<P>>>,
+    /// With the lock that guards it. Absent if the range is empty.
+    pin: Option<(Shared<Pin>, Shared<Memory<P>>)>,
     offset: usize,
     length: usize,
 }
 
 impl<P: Platform> Piece<P> {
-    pub(super) fn new(
-        provider: &Provider<P>,
+    pub(crate) const EMPTY: Self = Self { pin: None, offset: 0, length: 0 };
+
+    pub(crate) fn new(
+        memory: Shared<Memory<P>>,
+        pin: Shared<Pin>,
         range: RdsRange,
         is_written: bool,
     ) -> Result<Self, Status> {
-        if range.length == 0 {
-            return Ok(Self { pin: None, offset: 0, length: 0 });
-        }
-        let pin = provider.objects.pin(range.pin)?;
-        if range.offset.checked_add(range.length).is_none_or(|end| end > pin.length() as u64) {
-            return Err(Status::INVALID_PARAMETER);
-        }
+        let (offset, length) = pin.check_range(range.offset, range.length)?;
         if is_written && !pin.is_writable() {
             return Err(Status::ACCESS_VIOLATION);
         }
-        Ok(Self { pin: Some(pin), offset: range.offset as usize, length: range.length as usize })
+        Ok(Self { pin: Some((pin, memory)), offset, length })
     }
 
-    pub(super) fn is_in(&self, pin: &Shared<Pin<P>>) -> bool {
-        self.pin.as_ref().is_some_and(|own| Shared::ptr_eq(own, pin))
+    pub(crate) fn is_in(&self, pin: &Shared<Pin>) -> bool {
+        self.pin.as_ref().is_some_and(|(own, _)| Shared::ptr_eq(own, pin))
     }
 
-    pub(super) fn append_to(&self, bytes: &mut Vec<u8>) -> Result<(), Status> {
+    pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) -> Result<(), Status> {
         bytes.try_reserve_exact(self.length).map_err(heap::exhausted)?;
         let copied = (0..self.length).step_by(COPY_BYTES).try_for_each(|offset| {
             let length = COPY_BYTES.min(self.length - offset);
@@ -53,7 +50,7 @@ impl<P: Platform> Piece<P> {
     }
 
     /// Copies in as much as fits.
-    pub(super) fn fill_from(&self, bytes: &[u8]) -> Result<(), Status> {
+    pub(crate) fn fill_from(&self, bytes: &[u8]) -> Result<(), Status> {
         let kept = bytes.get(..self.length).unwrap_or(bytes);
         let mut parts = (0..).step_by(COPY_BYTES).zip(kept.chunks(COPY_BYTES));
         parts
@@ -62,10 +59,9 @@ impl<P: Platform> Piece<P> {
     }
 
     /// The pieces that this one lists.
-    pub(super) fn to_list(
+    pub(crate) fn to_list(
         &self,
-        provider: &Provider<P>,
-        are_written: bool,
+        piece_of: impl Fn(RdsRange) -> Result<Self, Status>,
     ) -> Result<Vec<Self>, Status> {
         const ENTRY: usize = size_of::<RdsRange>();
         if !self.length.is_multiple_of(ENTRY) {
@@ -79,18 +75,19 @@ impl<P: Platform> Piece<P> {
         for offset in (0..self.length).step_by(ENTRY) {
             let mut range = RdsRange::new_zeroed();
             self.copy_out(offset, range.as_mut_bytes().into()).ok_or(Status::ACCESS_VIOLATION)?;
-            heap::push(&mut pieces, Self::new(provider, range, are_written)?)?;
+            heap::push(&mut pieces, piece_of(range)?)?;
         }
         Ok(pieces)
     }
 
     #[inline]
     fn with(&self, copy: impl FnOnce(Span<'_>) -> Result<(), OutOfBounds>) -> Option<()> {
-        self.pin.as_ref()?.access(|pages| copy(pages.part(self.offset, self.length)?))?.ok()
+        let (pin, memory) = self.pin.as_ref()?;
+        pin.pages(&memory.read())?.part(self.offset, self.length).and_then(copy).ok()
     }
 }
 
-impl<P: Platform> Memory for Piece<P> {
+impl<P: Platform> winverbs_rds::Memory for Piece<P> {
     fn length(&self) -> usize {
         self.length
     }

@@ -3,16 +3,19 @@
 //! Several instances of the driver may share a machine and its addresses. The driver says whom a
 //! packet is for, and the host picks the addresses that take it there.
 
+mod local;
+
 use core::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use winverbs_abi::{Span, Status};
 
 use crate::Passive;
+pub use local::{AddressHeader, PacingMessage};
 
 /// The most bytes in one send, or in one coalesced arrival.
 pub const MAX_BATCH_BYTES: usize = 65_507;
-/// The [window](Route::window_bytes) to another machine. It fits a default socket buffer of 208 KiB.
-pub const REMOTE_WINDOW_BYTES: u32 = 192 << 10;
+/// The window to another machine. It fits a default socket buffer of 208 KiB.
+pub const REMOTE_WINDOW: Window = Window::of_socket(192 << 10);
 
 /// A link-local address is only complete with its interface.
 pub fn on_interface(address: IpAddr, port: u16, interface: u32) -> SocketAddr {
@@ -94,15 +97,10 @@ pub trait Network: Send + Sync + 'static {
         segment_bytes: usize,
     ) -> Result<(), Status>;
 
-    /// Lends `build` the place of one batch in the memory that a route [has](Flow::is_in_memory),
-    /// and hands over the length and segment size that it returns. `None` if there is no room, or
-    /// else whether the peer must be [woken](Self::wake_peer). Callable under a lock.
-    fn build_in_place(
-        &self,
-        _: &Route<Self::Socket>,
-        _build: &mut dyn FnMut(Span<'_>) -> (usize, usize),
-    ) -> Option<bool> {
-        None
+    /// Takes the ring of a route that [has one](Flow::is_in_memory), if that has room for a batch.
+    /// Callable under a lock.
+    fn lock_ring<'a>(&'a self, _: &'a Route<Self::Socket>) -> Option<impl RingWriter + 'a> {
+        None::<core::convert::Infallible>
     }
 
     fn wake_peer(&self, _: &Passive, _: &Route<Self::Socket>) {}
@@ -110,6 +108,52 @@ pub trait Network: Send + Sync + 'static {
     /// Delivers a bounded amount of what has arrived, without waiting, and tells whether there
     /// was any. The driver makes one such call at a time.
     fn receive(&self, irql: &Passive, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool;
+}
+
+/// The place of one batch in memory that the peer reads. Other senders wait while it exists.
+pub trait RingWriter {
+    fn memory(&mut self) -> Span<'_>;
+
+    /// Hands over the start of the memory, and tells whether the peer must be
+    /// [woken](Network::wake_peer).
+    fn publish(self, bytes: usize, segment_bytes: usize) -> bool;
+}
+
+impl RingWriter for core::convert::Infallible {
+    fn memory(&mut self) -> Span<'_> {
+        match *self {}
+    }
+
+    fn publish(self, _: usize, _: usize) -> bool {
+        match self {}
+    }
+}
+
+/// How much a link holds for its receiver, and what it charges for each packet.
+#[derive(Clone, Copy, Debug)]
+pub struct Window {
+    pub bytes: u32,
+    per_packet: u32,
+    per_payload_byte: u32,
+    per_mtu_byte: u32,
+}
+
+impl Window {
+    /// A socket buffer, as the system accounts for it. A packet's headers push it into an
+    /// allocation of twice the MTU, however short it is, and its descriptor counts too.
+    pub const fn of_socket(bytes: u32) -> Self {
+        Self { bytes, per_packet: 512, per_payload_byte: 0, per_mtu_byte: 2 }
+    }
+
+    /// A ring, in which a packet takes its payload and at most `overhead` more.
+    pub const fn of_ring(bytes: u32, overhead: u32) -> Self {
+        Self { bytes, per_packet: overhead, per_payload_byte: 1, per_mtu_byte: 0 }
+    }
+
+    #[inline]
+    pub const fn cost(&self, payload_bytes: u32, mtu_bytes: u32) -> u32 {
+        self.per_packet + self.per_payload_byte * payload_bytes + self.per_mtu_byte * mtu_bytes
+    }
 }
 
 /// Which instance on the peer's machine a route leads to.
@@ -158,8 +202,7 @@ pub struct Farewell<'a> {
 pub struct Route<Socket> {
     pub socket: Socket,
     pub flow: Flow,
-    /// The buffer that the peer's socket can be expected to have, as the system accounts for it.
-    pub window_bytes: u32,
+    pub window: Window,
     /// The peer is an instance on this machine, so a closed port means that it has ended.
     pub is_local: bool,
 }
@@ -167,8 +210,8 @@ pub struct Route<Socket> {
 pub enum Arrival<'a> {
     /// Datagrams of `segment_bytes`, of which the last may be shorter.
     Datagrams { flow: Flow, bytes: &'a [u8], segment_bytes: usize },
-    /// A batch that was [built in place](Network::build_in_place). Its writer can still change it.
-    Shared { flow: Flow, batch: Span<'a>, segment_bytes: usize },
+    /// A batch in a ring. Its writer can still change it.
+    Shared { flow: &'a Flow, batch: Span<'a>, segment_bytes: usize },
     /// The network reports that a datagram, which began with `bytes`, did not arrive.
     Undelivered { flow: Flow, bytes: &'a [u8], cause: Status },
     /// The instance that a route with this flow leads to has ended, and all it sent has arrived.

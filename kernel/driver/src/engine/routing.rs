@@ -1,0 +1,118 @@
+//! Taking each packet that arrives to its queue pair, its group or the connection manager.
+
+use winverbs_abi::ring::MULTICAST_QP;
+use winverbs_abi::{Counter, Span};
+use winverbs_framework::network::{AddressHeader, Flow, PacingMessage};
+use winverbs_framework::{Instant, Passive, Platform, Shared};
+use winverbs_roce::cm::{Mad, is_management};
+
+use crate::cm::{self, ConnectionManager};
+use crate::path::arrivals::{Arrivals, Arrived};
+use crate::qp::Qp;
+
+/// Routes the batches of one step. A queue pair that has something to send is served once, after
+/// all batches in a row that are for it, so they share one ACK.
+pub(super) struct Router<'a, P: Platform> {
+    irql: &'a Passive,
+    manager: &'a ConnectionManager<P>,
+    unserved: Option<Shared<Qp<P>>>,
+    /// An address has answered a challenge.
+    pub(super) has_proof: bool,
+}
+
+impl<'a, P: Platform> Router<'a, P> {
+    #[inline(always)]
+    pub(super) fn new(irql: &'a Passive, manager: &'a ConnectionManager<P>) -> Self {
+        Self { irql, manager, unserved: None, has_proof: false }
+    }
+
+    /// A batch from a socket comes with its bytes, whose ICRCs are to be checked.
+    #[inline(never)]
+    pub(super) fn route(
+        &mut self,
+        flow: &Flow,
+        batch: (Span<'_>, Option<&[u8]>),
+        segment_bytes: usize,
+    ) {
+        let (manager, now) = (self.manager, self.manager.host.now());
+        if let Some(message) = PacingMessage::parse(batch.0) {
+            return self.take_pacing(now, flow, message);
+        }
+        let mut arrivals = Arrivals::new(now, flow, batch, segment_bytes);
+        while !arrivals.is_empty() {
+            let number = arrivals.peek_destination();
+            if self.unserved.as_ref().is_some_and(|qp| Some(qp.number) != number) {
+                self.finish();
+            }
+            let Some(qp) = self.unserved.take().or_else(|| manager.find_qp(number?)) else {
+                self.take_other(&mut arrivals)
+                    .unwrap_or_else(|reason| manager.count_drop(flow, reason));
+                continue;
+            };
+            let follow_up = qp.receive(manager, &mut arrivals);
+            if let Some(connection) = follow_up.first_packet_of {
+                cm::handle_first_packet(self.irql, manager, connection);
+            }
+            // What made it need service before is still so, if it has not been served.
+            self.unserved = follow_up.needs_service.then_some(qp);
+        }
+        manager.counters.add_exclusively(Counter::PacketsReceived, arrivals.taken.into());
+    }
+
+    #[inline(always)]
+    pub(super) fn finish(&mut self) {
+        if let Some(qp) = self.unserved.take() {
+            qp.serve(self.irql, self.manager);
+        }
+    }
+
+    #[inline(never)]
+    fn take_pacing(&mut self, now: Instant, flow: &Flow, message: PacingMessage) {
+        self.finish();
+        let (irql, manager) = (self.irql, self.manager);
+        let resume = |number| manager.find_qp(number).iter().for_each(|qp| qp.serve(irql, manager));
+        if let Err(reason) = manager.handle_pacing(irql, now, flow, message, resume) {
+            manager.counters.add(reason, 1);
+        }
+    }
+
+    /// Takes a packet that names none of our queue pairs. The error is the counter of the reason
+    /// for dropping it.
+    #[inline(never)]
+    fn take_other(&mut self, arrivals: &mut Arrivals<'_>) -> Result<(), Counter> {
+        let mut mad: Mad = [0; _];
+        let pkey = crate::apart(|| {
+            let arrived = arrivals.take::<P>()?;
+            let (addresses, packet) = (arrived.addresses(arrivals.flow)?, &arrived.packet);
+            match packet.headers.destination_qp {
+                MULTICAST_QP => self.take_multicast(arrivals, addresses, &arrived).map(|()| None),
+                _ if !is_management(&packet.headers) => Err(Counter::Misdirected),
+                _ if packet.payload.length() != mad.len() => Err(Counter::Malformed),
+                _ => Ok(packet.payload.copy_out(0, &mut mad).ok().map(|()| packet.headers.pkey)),
+            }
+        })?;
+        if let Some(pkey) = pkey {
+            self.has_proof |=
+                cm::handle_message(self.irql, self.manager, (arrivals.flow, pkey), &mad)?;
+        }
+        Ok(())
+    }
+
+    fn take_multicast(
+        &self,
+        arrivals: &Arrivals<'_>,
+        AddressHeader { source, destination }: AddressHeader,
+        arrived: &Arrived<'_>,
+    ) -> Result<(), Counter> {
+        let (manager, mut result) = (self.manager, Err(Counter::Misdirected));
+        // No lock is held between members.
+        let members =
+            (0..).map_while(|index| manager.groups.read().member(destination, source, index));
+        for qp in members.filter_map(|number| manager.find_qp(number)) {
+            qp.receive_multicast(manager, arrivals.now, arrivals.flow, arrived);
+            qp.serve(self.irql, manager);
+            result = Ok(());
+        }
+        result
+    }
+}

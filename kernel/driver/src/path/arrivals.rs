@@ -1,0 +1,101 @@
+//! The packets of a batch that has arrived, each parsed and checked as it is taken.
+
+use winverbs_abi::ring::MULTICAST_QP;
+use winverbs_abi::{Counter, Span};
+use winverbs_framework::network::{AddressHeader, Flow};
+use winverbs_framework::{Instant, Platform};
+use winverbs_roce::wire::{Incoming, icrc};
+
+pub(crate) struct Arrivals<'a> {
+    pub(crate) now: Instant,
+    pub(crate) flow: &'a Flow,
+    /// The packets that have not been taken.
+    rest: Span<'a>,
+    segment_bytes: usize,
+    /// The whole batch, if it came through a socket and so has ICRCs.
+    datagrams: Option<&'a [u8]>,
+    pub(crate) taken: u32,
+}
+
+/// A packet that is well-formed, and whose ICRC is right.
+#[derive(Clone, Copy)]
+pub(crate) struct Arrived<'a> {
+    pub(crate) packet: Incoming<'a>,
+    /// Its real addresses, if they are not those of the flow.
+    enclosure: Option<Span<'a>>,
+    pub(crate) identification: u16,
+    pub(crate) bytes: usize,
+}
+
+impl<'a> Arrivals<'a> {
+    #[inline(always)]
+    pub(crate) fn new(
+        now: Instant,
+        flow: &'a Flow,
+        (batch, datagrams): (Span<'a>, Option<&'a [u8]>),
+        segment_bytes: usize,
+    ) -> Self {
+        Self { now, flow, rest: batch, segment_bytes: segment_bytes.max(1), datagrams, taken: 0 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.rest.length() == 0
+    }
+
+    /// The queue pair that the next packet names. Nothing about the packet has been checked, and
+    /// the peer may yet change it.
+    #[inline(always)]
+    pub(crate) fn peek_destination(&self) -> Option<u32> {
+        Incoming::peek_destination(self.open(self.rest).1)
+    }
+
+    /// Takes the next packet. The error is the counter of the reason for dropping it.
+    #[inline(always)]
+    pub(crate) fn take<P: Platform>(&mut self) -> Result<Arrived<'a>, Counter> {
+        let (length, left) = (self.segment_bytes.min(self.rest.length()), self.rest.length());
+        let (whole, rest) = self.rest.split_at(length);
+        (self.rest, self.taken) = (rest, self.taken + 1);
+        let (enclosure, bytes) = self.open(whole);
+        let packet =
+            Incoming::parse(bytes, self.datagrams.is_none()).map_err(|_| Counter::Malformed)?;
+        let mut identification = 0;
+        if let Some(all) = self.datagrams {
+            let end = all.len() - left + length;
+            let bytes = all.get(end - bytes.length()..end).unwrap_or_default();
+            let likely = (self.taken - 1) as u16;
+            identification =
+                icrc::verify(P::crc32, self.flow, likely, bytes).ok_or(Counter::BadIcrc)?;
+        }
+        Ok(Arrived { packet, enclosure, identification, bytes: bytes.length() })
+    }
+
+    /// Splits off the address header, if there is one. Only another instance on this machine may
+    /// speak for addresses that it did not send from.
+    #[inline(always)]
+    fn open(&self, bytes: Span<'a>) -> (Option<Span<'a>>, Span<'a>) {
+        if bytes.read(0) == Ok(AddressHeader::MARK) && self.flow.source.is_loopback() {
+            let (header, packet) = bytes.split_at(AddressHeader::BYTES);
+            return (Some(header), packet);
+        }
+        (None, bytes)
+    }
+}
+
+impl Arrived<'_> {
+    /// Where a datagram comes from and goes to. It is for a group exactly if it names the groups'
+    /// queue pair.
+    pub(crate) fn addresses(&self, flow: &Flow) -> Result<AddressHeader, Counter> {
+        let Flow { source, destination, .. } = *flow;
+        let addresses = self
+            .enclosure
+            .map_or(Some(AddressHeader { source, destination }), AddressHeader::parse);
+        let addresses = addresses.ok_or(Counter::Malformed)?;
+        let is_for_group = self.packet.headers.destination_qp == MULTICAST_QP;
+        if is_for_group == addresses.destination.is_multicast() {
+            Ok(addresses)
+        } else {
+            Err(Counter::Misdirected)
+        }
+    }
+}

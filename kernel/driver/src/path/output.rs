@@ -1,0 +1,107 @@
+//! Where a batch is built, and how it leaves.
+
+use alloc::vec::Vec;
+
+use winverbs_abi::Counter;
+use winverbs_framework::network::{Network, RingWriter, Route};
+use winverbs_framework::{Passive, Platform, TryGuard};
+use winverbs_roce::wire::{Batch, Headers, Sizes};
+
+use super::Paths;
+use crate::device::Socket;
+
+/// The memory for one batch.
+pub(crate) enum Output<'a, R> {
+    Ring(R),
+    /// With the most packets that one send may carry.
+    Buffer(TryGuard<'a, Vec<u8>>, usize),
+}
+
+/// What remains to be done for a batch, once no lock is held.
+pub(crate) enum Departure<'a> {
+    WakePeer,
+    Send(TryGuard<'a, Vec<u8>>, Sizes),
+}
+
+impl<'a, R: RingWriter> Output<'a, R> {
+    #[inline(always)]
+    pub(crate) fn batch(&mut self) -> Batch<'_> {
+        match self {
+            Self::Ring(ring) => Batch::shared(ring.memory()),
+            Self::Buffer(buffer, max_packets) => Batch::new(buffer, *max_packets),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn finish(self, sizes: Sizes) -> Option<Departure<'a>> {
+        match self {
+            _ if sizes.packets == 0 => None,
+            Self::Ring(ring) => {
+                ring.publish(sizes.bytes, sizes.segment_bytes).then_some(Departure::WakePeer)
+            }
+            Self::Buffer(buffer, _) => Some(Departure::Send(buffer, sizes)),
+        }
+    }
+}
+
+impl<P: Platform> Paths<P> {
+    /// The route's ring, or a buffer if it has none with room. `None` while all buffers are in use.
+    /// A queue pair prefers the same buffer each time, which keeps it in one processor's cache.
+    #[inline(always)]
+    pub(crate) fn output<'a: 'r, 'r>(
+        &'a self,
+        route: &'r Route<Socket<P>>,
+        qp: u32,
+    ) -> Option<Output<'a, impl RingWriter + use<'r, P>>> {
+        let network = self.host.network();
+        if let Some(ring) = network.lock_ring(route) {
+            return Some(Output::Ring(ring));
+        }
+        let buffers = &self.batch_buffers;
+        let preferred = qp as usize % buffers.len().max(1);
+        let buffer =
+            buffers.iter().skip(preferred).chain(buffers).find_map(|one| one.try_lock())?;
+        Some(Output::Buffer(buffer, network.max_segments(route)))
+    }
+
+    #[inline]
+    pub(crate) fn dispatch(
+        &self,
+        irql: &Passive,
+        route: &Route<Socket<P>>,
+        departure: Departure<'_>,
+    ) {
+        match departure {
+            Departure::WakePeer => self.host.network().wake_peer(irql, route),
+            Departure::Send(mut buffer, sizes) => self.send(irql, route, &mut buffer, sizes),
+        }
+    }
+
+    /// Sends a lone ACK or management datagram, which needs no batch buffer.
+    pub(crate) fn send_small(
+        &self,
+        irql: &Passive,
+        route: &Route<Socket<P>>,
+        headers: &Headers,
+        payload: &[u8],
+    ) {
+        let mut buffer = [0; 288];
+        let mut batch = Batch::new(&mut buffer, 1);
+        if batch.push_bytes(headers, payload) {
+            let sizes = batch.sizes();
+            // A queue pair counts its own.
+            self.counters
+                .add(Counter::PacketsSent, winverbs_roce::cm::is_management(headers).into());
+            self.send(irql, route, &mut buffer, sizes);
+        }
+    }
+
+    /// A packet that the network refuses counts as lost.
+    #[inline]
+    fn send(&self, irql: &Passive, route: &Route<Socket<P>>, buffer: &mut [u8], sizes: Sizes) {
+        let bytes = sizes.seal(P::crc32, &route.flow, buffer);
+        if self.host.network().send(irql, route, bytes, sizes.segment_bytes).is_err() {
+            self.counters.add(Counter::SendErrors, sizes.packets as u64);
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The error state and the reset: flushing work, and the last ACK.
+
+use winverbs_abi::{QpEvents, QpState};
+use winverbs_framework::{Passive, Platform, Shared};
+use winverbs_roce::wire::Headers;
+
+use super::source::Visit;
+use super::transmit::give_turns;
+use super::unreliable::Unreliable;
+use super::{Inner, Qp, QueuePairs};
+use crate::path::destination::Destination;
+
+impl<P: Platform> Qp<P> {
+    pub(crate) fn fail(&self, irql: &Passive, qps: &QueuePairs<P>) {
+        self.stop(irql, qps, |inner| (inner.state != QpState::Reset).then_some(QpState::Error));
+    }
+
+    /// Moves to the state that `decide` picks, error or reset, having sent the ACK that is owed.
+    pub(super) fn stop(
+        &self,
+        irql: &Passive,
+        qps: &QueuePairs<P>,
+        decide: impl FnOnce(&mut Inner<P>) -> Option<QpState>,
+    ) {
+        let mut inner = self.inner.lock();
+        let Some(state) = decide(&mut inner) else { return };
+        let ack = inner.take_final_ack();
+        let destination = inner.reliable.as_ref().map(|it| Shared::clone(&it.destination));
+        if state == QpState::Reset {
+            inner.reset()
+        } else {
+            inner.fail()
+        }
+        drop(inner);
+        if let Some((destination, ack)) = ack {
+            qps.send_small(irql, &destination.route, &ack, &[]);
+        }
+        self.serve(irql, qps);
+        if let Some(destination) = destination {
+            give_turns(irql, qps, &destination);
+        }
+    }
+
+    pub(crate) fn send_final_ack(&self, irql: &Passive, qps: &QueuePairs<P>) {
+        let ack = self.inner.lock().take_final_ack();
+        if let Some((destination, ack)) = ack {
+            qps.send_small(irql, &destination.route, &ack, &[]);
+        }
+    }
+}
+
+impl<P: Platform> Inner<P> {
+    /// Enters the error state if the transport `has_failed`, or a ring or a completion queue has.
+    #[inline(always)]
+    pub(super) fn fail_if(&mut self, has_failed: bool) {
+        if has_failed || self.has_just_broken() {
+            self.fail();
+        }
+    }
+
+    #[inline(always)]
+    fn has_just_broken(&mut self) -> bool {
+        self.source.rings().is_some_and(|rings| rings.state.is_broken)
+            && self.state != QpState::Error
+    }
+
+    #[cold]
+    fn fail(&mut self) {
+        if self.has_just_broken() {
+            self.source.report(QpEvents::FATAL);
+        }
+        self.enter(QpState::Error);
+        if let Some(reliable) = self.reliable.as_deref_mut() {
+            reliable.transport.halt(&mut self.source.visit());
+        }
+    }
+
+    /// Flushes some work in either error state, and tells whether there may be more.
+    #[cold]
+    pub(super) fn flush(&mut self) -> bool {
+        let receives_too = self.state == QpState::Error;
+        let Visit::Rings(mut visit) = self.source.visit() else { return false };
+        if let Some(Unreliable { sender: Some(sender), .. }) = self.unreliable.as_deref_mut() {
+            sender.flush(&mut visit);
+        }
+        let (has_more, shares_receives) = (visit.flush(receives_too), visit.shares_receives());
+        drop(visit);
+        if receives_too && !has_more && shares_receives {
+            self.report_once(QpEvents::LAST_RECEIVE);
+        }
+        has_more
+    }
+
+    fn reset(&mut self) {
+        if let Some(reliable) = self.reliable.take().as_deref_mut() {
+            reliable.destination.charge(&mut reliable.charged, 0);
+        }
+        (self.attributes, self.awaiting_first_packet) = (<_>::default(), None);
+        (self.unreliable, self.reported) = (None, QpEvents::empty());
+        if let Visit::Rings(mut visit) = self.source.visit() {
+            visit.reset();
+        }
+        self.enter(QpState::Reset);
+    }
+
+    pub(super) fn enter(&mut self, state: QpState) {
+        self.state = state;
+        match self.source.visit() {
+            Visit::Rings(mut visit) => visit.configure(state, &self.attributes),
+            Visit::Rds(work) => work.configure(state),
+        }
+    }
+
+    fn take_final_ack(&mut self) -> Option<(Shared<Destination<P>>, Headers)> {
+        let reliable = self.reliable.as_mut()?;
+        // An ACK in another thread's batch might leave after the disconnect request, or never.
+        let ack = reliable.transport.final_ack(self.is_transmitting)?;
+        self.source.counters().add_sent(1);
+        Some((Shared::clone(&reliable.destination), ack))
+    }
+}

@@ -1,0 +1,88 @@
+//! What instances on one machine say to each other beside RoCE. Each begins with a byte that is
+//! no opcode.
+
+use core::net::IpAddr;
+
+use winverbs_abi::{Gid, Span};
+
+const ADDRESSES: u8 = 0xF0;
+const QUESTION: u8 = 0xF1;
+const ANSWER: u8 = 0xF2;
+
+/// Goes before a datagram that travels between other addresses than its own. The datagram's ICRC
+/// is for the addresses that it travels between.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AddressHeader {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+}
+
+impl AddressHeader {
+    pub const BYTES: usize = 36;
+    /// How every such header begins.
+    pub const MARK: [u8; 4] = [ADDRESSES, 0, 0, 0];
+
+    /// The header with which the bytes begin, if any.
+    pub fn parse(bytes: Span<'_>) -> Option<Self> {
+        bytes.read::<[u8; 4]>(0).ok().filter(|mark| *mark == Self::MARK)?;
+        let [source, destination] = bytes.read::<[Gid; 2]>(4).ok()?.map(Gid::address);
+        (source.is_ipv4() == destination.is_ipv4()).then_some(Self { source, destination })
+    }
+
+    /// The header and the packet after it, if the bytes begin with one.
+    pub fn open(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        Self::parse(bytes.into()).zip(bytes.get(Self::BYTES..))
+    }
+
+    pub fn encode(self) -> [u8; Self::BYTES] {
+        let addresses = [self.source, self.destination].map(|address| Gid::from(address).bytes);
+        join(Self::MARK, addresses.as_flattened())
+    }
+}
+
+/// How a sender of unreliable packets learns that the receiver has taken them from its link: the
+/// question waits in line behind them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PacingMessage {
+    Question {
+        instance: u8,
+        sent: u64,
+    },
+    Answer {
+        /// How many instances have asked lately, and so share the socket.
+        senders: u8,
+        sent: u64,
+    },
+}
+
+impl PacingMessage {
+    /// Shorter than any packet.
+    pub const BYTES: usize = 12;
+
+    #[inline]
+    pub fn parse(bytes: Span<'_>) -> Option<Self> {
+        let bytes = Some(bytes).filter(|bytes| bytes.length() == Self::BYTES)?;
+        let [kind, small, 0, 0, sent @ ..] = bytes.read::<[u8; Self::BYTES]>(0).ok()? else {
+            return None;
+        };
+        let sent = u64::from_be_bytes(sent);
+        match kind {
+            QUESTION => Some(Self::Question { instance: small, sent }),
+            ANSWER => Some(Self::Answer { senders: small, sent }),
+            _ => None,
+        }
+    }
+
+    pub fn encode(self) -> [u8; Self::BYTES] {
+        let (kind, small, sent) = match self {
+            Self::Question { instance, sent } => (QUESTION, instance, sent),
+            Self::Answer { senders, sent } => (ANSWER, senders, sent),
+        };
+        join([kind, small, 0, 0], &sent.to_be_bytes())
+    }
+}
+
+fn join<const N: usize>(start: [u8; 4], rest: &[u8]) -> [u8; N] {
+    let mut bytes = start.iter().chain(rest);
+    core::array::from_fn(|_| bytes.next().copied().unwrap_or(0))
+}
