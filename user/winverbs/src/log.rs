@@ -1,12 +1,19 @@
-//! Lines on standard error, as the environment variable `WINVERBS_LOG` asks.
+//! The library's log. Its lines go to the application's logger, through the `log` crate with the
+//! target `winverbs`, and to standard error as the environment variable `WINVERBS_LOG` asks.
 //!
-//! It is `off`, `warn`, `info` or `debug`, and is read once. The default is `warn`.
+//! That is `off`, `warn`, `info` or `debug`, and is read once. The default is `warn` while the
+//! application has no logger, and else `off`.
+//!
+//! The logger is called with the library's locks held, so it must not call the library.
 
 use std::ffi::OsStr;
 use std::fmt::{self, Write as _};
 use std::io::Write as _;
 use std::sync::OnceLock;
 
+use ::log::LevelFilter;
+
+const TARGET: &str = "winverbs";
 const VARIABLE: &str = "WINVERBS_LOG";
 
 /// How much is logged. Each level includes those before it.
@@ -21,18 +28,46 @@ pub enum Level {
     Debug,
 }
 
-/// Whether lines of this level are written. This only reads memory.
+impl From<Level> for ::log::Level {
+    fn from(level: Level) -> Self {
+        match level {
+            Level::Warn => Self::Warn,
+            Level::Info => Self::Info,
+            Level::Debug => Self::Debug,
+        }
+    }
+}
+
+/// Whether lines of this level are written anywhere.
 #[inline]
 pub fn is_enabled(level: Level) -> bool {
-    matches!(setting(), Ok(Some(most)) if level <= *most)
+    goes_to_stderr(level) || ::log::log_enabled!(target: TARGET, level.into())
 }
 
 /// Writes one line, if its level is enabled. Control characters are escaped.
 #[inline]
 pub fn write(level: Level, text: fmt::Arguments<'_>) {
     if is_enabled(level) {
+        write_enabled(level, &escaped(text));
+    }
+}
+
+#[cold]
+fn write_enabled(level: Level, text: &str) {
+    ::log::log!(target: TARGET, level.into(), "{text}");
+    if goes_to_stderr(level) {
+        let line = format!("winverbs[{}]: {text}\n", std::process::id());
         // A closed standard error is no reason to fail.
-        let _ = std::io::stderr().write_all(line(text).as_bytes());
+        let _ = std::io::stderr().write_all(line.as_bytes());
+    }
+}
+
+#[inline]
+fn goes_to_stderr(level: Level) -> bool {
+    match setting() {
+        Ok(Some(most)) => ::log::Level::from(level) <= *most,
+        Ok(None) => level == Level::Warn && ::log::max_level() == LevelFilter::Off,
+        Err(_) => false,
     }
 }
 
@@ -42,17 +77,18 @@ pub(crate) fn bad_setting() -> Option<&'static str> {
 }
 
 #[inline]
-fn setting() -> &'static Result<Option<Level>, String> {
-    static SETTING: OnceLock<Result<Option<Level>, String>> = OnceLock::new();
+fn setting() -> &'static Result<Option<LevelFilter>, String> {
+    static SETTING: OnceLock<Result<Option<LevelFilter>, String>> = OnceLock::new();
     SETTING.get_or_init(|| parse(&std::env::var_os(VARIABLE).unwrap_or_default()))
 }
 
-fn parse(value: &OsStr) -> Result<Option<Level>, String> {
+fn parse(value: &OsStr) -> Result<Option<LevelFilter>, String> {
     match value.to_str().map(|value| value.trim().to_ascii_lowercase()).as_deref() {
-        Some("off" | "0") => Ok(None),
-        Some("warn" | "") => Ok(Some(Level::Warn)),
-        Some("info" | "1") => Ok(Some(Level::Info)),
-        Some("debug") => Ok(Some(Level::Debug)),
+        Some("") => Ok(None),
+        Some("off" | "0") => Ok(Some(LevelFilter::Off)),
+        Some("warn") => Ok(Some(LevelFilter::Warn)),
+        Some("info" | "1") => Ok(Some(LevelFilter::Info)),
+        Some("debug") => Ok(Some(LevelFilter::Debug)),
         _ => {
             Err(format!(r#"{VARIABLE} is {value:?}; it must be "off", "warn", "info" or "debug""#))
         }
@@ -60,15 +96,15 @@ fn parse(value: &OsStr) -> Result<Option<Level>, String> {
 }
 
 #[cold]
-fn line(text: fmt::Arguments<'_>) -> String {
-    let mut line = format!("winverbs[{}]: ", std::process::id());
+fn escaped(text: fmt::Arguments<'_>) -> String {
+    let mut line = String::new();
     for character in text.to_string().chars() {
         match character.is_control() {
             true => drop(write!(line, "{}", character.escape_default())),
             false => line.push(character),
         }
     }
-    line + "\n"
+    line
 }
 
 #[cfg(test)]
@@ -77,11 +113,11 @@ mod tests {
 
     #[test]
     fn a_bad_value_is_quoted_as_text_and_a_line_stays_one_line() {
-        assert_eq!(parse(" Info".as_ref()), Ok(Some(Level::Info)));
+        assert_eq!(parse(" Info".as_ref()), Ok(Some(LevelFilter::Info)));
         assert_eq!(
             parse("loud\x1b".as_ref()).unwrap_err(),
             r#"WINVERBS_LOG is "loud\u{1b}"; it must be "off", "warn", "info" or "debug""#
         );
-        assert!(line(format_args!("a\nb\x1b[2J")).ends_with("]: a\\nb\\u{1b}[2J\n"));
+        assert_eq!(escaped(format_args!("a\nb\x1b[2J")), "a\\nb\\u{1b}[2J");
     }
 }

@@ -1,4 +1,4 @@
-//! `WINVERBS_LOG`, as a child process's standard error shows it.
+//! `WINVERBS_LOG` and the application's logger, as a child process's standard error shows it.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
@@ -53,6 +53,40 @@ fn the_log_has_connections_and_refusals_if_asked_and_a_bad_value_is_an_error() {
     ];
     endings.dedup_by(|later, earlier| later == earlier && *later == "disconnected");
     assert_eq!(endings, expected, "{log}");
+}
+
+struct Logger;
+
+impl log::Log for Logger {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        eprintln!("the logger has {} {}: {}", record.target(), record.level(), record.args());
+    }
+
+    fn flush(&self) {}
+}
+
+#[test]
+#[ignore = "runs in a child process"]
+fn connect_and_be_refused_with_a_logger() {
+    log::set_logger(&Logger).unwrap();
+    log::set_max_level(log::LevelFilter::Info);
+    connect_and_be_refused();
+}
+
+#[test]
+fn the_log_reaches_the_applications_logger_whatever_the_variable_says() {
+    for setting in ["", "off", "info"] {
+        let output = child("connect_and_be_refused_with_a_logger", setting).output().unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
+        let refusal = "the logger has winverbs INFO: cannot resolve a route: the id is connected";
+        assert!(output.status.success() && log.contains(refusal), "{log}");
+        assert!(log.contains(": established") && !log.contains("DEBUG"), "{log}");
+        assert_eq!(log.contains("winverbs["), setting == "info", "{log}");
+    }
 }
 
 #[test]
