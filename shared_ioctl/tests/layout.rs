@@ -75,6 +75,7 @@ fn codes_and_layouts_are_as_released() {
         EndpointDisconnectNotify { endpoint }
         EndpointQuery { endpoint }
         EndpointInfo {
+            endpoint 
             device_guid local peer qp pkey reject_reason state reserved is_datagram
             peer_shares_receives peer_qkey data
         }
@@ -97,6 +98,7 @@ fn codes_and_layouts_are_as_released() {
             max_driver_bytes max_requests max_groups max_group_members reserved
         }
         Destroy { object }
+        DestroyMany { objects }
         Cancel { object }
         CounterList { reserved }
         CounterValue { value }
@@ -107,7 +109,7 @@ fn codes_and_layouts_are_as_released() {
         SrqNotify { srq limit reserved }
         QpCreate {
             pd send_cq receive_cq context send_ring receive_ring max_inline_bytes max_send_segments
-            max_receive_segments kind reserved srq
+            max_receive_segments kind init_port pkey_index reserved srq
         }
         QpCreated { handle number reserved }
         QpModify { qp mask reserved attributes }

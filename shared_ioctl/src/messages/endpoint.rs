@@ -38,6 +38,7 @@ layouts! {
     input EndpointBind { endpoint: Handle, address: Address }
 
     /// Records the path to a peer. An idle endpoint is bound to the address that routing picks.
+    /// If `endpoint` is none, a new one is made, which stays only if this succeeds.
     input EndpointResolve {
         endpoint: Handle,
         peer: Address,
@@ -55,7 +56,8 @@ layouts! {
         reserved: Reserved<3>,
     }
 
-    /// Completes when the idle endpoint `spare` has taken over a connection request.
+    /// Completes when the idle endpoint `spare` has taken over a connection request. If `spare` is
+    /// none, a new one is made, which stays only if this succeeds.
     input EndpointGetRequest { listener: Handle, spare: Handle }
 
     input ConnectParameters {
@@ -111,6 +113,7 @@ layouts! {
     input EndpointQuery { endpoint: Handle }
 
     output EndpointInfo {
+        endpoint: Handle,
         /// 0 until the endpoint has a specific address.
         device_guid: u64,
         local: Address,

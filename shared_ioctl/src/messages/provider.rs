@@ -28,6 +28,10 @@ layouts! {
     /// another object uses it.
     input Destroy { object: Handle }
 
+    /// Does what [`Destroy`] does to each in turn, and skips [`Handle::NONE`]. It goes on after a
+    /// failure, and reports the first.
+    input DestroyMany { objects: [Handle; 8] }
+
     /// Completes everything pending on an object with `CANCELLED`.
     input Cancel { object: Handle }
 

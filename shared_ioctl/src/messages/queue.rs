@@ -65,7 +65,11 @@ layouts! {
         max_receive_segments: u16,
         /// A [`QpKind`].
         kind: u8,
-        reserved: Reserved<7>,
+        /// If not 0, a connection's queue pair starts in the `Init` state on this port, with
+        /// `pkey_index` and no rights for the peer.
+        init_port: u8,
+        pkey_index: u16,
+        reserved: Reserved<4>,
         /// If this is given, `receive_ring` and `max_receive_segments` must be zero.
         srq: Handle,
     }

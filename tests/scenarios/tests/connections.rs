@@ -199,3 +199,14 @@ fn many_threads_connect_to_one_listener_at_once() {
         }
     });
 }
+
+#[test]
+fn dropping_a_wait_that_has_got_its_request_rejects_that() {
+    let listener = Provider::open().unwrap().listen(loopback()).unwrap();
+    let wait = listener.start_next_request().unwrap();
+    let client = Side::new(Provider::open().unwrap().resolve(listener.local_address()).unwrap());
+    let request = client.endpoint.start_request(&client.qp, &PARAMS).unwrap();
+    assert!(wait.completes_within(WAIT));
+    drop(wait);
+    assert_eq!(kind_of(request.wait(WAIT)), ErrorKind::Refused);
+}

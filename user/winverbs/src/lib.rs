@@ -87,6 +87,8 @@ pub use error::{Error, ErrorKind, PostError, Rejection, Result};
 pub use faults::Faults;
 pub use host::HostKind;
 pub use host::pending::Pending;
+#[doc(hidden)]
+pub use host::session::CallCounts;
 pub use memory::work::{ReceiveWork, SendWork};
 pub use memory::{Buffer, Memory, Region, RemoteMemory, Slice};
 pub use overview::{ListenerStatus, PathStatus, ProcessStatus, QpStatus};

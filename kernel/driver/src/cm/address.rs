@@ -2,9 +2,7 @@
 
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use winverbs_abi::{
-    Address, EndpointBind, EndpointConfigure, EndpointResolve, Nothing, QpAttributes, Status,
-};
+use winverbs_abi::{Address, QpAttributes, Status};
 use winverbs_framework::network::{Network, Service, on_interface};
 use winverbs_framework::{Passive, Platform, Shared};
 use winverbs_roce::cm::{CONNECTION_SPACE, DATAGRAM_SPACE};
@@ -12,9 +10,7 @@ use winverbs_roce::cm::{CONNECTION_SPACE, DATAGRAM_SPACE};
 use super::ConnectionManager;
 use super::ports::Binding;
 use super::{Endpoint, Inner, Stage};
-use crate::Provider;
 use crate::device::adapter::{Adapter, PORT};
-use crate::ioctl::dispatch::Serve;
 
 /// 0.64 ms. Linux's `rdma_cm` asks for 655 ms, which makes one late receive very costly.
 const RNR_TIMER: u8 = 12;
@@ -58,7 +54,7 @@ impl<P: Platform> Endpoint<P> {
         manager: &ConnectionManager<P>,
         binding: Binding<P>,
         set_up: impl FnOnce(&mut Inner<P>),
-    ) -> Result<Nothing, Status> {
+    ) -> Result<(), Status> {
         let mut inner = self.inner.lock();
         if !matches!(inner.stage, Stage::Idle) || inner.space != binding.service.space {
             drop(inner);
@@ -67,65 +63,63 @@ impl<P: Platform> Endpoint<P> {
         }
         inner.binding = Some(binding);
         set_up(&mut inner);
-        Ok(Nothing {})
+        Ok(())
     }
-}
 
-impl<P: Platform> Serve<P> for EndpointConfigure {
-    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
-        let space = if crate::ioctl::dispatch::flag(self.is_datagram)? {
-            DATAGRAM_SPACE
-        } else {
-            CONNECTION_SPACE
-        };
-        let options = (
-            space,
-            crate::ioctl::dispatch::flag(self.reuse_address)?,
-            crate::ioctl::dispatch::flag(self.ipv6_only)?,
-        );
-        let endpoint = provider.objects.endpoint(self.endpoint)?;
-        let mut inner = endpoint.inner.lock();
+    pub(crate) fn configure(
+        &self,
+        is_datagram: bool,
+        reuses_address: bool,
+        is_ipv6_only: bool,
+    ) -> Result<(), Status> {
+        let space = if is_datagram { DATAGRAM_SPACE } else { CONNECTION_SPACE };
+        let mut inner = self.inner.lock();
         if !matches!(inner.stage, Stage::Idle) {
             return Err(inner.refusal());
         }
-        (inner.space, inner.reuses_address, inner.is_ipv6_only) = options;
-        Ok(Nothing {})
+        (inner.space, inner.reuses_address, inner.is_ipv6_only) =
+            (space, reuses_address, is_ipv6_only);
+        Ok(())
     }
-}
 
-impl<P: Platform> Serve<P> for EndpointBind {
-    fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
-        let (manager, endpoint) =
-            (&provider.driver.engine, provider.objects.endpoint(self.endpoint)?);
-        let inner = endpoint.inner.lock();
+    pub(crate) fn bind(
+        &self,
+        irql: &Passive,
+        manager: &ConnectionManager<P>,
+        address: Address,
+    ) -> Result<(), Status> {
+        let inner = self.inner.lock();
         if !matches!(inner.stage, Stage::Idle) {
             return Err(Status::NOT_SUPPORTED);
         }
         let (space, shares) = (inner.space, inner.reuses_address);
         drop(inner);
-        let (ip, port, scope) = checked(self.address, false)?;
+        let (ip, port, scope) = checked(address, false)?;
         let adapter = if ip.is_unspecified() { None } else { Some(manager.adapter_of(ip, scope)?) };
         let binding = Binding::claim(irql, manager, Service { space, address: ip, port }, shares)?;
         let local =
             on_interface(ip, binding.service.port, adapter.as_ref().map_or(0, |one| one.interface));
-        endpoint.adopt(manager, binding, |inner| {
+        self.adopt(manager, binding, |inner| {
             (inner.stage, inner.local, inner.adapter) = (Stage::Bound, local, adapter);
         })
     }
-}
 
-impl<P: Platform> Serve<P> for EndpointResolve {
-    fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
-        let (manager, endpoint) =
-            (&provider.driver.engine, provider.objects.endpoint(self.endpoint)?);
-        let space = endpoint.inner.lock().space;
-        let (peer, peer_port, scope) = checked(self.peer, space == DATAGRAM_SPACE)?;
+    /// A `wanted_pkey` of 0 stands for the first in the port's table.
+    pub(crate) fn resolve(
+        &self,
+        irql: &Passive,
+        manager: &ConnectionManager<P>,
+        peer: Address,
+        wanted_pkey: u16,
+    ) -> Result<(), Status> {
+        let space = self.inner.lock().space;
+        let (peer, peer_port, scope) = checked(peer, space == DATAGRAM_SPACE)?;
         let peer = match peer {
             IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
             IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
             peer => peer,
         };
-        let inner = endpoint.inner.lock();
+        let inner = self.inner.lock();
         let (bound, bound_adapter) = match inner.stage {
             Stage::Idle => (None, None),
             Stage::Bound => (Some(inner.local), inner.adapter.clone()),
@@ -146,7 +140,7 @@ impl<P: Platform> Serve<P> for EndpointResolve {
         if local.is_ipv4() != peer.is_ipv4() {
             return Err(Status::NETWORK_UNREACHABLE);
         }
-        let pkey = adapter.find_pkey(|pkey| self.pkey == 0 || pkey == self.pkey);
+        let pkey = adapter.find_pkey(|pkey| wanted_pkey == 0 || pkey == wanted_pkey);
         let pkey = pkey.ok_or(Status::INVALID_ADDRESS)?;
         let resolve = |inner: &mut Inner<P>, port| {
             inner.set_path(adapter, [(local, port), (peer, peer_port)], pkey);
@@ -155,13 +149,13 @@ impl<P: Platform> Serve<P> for EndpointResolve {
         let Some(bound) = bound else {
             let binding = Binding::for_outgoing(manager, space, local)?;
             let port = binding.service.port;
-            return endpoint.adopt(manager, binding, |inner| resolve(inner, port));
+            return self.adopt(manager, binding, |inner| resolve(inner, port));
         };
-        let mut inner = endpoint.inner.lock();
+        let mut inner = self.inner.lock();
         if !matches!(inner.stage, Stage::Bound) {
             return Err(inner.refusal());
         }
         resolve(&mut inner, bound.port());
-        Ok(Nothing {})
+        Ok(())
     }
 }

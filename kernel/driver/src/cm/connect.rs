@@ -1,143 +1,55 @@
 //! Connect and accept. They go from the dispatcher to the work queue, and from a worker to the
 //! endpoint's own queue, where the peer's answer finds them. They can be cancelled throughout.
 
-use winverbs_abi::limits::{self, REPLY_DATA, REQUEST_DATA};
-use winverbs_abi::{
-    ConnectParameters, EndpointAccept, EndpointConnect, EndpointEstablish, Handle, Ioctl, Nothing,
-    QpAttributes, Status,
-};
+use winverbs_abi::limits::REPLY_DATA;
+use winverbs_abi::{ConnectParameters, Handle, QpAttributes, Status};
 use winverbs_framework::{Instant, Passive, Platform, Request, Shared};
 use winverbs_roce::cm::{self, CONNECTION_SPACE, Connection, Offer, Phase, Reply, reason};
 use winverbs_roce::{Mtu, Psn};
 
 use super::ConnectionManager;
 use super::attempt::Path;
-use super::{Endpoint, Inner};
-use crate::Provider;
+use super::{Client, Endpoint, Inner};
 use crate::device::adapter::Adapter;
-use crate::ioctl::dispatch::{Pend, Serve, or_fail};
 use crate::qp::Qp;
 
-impl<P: Platform> Pend<P> for EndpointConnect {
-    fn begin(self, _: &Passive, provider: &Provider<P>, request: Request<P>) {
-        dispatch(provider, &self.parameters, REQUEST_DATA, request);
+impl<P: Platform> Endpoint<P> {
+    /// Marks it as busy with the connect or accept that has this tag, unless it is with another.
+    pub(crate) fn claim(&self, tag: u64) -> Result<(), Status> {
+        let is_ours = *self.inner.lock().busy_with.get_or_insert(tag) == tag;
+        if is_ours { Ok(()) } else { Err(Status::TOO_MANY_COMMANDS) }
     }
 
-    fn cancelled(self, provider: &Provider<P>, request: Request<P>) {
-        finish(provider, self.parameters.endpoint, request, Status::CANCELLED);
-    }
-}
-
-impl<P: Platform> Pend<P> for EndpointAccept {
-    fn begin(self, _: &Passive, provider: &Provider<P>, request: Request<P>) {
-        dispatch(provider, &self.parameters, REPLY_DATA, request);
+    pub(crate) fn release(&self, tag: u64) {
+        self.inner.lock().busy_with.take_if(|busy| *busy == tag);
     }
 
-    fn cancelled(self, provider: &Provider<P>, request: Request<P>) {
-        finish(provider, self.parameters.endpoint, request, Status::CANCELLED);
+    /// Takes the peer's confirmation as given.
+    pub(crate) fn establish(
+        &self,
+        irql: &Passive,
+        manager: &ConnectionManager<P>,
+    ) -> Result<(), Status> {
+        self.update(irql, manager, |inner, _| {
+            match inner.link()?.connection.handle_first_packet() {
+                Some(event) => inner.apply(event),
+                None if inner.may_disconnect => {}
+                None => return Err(Status::NOT_SUPPORTED),
+            }
+            Ok(())
+        })
     }
-}
-
-impl<P: Platform> Serve<P> for EndpointEstablish {
-    fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
-        provider.objects.endpoint(self.endpoint)?.update(
-            irql,
-            &provider.driver.engine,
-            |inner, _| {
-                match inner.link()?.connection.handle_first_packet() {
-                    Some(event) => inner.apply(event),
-                    None if inner.may_disconnect => {}
-                    None => return Err(Status::NOT_SUPPORTED),
-                }
-                Ok(Nothing {})
-            },
-        )
-    }
-}
-
-fn dispatch<P: Platform>(
-    provider: &Provider<P>,
-    parameters: &ConnectParameters,
-    max_data: usize,
-    mut request: Request<P>,
-) {
-    or_fail!(request, parameters.data.within(max_data));
-    or_fail!(request, check_ranges(parameters));
-    let endpoint = or_fail!(request, provider.objects.endpoint(parameters.endpoint));
-    let tag = provider.new_tag();
-    if *endpoint.inner.lock().busy_with.get_or_insert(tag) != tag {
-        return request.complete(Status::TOO_MANY_COMMANDS);
-    }
-    request.set_tag(tag);
-    if let Err((request, status)) = provider.work.submit(&provider.session, request) {
-        finish(provider, parameters.endpoint, request, status);
-    }
-}
-
-fn check_ranges(parameters: &ConnectParameters) -> Result<(), Status> {
-    if parameters.responder_resources.max(parameters.initiator_depth) > limits::READ_DEPTH {
-        return Err(Status::READ_DEPTH_LIMIT);
-    }
-    let is_valid = parameters.retry_count.max(parameters.rnr_retry_count) <= 7
-        && parameters.ack_timeout <= 31
-        && parameters.shared_receives <= 1
-        && (parameters.mtu == 0 || Mtu::from_bytes(parameters.mtu).is_some())
-        && (parameters.qp != Handle::NONE || (2..1 << 24).contains(&parameters.qp_number));
-    if is_valid { Ok(()) } else { Err(Status::INVALID_PARAMETER) }
-}
-
-/// Frees the endpoint for the caller's next request before the caller can make it.
-fn finish<P: Platform>(
-    provider: &Provider<P>,
-    endpoint: Handle,
-    request: Request<P>,
-    status: Status,
-) {
-    if let Ok(endpoint) = provider.objects.endpoint(endpoint) {
-        endpoint.inner.lock().busy_with.take_if(|tag| *tag == request.label().tag);
-    }
-    request.complete(status);
 }
 
 /// A worker's part of a connect or an accept.
-pub(crate) fn work_on<P: Platform>(irql: &Passive, provider: &Provider<P>, request: Request<P>) {
-    let is_connect = request.label().code == EndpointConnect::CODE;
-    let parameters = or_fail!(
-        request,
-        match is_connect {
-            true => request.decode::<EndpointConnect>().map(|connect| connect.parameters),
-            false => request.decode::<EndpointAccept>().map(|accept| accept.parameters),
-        }
-    );
-    let endpoint = provider.objects.endpoint(parameters.endpoint);
-    let endpoint = or_fail!(request, endpoint.map_err(|_| Status::CANCELLED));
-    let tag = request.label().tag;
-    let (manager, asker) = (&*provider.driver.engine, Asker::Provider(provider));
-    let job = Job { irql, manager, asker, endpoint: &endpoint, parameters: &parameters, tag };
-    let mut request = Some(request);
-    let result = if is_connect { job.connect(&mut request) } else { job.accept(&mut request) };
-    if result.is_err() {
-        // Once forwarded, the request may have been cancelled or answered already.
-        request = request.or_else(|| endpoint.owner.take(|label| label.tag == tag));
-    }
-    if let Some(request) = request {
-        finish(provider, parameters.endpoint, request, result.err().unwrap_or(Status::SUCCESS));
-    }
-}
-
-pub(super) struct Job<'a, P: Platform> {
-    pub(super) irql: &'a Passive,
-    pub(super) manager: &'a ConnectionManager<P>,
-    pub(super) asker: Asker<'a, P>,
-    pub(super) endpoint: &'a Shared<Endpoint<P>>,
-    pub(super) parameters: &'a ConnectParameters,
-    pub(super) tag: u64,
-}
-
-pub(super) enum Asker<'a, P: Platform> {
-    Provider(&'a Provider<P>),
-    /// It has no request, and gives its queue pair itself.
-    Driver(&'a Shared<Qp<P>>),
+pub(crate) struct Job<'a, P: Platform> {
+    pub(crate) irql: &'a Passive,
+    pub(crate) manager: &'a ConnectionManager<P>,
+    pub(crate) endpoint: &'a Shared<Endpoint<P>>,
+    pub(crate) parameters: &'a ConnectParameters,
+    /// The driver's own endpoints have no handles, and give their queue pair here.
+    pub(crate) driver_qp: Option<&'a Shared<Qp<P>>>,
+    pub(crate) tag: u64,
 }
 
 /// The queue pair that a request names.
@@ -148,6 +60,23 @@ struct NamedQp<P: Platform> {
 }
 
 impl<P: Platform> Job<'_, P> {
+    /// Runs [`connect`](Self::connect) or [`accept`](Self::accept). Returns the request with its
+    /// result, unless it waits for the peer.
+    pub(crate) fn run(
+        &self,
+        is_connect: bool,
+        request: Request<P>,
+    ) -> Option<(Request<P>, Status)> {
+        let mut request = Some(request);
+        let result =
+            if is_connect { self.connect(&mut request) } else { self.accept(&mut request) };
+        if result.is_err() && request.is_none() {
+            // Once forwarded, the request may have been cancelled or answered already.
+            request = self.endpoint.owner.take(|tag, _| tag == self.tag).map(|taken| taken.0);
+        }
+        Some((request?, result.err().unwrap_or(Status::SUCCESS)))
+    }
+
     pub(super) fn connect(&self, request: &mut Option<Request<P>>) -> Result<(), Status> {
         let manager = self.manager;
         let inner = self.endpoint.inner.lock();
@@ -230,10 +159,7 @@ impl<P: Platform> Job<'_, P> {
         id: u32,
     ) -> Result<(), Status> {
         // A bare number may name any queue pair, but only the caller's own is watched.
-        let own = self.manager.find_qp(qp_number).and_then(|named| match self.asker {
-            Asker::Provider(provider) => provider.objects.qp(named.handle).ok(),
-            Asker::Driver(qp) => Some(qp.clone()),
-        });
+        let own = self.manager.find_qp(qp_number).and_then(|named| self.own_qp(named.handle).ok());
         if let Some(qp) = own.filter(|qp| qp.number == qp_number) {
             qp.await_first_packet(id);
         }
@@ -287,14 +213,15 @@ impl<P: Platform> Job<'_, P> {
         if is_wanted { Ok(()) } else { Err(Status::CANCELLED) }
     }
 
+    fn own_qp(&self, handle: Handle) -> Result<Shared<Qp<P>>, Status> {
+        self.driver_qp.cloned().map_or_else(|| self.endpoint.owner.client()?.qp(handle), Ok)
+    }
+
     fn named_qp(&self, adapter: &Shared<Adapter<P>>) -> Result<NamedQp<P>, Status> {
-        let qp = match self.asker {
-            Asker::Driver(qp) => qp.clone(),
-            Asker::Provider(_) if self.parameters.qp == Handle::NONE => {
-                return Ok(NamedQp { number: self.parameters.qp_number, moved: None });
-            }
-            Asker::Provider(provider) => provider.objects.qp(self.parameters.qp)?,
-        };
+        if self.driver_qp.is_none() && self.parameters.qp == Handle::NONE {
+            return Ok(NamedQp { number: self.parameters.qp_number, moved: None });
+        }
+        let qp = self.own_qp(self.parameters.qp)?;
         if !Shared::ptr_eq(&qp.adapter, adapter) {
             return Err(Status::DIFFERENT_DEVICE);
         }

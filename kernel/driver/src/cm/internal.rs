@@ -3,74 +3,22 @@
 
 use core::net::{IpAddr, SocketAddr};
 
-use winverbs_abi::{ConnectParameters, PrivateData, Status};
+use winverbs_abi::{ConnectParameters, Handle, PrivateData, Status};
 use winverbs_framework::network::{Network, Service};
-use winverbs_framework::{IoQueue, Label, Passive, Platform, Request, Shared, heap};
+use winverbs_framework::{Passive, Platform, Shared, heap};
 use winverbs_roce::cm::{CONNECTION_SPACE, Phase, reason};
 
 use super::ConnectionManager;
-use super::connect::{Asker, Job};
+use super::connect::Job;
 use super::ports::Binding;
-use super::{Endpoint, Stage};
+use super::{Endpoint, Owner, Stage};
 use crate::device::Socket;
 use crate::device::adapter::Adapter;
 use crate::device::timer::SharedTimer;
-use crate::ioctl::objects::Objects;
 use crate::qp::Qp;
 
 /// There is no request to tell from another.
 const ONLY_TAG: u64 = 1;
-
-/// Who hears of what happens to an endpoint.
-pub(super) enum Owner<P: Platform> {
-    Provider {
-        queue: IoQueue<P>,
-        /// Where a listener finds its spares.
-        objects: Shared<Objects<P>>,
-    },
-    Driver(Shared<SharedTimer<P>>),
-}
-
-impl<P: Platform> Owner<P> {
-    pub(super) fn forward(&self, request: Request<P>) -> Result<(), (Request<P>, Status)> {
-        match self {
-            Self::Provider { queue, .. } => queue.forward(request),
-            Self::Driver(_) => Err((request, Status::NOT_FOUND)),
-        }
-    }
-
-    pub(super) fn park(&self, request: Request<P>) {
-        if let Err((request, status)) = self.forward(request) {
-            request.complete(status);
-        }
-    }
-
-    pub(super) fn take(&self, wanted: impl Fn(Label) -> bool) -> Option<Request<P>> {
-        if let Self::Provider { queue, .. } = self { queue.take(wanted) } else { None }
-    }
-
-    pub(super) fn complete_each(&self, status: Status, wanted: impl Fn(Label) -> bool) {
-        if let Self::Provider { queue, .. } = self {
-            queue.complete_each(status, wanted);
-        }
-    }
-
-    pub(super) fn spare(
-        &self,
-        handle: winverbs_abi::Handle,
-    ) -> Result<Shared<Endpoint<P>>, Status> {
-        match self {
-            Self::Provider { objects, .. } => objects.endpoint(handle),
-            Self::Driver(_) => Err(Status::NOT_FOUND),
-        }
-    }
-
-    pub(super) fn ring(&self, manager: &ConnectionManager<P>) {
-        if let Self::Driver(timer) = self {
-            timer.fire_now(manager);
-        }
-    }
-}
 
 /// What listening needs and may sleep for. Several of one instance can hold the same.
 pub(crate) struct Doorway<P: Platform> {
@@ -108,7 +56,7 @@ pub(crate) enum Progress {
 
 impl<P: Platform> Endpoint<P> {
     pub(crate) fn for_driver(timer: &Shared<SharedTimer<P>>) -> Result<Shared<Self>, Status> {
-        Self::create(Owner::Driver(timer.clone()))
+        Self::create(Handle::NONE, Owner::Driver(timer.clone()))
     }
 
     /// Callable under a lock. On a loopback address it serves this machine alone.
@@ -152,7 +100,8 @@ impl<P: Platform> Endpoint<P> {
         let key = listener.listener_key().ok().filter(|key| registry.has_waiting(*key));
         let (Some(key), Owner::Driver(timer)) = (key, &listener.owner) else { return Ok(None) };
         let spare = Self::for_driver(timer)?;
-        spare.inner.lock().stage = Stage::Queued { listener: listener.clone(), tag: ONLY_TAG };
+        spare.inner.lock().stage =
+            Stage::Queued { listener: listener.clone(), is_provisional: false };
         registry.hand_over(manager, key, &spare).map(|()| Some(spare))
     }
 
@@ -181,8 +130,7 @@ impl<P: Platform> Endpoint<P> {
         inner.busy_with = Some(ONLY_TAG);
         let is_connect = matches!(inner.stage, Stage::Resolved);
         drop(inner);
-        let job =
-            Job { irql, manager, asker: Asker::Driver(qp), endpoint, parameters, tag: ONLY_TAG };
+        let job = Job { irql, manager, driver_qp: Some(qp), endpoint, parameters, tag: ONLY_TAG };
         if is_connect { job.connect(&mut None) } else { job.accept(&mut None) }
     }
 

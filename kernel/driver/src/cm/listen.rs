@@ -5,12 +5,11 @@ use alloc::vec::Vec;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use core::time::Duration;
 
-use winverbs_abi::{
-    EndpointGetRequest, EndpointListen, EntryKind, Handle, Ioctl, Nothing, OverviewEntry,
-    PrivateData, Status, limits,
-};
+use winverbs_abi::{EntryKind, Handle, OverviewEntry, PrivateData, Status, limits};
 use winverbs_framework::network::{Network, Route, Service};
-use winverbs_framework::{Charge, Instant, Passive, Platform, Request, Resource, Shared, heap};
+use winverbs_framework::{
+    Accounted, Charge, Instant, Passive, Platform, Request, Resource, Shared, heap,
+};
 use winverbs_roce::cm::{
     self, Answer, Answering, Body, Connection, LookupBody, LookupMessage, Mad, Message, reason,
 };
@@ -18,11 +17,9 @@ use winverbs_roce::cm::{
 use super::ConnectionManager;
 use super::ports::{Claim, claim_service};
 use super::registry::{Known, PeerKey, Registry};
-use super::{Endpoint, Link, Stage};
-use crate::Provider;
+use super::{Client, Endpoint, Link, Stage, Wait};
 use crate::device::Socket;
 use crate::device::adapter::Adapter;
-use crate::ioctl::dispatch::{Pend, Serve, or_fail};
 
 /// By then a request's sender has given up, even after an MRA.
 const BACKLOG_LIFETIME: Duration = Duration::from_secs(150);
@@ -201,7 +198,7 @@ impl<P: Platform> Registry<P> {
 }
 
 impl<P: Platform> Endpoint<P> {
-    pub(super) fn listener_key(&self) -> Result<Service, Status> {
+    pub(crate) fn listener_key(&self) -> Result<Service, Status> {
         let inner = self.inner.lock();
         let is_listening = matches!(inner.stage, Stage::Listening);
         let binding = inner.binding.as_ref().filter(|_| is_listening);
@@ -232,25 +229,44 @@ impl<P: Platform> Endpoint<P> {
             let Ok(key) = self.listener_key() else { return };
             registry.drop_expired(key, manager.host.now());
             let has_waiting = registry.has_waiting(key);
-            let oldest_spare = || self.owner.take(|label| label.code == EndpointGetRequest::CODE);
-            let Some(request) = has_waiting.then(oldest_spare).flatten() else {
-                return;
-            };
-            let spare = self.owner.spare(Handle(request.label().tag));
-            let spare = spare.map_err(|_| Status::CANCELLED);
-            let result = spare.and_then(|spare| registry.hand_over(manager, key, &spare));
+            let oldest_spare = || self.owner.take(|_, wait| wait == Wait::Request);
+            let Some((request, _)) = has_waiting.then(oldest_spare).flatten() else { return };
+            let spare = self.spare_of(&request).map_err(|_| Status::CANCELLED);
+            let result =
+                spare.and_then(|spare| registry.hand_over(manager, key, &spare).map(|()| spare));
             drop(registry);
-            if result.is_err() {
-                self.release_spare_of(&request);
+            match result {
+                Ok(spare) => spare.complete_with_info(request),
+                Err(status) => self.end_wait_for_request(request, status),
             }
-            request.complete(result.err().unwrap_or(Status::SUCCESS));
         }
     }
 
-    /// A request for a connection owns its spare, so whoever ends it without one calls this.
-    pub(super) fn release_spare_of(&self, request: &Request<P>) {
-        if let Ok(get) = request.decode::<EndpointGetRequest>() {
-            release_spare(self.owner.spare(get.spare));
+    fn spare_of(&self, request: &Request<P>) -> Result<Shared<Self>, Status> {
+        self.owner.client()?.endpoint(Handle(request.label().tag))
+    }
+
+    /// A request for a connection owns its spare, so whoever ends it without one frees that.
+    pub(super) fn end_wait_for_request(&self, request: Request<P>, status: Status) {
+        self.spare_of(&request).iter().for_each(|spare| spare.leave_listener());
+        request.complete(status);
+    }
+
+    pub(super) fn cancel_request_of(&self, spare: &Self) {
+        let is_its = |tag, wait| (tag, wait) == (spare.handle.0, Wait::Request);
+        self.owner.complete_each(Status::CANCELLED, is_its);
+    }
+
+    /// Ends a spare's wait for a request.
+    pub(crate) fn leave_listener(&self) {
+        let mut inner = self.inner.lock();
+        let Stage::Queued { is_provisional, .. } = inner.stage else { return };
+        inner.stage = if is_provisional { Stage::Ended } else { Stage::Idle };
+        inner.is_destroyed |= is_provisional;
+        drop(inner);
+        if is_provisional {
+            self.owner.client().iter().for_each(|client| client.forget(self.handle));
+            self.owner.complete_each(Status::CANCELLED, |_, _| true);
         }
     }
 
@@ -284,15 +300,6 @@ impl<P: Platform> Endpoint<P> {
     }
 }
 
-fn release_spare<P: Platform>(spare: Result<Shared<Endpoint<P>>, Status>) {
-    if let Ok(spare) = spare {
-        let mut inner = spare.inner.lock();
-        if matches!(inner.stage, Stage::Queued { .. }) {
-            inner.stage = Stage::Idle;
-        }
-    }
-}
-
 /// Opens each address that a wildcard stands for, and skips those whose failure is not fatal.
 fn open_everywhere<P: Platform>(
     irql: &Passive,
@@ -314,14 +321,16 @@ fn open_everywhere<P: Platform>(
     Ok(sockets)
 }
 
-impl<P: Platform> Serve<P> for EndpointListen {
-    fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
-        let (manager, endpoint) =
-            (&provider.driver.engine, provider.objects.endpoint(self.endpoint)?);
-        let local_only = crate::ioctl::dispatch::flag(self.local_only)?;
-        if !(1..=limits::BACKLOG).contains(&self.backlog) {
-            return Err(Status::QUEUE_DEPTH_LIMIT);
-        }
+impl<P: Platform> Endpoint<P> {
+    /// A full backlog is charged to `session`.
+    pub(crate) fn listen(
+        endpoint: &Shared<Self>,
+        irql: &Passive,
+        manager: &ConnectionManager<P>,
+        session: &Accounted<P>,
+        backlog: u32,
+        local_only: bool,
+    ) -> Result<(), Status> {
         let inner = endpoint.inner.lock();
         let (local, adapter) = (inner.local, inner.adapter.clone());
         let binding = inner.binding.as_ref().filter(|_| matches!(inner.stage, Stage::Bound));
@@ -336,8 +345,8 @@ impl<P: Platform> Serve<P> for EndpointListen {
             None => held,
         };
         // With its route and its place among the known requests.
-        let bytes = u64::from(self.backlog) * 2 * size_of::<Waiting<P>>() as u64;
-        let _charge = provider.session.charge(Resource::Memory, bytes)?;
+        let bytes = u64::from(backlog) * 2 * size_of::<Waiting<P>>() as u64;
+        let _charge = session.charge(Resource::Memory, bytes)?;
         let mut sockets = Vec::new();
         if let Some(adapter) = adapter.as_ref().filter(|_| !local_only) {
             let socket = manager.host.network().open(irql, adapter.interface, local.ip())?;
@@ -347,7 +356,7 @@ impl<P: Platform> Serve<P> for EndpointListen {
             let is_fatal = |status| status != Status::INVALID_ADDRESS_COMPONENT;
             sockets = open_everywhere(irql, manager, local.ip(), is_fatal)?;
         }
-        let (backlog, max_backlog) = (VecDeque::new(), self.backlog as usize);
+        let (backlog, max_backlog) = (VecDeque::new(), backlog as usize);
         let listener = Listener {
             endpoint: endpoint.clone(),
             claim: claim.clone(),
@@ -370,41 +379,35 @@ impl<P: Platform> Serve<P> for EndpointListen {
             binding.claim = claim;
         }
         inner.stage = Stage::Listening;
-        Ok(Nothing {})
+        Ok(())
     }
-}
 
-impl<P: Platform> Pend<P> for EndpointGetRequest {
-    fn begin(self, _: &Passive, provider: &Provider<P>, mut request: Request<P>) {
-        let listener = or_fail!(request, provider.objects.endpoint(self.listener));
-        let spare = or_fail!(request, provider.objects.endpoint(self.spare));
-        or_fail!(request, listener.listener_key());
-        let (tag, mut inner) = (self.spare.0, spare.inner.lock());
-        let is_idle = matches!(inner.stage, Stage::Idle);
-        if is_idle {
-            inner.stage = Stage::Queued { listener: listener.clone(), tag };
-        }
-        drop(inner);
-        if !is_idle {
+    /// Has an idle endpoint take the listener's next request. A provisional one goes if it gets none.
+    pub(crate) fn get_request(
+        listener: &Shared<Self>,
+        manager: &ConnectionManager<P>,
+        (spare, is_provisional): (&Self, bool),
+        mut request: Request<P>,
+    ) {
+        let mut inner = spare.inner.lock();
+        if !matches!(inner.stage, Stage::Idle) {
+            drop(inner);
             return request.complete(Status::CONNECTION_IN_USE);
         }
-        request.set_tag(tag);
+        inner.stage = Stage::Queued { listener: listener.clone(), is_provisional };
+        drop(inner);
+
+        request.set_tag(spare.handle.0);
         if let Err((request, status)) = listener.owner.forward(request) {
-            listener.release_spare_of(&request);
-            return request.complete(status);
+            return listener.end_wait_for_request(request, status);
         }
         if spare.inner.lock().is_destroyed {
-            listener.owner.complete_each(Status::CANCELLED, |label| label.tag == tag);
+            listener.cancel_request_of(spare);
         }
         listener.end_requests_if_destroyed();
         match listener.listener_key() {
-            Ok(_) => listener.match_requests(&provider.driver.engine),
+            Ok(_) => listener.match_requests(manager),
             Err(status) => listener.end_requests(status),
         }
-    }
-
-    fn cancelled(self, provider: &Provider<P>, request: Request<P>) {
-        release_spare(provider.objects.endpoint(self.spare));
-        request.complete(Status::CANCELLED);
     }
 }

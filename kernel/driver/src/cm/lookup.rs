@@ -1,9 +1,6 @@
 //! Datagram endpoints: one question, one answer, and nothing connected.
 
-use winverbs_abi::limits::{ANSWER_DATA, LOOKUP_DATA};
-use winverbs_abi::{
-    Counter, DATAGRAM_QKEY, EndpointAnswer, EndpointLookup, Nothing, PrivateData, Status,
-};
+use winverbs_abi::{Counter, DATAGRAM_QKEY, PrivateData, Status};
 use winverbs_framework::network::Flow;
 use winverbs_framework::{Passive, Platform, Request, Shared};
 use winverbs_roce::cm::{
@@ -13,21 +10,37 @@ use winverbs_roce::cm::{
 use super::ConnectionManager;
 use super::incoming::Sender;
 use super::listen::Opening;
-use super::{Endpoint, Inner};
-use crate::Provider;
-use crate::ioctl::dispatch::{Pend, Serve, or_fail};
+use super::{Endpoint, Inner, Wait};
 
-impl<P: Platform> Pend<P> for EndpointLookup {
-    /// No queue pair is moved, so this needs no worker.
-    fn begin(self, irql: &Passive, provider: &Provider<P>, mut request: Request<P>) {
-        let data = or_fail!(request, self.data.within(LOOKUP_DATA));
-        let endpoint = or_fail!(request, provider.objects.endpoint(self.endpoint));
-        let tag = provider.new_tag();
-        request.set_tag(tag);
+impl<P: Platform> Endpoint<P> {
+    /// No queue pair is moved, so this needs no worker. The request's tag must be unique.
+    pub(crate) fn look_up(
+        endpoint: &Shared<Self>,
+        irql: &Passive,
+        manager: &ConnectionManager<P>,
+        data: &[u8],
+        request: Request<P>,
+    ) {
+        let tag = request.label().tag;
         endpoint.owner.park(request);
-        if let Err(status) = ask(irql, &provider.driver.engine, &endpoint, data, tag) {
-            endpoint.owner.complete_each(status, |label| label.tag == tag);
+        if let Err(status) = ask(irql, manager, endpoint, data, tag) {
+            endpoint
+                .owner
+                .complete_each(status, |tagged, wait| (tagged, wait) == (tag, Wait::Reply));
         }
+    }
+
+    pub(crate) fn answer(
+        &self,
+        irql: &Passive,
+        manager: &ConnectionManager<P>,
+        qp: u32,
+        data: &[u8],
+    ) -> Result<(), Status> {
+        let answer = Answer { status: Answer::FOUND, qp, qkey: DATAGRAM_QKEY, data };
+        self.update(irql, manager, |inner, _| {
+            inner.link()?.connection.answer(answer).map_err(|_| Status::NOT_SUPPORTED)
+        })
     }
 }
 
@@ -57,25 +70,6 @@ fn ask<P: Platform>(
             Ok(())
         })
     })
-}
-
-impl<P: Platform> Serve<P> for EndpointAnswer {
-    fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
-        let data = self.data.within(ANSWER_DATA)?;
-        if !(2..1 << 24).contains(&self.qp_number) {
-            return Err(Status::INVALID_PARAMETER);
-        }
-        let answer =
-            Answer { status: Answer::FOUND, qp: self.qp_number, qkey: DATAGRAM_QKEY, data };
-        provider.objects.endpoint(self.endpoint)?.update(
-            irql,
-            &provider.driver.engine,
-            |inner, _| {
-                inner.link()?.connection.answer(answer).map_err(|_| Status::NOT_SUPPORTED)?;
-                Ok(Nothing {})
-            },
-        )
-    }
 }
 
 /// The error is the counter of the reason for dropping the packet.

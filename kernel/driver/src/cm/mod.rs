@@ -10,6 +10,7 @@ mod incoming;
 mod internal;
 mod listen;
 mod lookup;
+mod owner;
 mod ports;
 mod registry;
 
@@ -17,28 +18,25 @@ use core::net::{Ipv4Addr, SocketAddr};
 use core::ops::Deref;
 
 use winverbs_abi::{
-    Access, Created, EndpointCreate, EndpointDisconnect, EndpointDisconnectNotify,
-    EndpointEndNotify, EndpointInfo, EndpointQuery, EndpointState, Ioctl, PrivateData,
-    QpAttributes, Status, limits,
+    Access, EndpointInfo, EndpointState, Handle, PrivateData, QpAttributes, Status, limits,
 };
 use winverbs_framework::network::Route;
-use winverbs_framework::{Instant, IoQueue, Label, Lock, Passive, Platform, Shared, Timer, heap};
+use winverbs_framework::{
+    Instant, Lock, Passive, Platform, Request, Shared, Timer, WorkQueue, heap,
+};
 use winverbs_roce::cm::{self, CONNECTION_SPACE, Connection, DATAGRAM_SPACE, Event, Offer, Phase};
 
 use crate::device::Socket;
 use crate::device::adapter::Adapter;
-use crate::ioctl::dispatch::Serve;
-use crate::ioctl::objects::Object;
 
-use crate::Provider;
 use crate::qp::QueuePairs;
-pub(crate) use connect::work_on;
+pub(crate) use connect::Job;
 pub(crate) use death::handle_departure;
 pub(crate) use incoming::{
     handle_first_packet, handle_message, handle_timer, handle_undelivered, release_held,
 };
-use internal::Owner;
 pub(crate) use internal::{Doorway, Progress};
+pub(crate) use owner::{Client, HasClient, Owner, Wait};
 use ports::{Binding, Claim};
 use registry::PeerKey;
 use registry::Registry;
@@ -63,6 +61,8 @@ impl<P: Platform> Deref for ConnectionManager<P> {
 }
 
 pub(crate) struct Endpoint<P: Platform> {
+    /// In its provider, if it has one.
+    handle: Handle,
     owner: Owner<P>,
     inner: Lock<P, Inner<P>>,
 }
@@ -102,7 +102,11 @@ enum Stage<P: Platform> {
     Bound,
     Resolved,
     Listening,
-    Queued { listener: Shared<Endpoint<P>>, tag: u64 },
+    Queued {
+        listener: Shared<Endpoint<P>>,
+        /// It was made for this wait, and goes if that fails.
+        is_provisional: bool,
+    },
     Linked(Link<P>),
     Ended,
 }
@@ -121,9 +125,10 @@ struct Link<P: Platform> {
 }
 
 impl<P: Platform> Endpoint<P> {
-    fn create(owner: Owner<P>) -> Result<Shared<Self>, Status> {
+    pub(crate) fn create(handle: Handle, owner: Owner<P>) -> Result<Shared<Self>, Status> {
         let nowhere = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
         heap::share(Self {
+            handle,
             owner,
             inner: Lock::new(Inner {
                 stage: Stage::Idle,
@@ -148,6 +153,31 @@ impl<P: Platform> Endpoint<P> {
                 peer_data: PrivateData::default(),
             }),
         })
+    }
+
+    pub(crate) fn info(&self) -> EndpointInfo {
+        let inner = self.inner.lock();
+        EndpointInfo {
+            endpoint: self.handle,
+            device_guid: inner.adapter.as_ref().map_or(0, |adapter| adapter.info.guid),
+            local: inner.local.into(),
+            peer: inner.peer.into(),
+            qp: inner.qp,
+            pkey: inner.pkey,
+            reject_reason: inner.reject_reason,
+            state: inner.state() as u8,
+            reserved: [0; _],
+            is_datagram: (inner.space == DATAGRAM_SPACE).into(),
+            peer_shares_receives: inner.peer_shares_receives.into(),
+            peer_qkey: inner.peer_qkey,
+            data: inner.peer_data,
+        }
+    }
+
+    /// Not inlined, to keep the output off the stack of deeper calls.
+    #[inline(never)]
+    fn complete_with_info(&self, request: Request<P>) {
+        request.succeed(&self.info());
     }
 
     /// Applies a change under the lock. Then, unlocked, sends the message and completes the
@@ -189,25 +219,33 @@ impl<P: Platform> Endpoint<P> {
         }
         self.owner.ring(manager);
         if let Some((tag, status)) = answer {
-            self.owner.complete_each(status, |label| label.tag == tag);
+            match self.owner.take(|tagged, _| tagged == tag) {
+                Some((request, Wait::Reply)) if status == Status::SUCCESS => {
+                    self.complete_with_info(request)
+                }
+                Some((request, _)) => request.complete(status),
+                None => {}
+            }
         }
         if matches!(state, EndpointState::PassiveDisconnect | EndpointState::Disconnected) {
-            let is_end_notify = |label: Label| label.code == EndpointEndNotify::CODE;
-            self.owner.complete_each(failure.unwrap_or(Status::SUCCESS), is_end_notify);
-            let ending = failure.filter(|failure| *failure == Status::DEVICE_REMOVED);
-            self.owner.complete_each(ending.unwrap_or(Status::SUCCESS), |label| {
-                label.code == EndpointDisconnectNotify::CODE
-                    || (label.code == EndpointDisconnect::CODE
-                        && state == EndpointState::Disconnected)
-            });
+            let is_closed = state == EndpointState::Disconnected;
+            let is_over = |_, wait| {
+                matches!(wait, Wait::End | Wait::PeerDisconnect)
+                    || (wait == Wait::Close && is_closed)
+            };
+            while let Some((request, wait)) = self.owner.take(is_over) {
+                let cause =
+                    failure.filter(|cause| wait == Wait::End || *cause == Status::DEVICE_REMOVED);
+                request.complete(cause.unwrap_or(Status::SUCCESS));
+            }
         }
         result
     }
 
     /// Ends the requests. The handshake goes on until a reject or the endpoint's end.
-    pub(crate) fn cancel(&self, provider: &Provider<P>) {
+    pub(crate) fn cancel(&self, work: &WorkQueue<P>) {
         let busy_with = self.inner.lock().busy_with.take();
-        if let Some(request) = busy_with.and_then(|tag| provider.work.withdraw(|l| l.tag == tag)) {
+        if let Some(request) = busy_with.and_then(|tag| work.withdraw(|label| label.tag == tag)) {
             request.complete(Status::CANCELLED);
         }
         self.end_requests(Status::CANCELLED);
@@ -215,15 +253,20 @@ impl<P: Platform> Endpoint<P> {
 
     /// A connection that is still disconnecting keeps the endpoint until it has done so.
     #[inline(never)]
-    pub(crate) fn destroy(&self, irql: &Passive, provider: &Provider<P>) {
+    pub(crate) fn destroy(
+        &self,
+        irql: &Passive,
+        manager: &ConnectionManager<P>,
+        work: &WorkQueue<P>,
+    ) {
         self.inner.lock().is_destroyed = true;
-        self.cancel(provider);
+        self.cancel(work);
         // The ACK must not arrive after the disconnect request, which has the peer flush its work.
         let qp = self.inner.lock().link().map(|link| link.connection.local_qp());
-        if let Some(qp) = qp.ok().and_then(|number| provider.driver.engine.find_qp(number)) {
-            qp.hurry_ack(irql, &provider.driver.engine);
+        if let Some(qp) = qp.ok().and_then(|number| manager.find_qp(number)) {
+            qp.hurry_ack(irql, manager);
         }
-        self.shut_down(irql, &provider.driver.engine, |inner, now| {
+        self.shut_down(irql, manager, |inner, now| {
             if let Stage::Linked(link) = &mut inner.stage {
                 link.connection.abandon(now);
             }
@@ -269,13 +312,13 @@ impl<P: Platform> Endpoint<P> {
             let is_linked = matches!(inner.stage, Stage::Linked(_));
             let earlier = (!is_linked).then(|| core::mem::replace(&mut inner.stage, Stage::Ended));
             let place = match earlier {
-                Some(Stage::Queued { listener, tag }) => Some((listener, tag)),
+                Some(Stage::Queued { listener, .. }) => Some(listener),
                 _ => None,
             };
             (inner.binding.take(), place)
         });
-        if let Some((listener, tag)) = earlier {
-            listener.owner.complete_each(Status::CANCELLED, |label| label.tag == tag);
+        if let Some(listener) = earlier {
+            listener.cancel_request_of(self);
         }
         if let Some(binding) = binding {
             binding.release(manager);
@@ -283,9 +326,11 @@ impl<P: Platform> Endpoint<P> {
     }
 
     fn end_requests(&self, status: Status) {
-        while let Some(request) = self.owner.take(|_| true) {
-            self.release_spare_of(&request);
-            request.complete(status);
+        while let Some((request, wait)) = self.owner.take(|_, _| true) {
+            match wait {
+                Wait::Request => self.end_wait_for_request(request, status),
+                _ => request.complete(status),
+            }
         }
     }
 
@@ -390,34 +435,5 @@ impl<P: Platform> Inner<P> {
         let mut access = Access::REMOTE_WRITE;
         access.set(Access::REMOTE_READ | Access::REMOTE_ATOMIC, responder_resources > 0);
         self.qp.access = access.bits();
-    }
-}
-
-impl<P: Platform> Serve<P> for EndpointCreate {
-    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<Created, Status> {
-        let (queue, objects) = (IoQueue::new(&provider.session)?, provider.objects.clone());
-        let endpoint = Endpoint::create(Owner::Provider { queue, objects })?;
-        Ok(Created { handle: provider.objects.insert([], |_| Ok(Object::Endpoint(endpoint)))? })
-    }
-}
-
-impl<P: Platform> Serve<P> for EndpointQuery {
-    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<EndpointInfo, Status> {
-        let endpoint = provider.objects.endpoint(self.endpoint)?;
-        let inner = endpoint.inner.lock();
-        Ok(EndpointInfo {
-            device_guid: inner.adapter.as_ref().map_or(0, |adapter| adapter.info.guid),
-            local: inner.local.into(),
-            peer: inner.peer.into(),
-            qp: inner.qp,
-            pkey: inner.pkey,
-            reject_reason: inner.reject_reason,
-            state: inner.state() as u8,
-            reserved: [0; _],
-            is_datagram: (inner.space == DATAGRAM_SPACE).into(),
-            peer_shares_receives: inner.peer_shares_receives.into(),
-            peer_qkey: inner.peer_qkey,
-            data: inner.peer_data,
-        })
     }
 }

@@ -3,6 +3,7 @@
 mod device;
 pub(crate) mod dispatch;
 pub(crate) mod driver;
+mod endpoint;
 mod memory;
 pub(crate) mod objects;
 mod overview;

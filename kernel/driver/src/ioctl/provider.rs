@@ -3,7 +3,8 @@
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use winverbs_abi::{
-    Cancel, CounterList, CounterValue, Destroy, Handle, Hello, HelloReply, Nothing, Status, limits,
+    Cancel, CounterList, CounterValue, Destroy, DestroyMany, Handle, Hello, HelloReply, Nothing,
+    Status, limits,
 };
 use winverbs_framework::heap::{self, Map};
 use winverbs_framework::{
@@ -86,7 +87,7 @@ impl<P: Platform> Provider<P> {
     ///
     /// [`Session::schedule_worker`]: winverbs_framework::Session::schedule_worker
     pub fn run_worker(&self, irql: &Passive, worker: usize) {
-        self.work.run(&self.session, worker, |request| crate::cm::work_on(irql, self, request));
+        self.work.run(&self.session, worker, |request| self.run_job(irql, request));
     }
 
     /// Cancels every request and frees every object, whatever state they are in. It waits for
@@ -126,7 +127,7 @@ impl<P: Platform> Provider<P> {
         self.last_tag.fetch_add(1, Relaxed) + 1
     }
 
-    fn destroy(&self, irql: &Passive, handle: Handle) -> Result<(), Status> {
+    pub(super) fn destroy(&self, irql: &Passive, handle: Handle) -> Result<(), Status> {
         match self.objects.remove(handle)? {
             Object::Device(device) => device.destroy(),
             Object::Pd(_) => {}
@@ -135,7 +136,7 @@ impl<P: Platform> Provider<P> {
             Object::Cq(cq) => cq.waiters.end(Status::CANCELLED),
             Object::Srq(srq) => srq.waiters.end(Status::CANCELLED),
             Object::Qp(qp) => qp.destroy(irql, &self.driver.engine),
-            Object::Endpoint(endpoint) => endpoint.destroy(irql, self),
+            Object::Endpoint(endpoint) => endpoint.destroy(irql, &self.driver.engine, &self.work),
             Object::RdsSocket(socket) => {
                 socket.destroy(irql, &self.driver.engine, &self.driver.engine.rds)
             }
@@ -177,6 +178,17 @@ impl<P: Platform> Serve<P> for Destroy {
     }
 }
 
+impl<P: Platform> Serve<P> for DestroyMany {
+    fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
+        let objects = self.objects.into_iter().filter(|object| *object != Handle::NONE);
+        let mut result = Ok(());
+        for object in objects {
+            result = result.and(provider.destroy(irql, object));
+        }
+        result.map(|()| Nothing {})
+    }
+}
+
 impl<P: Platform> Serve<P> for Cancel {
     fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
         match provider.objects.get(self.object)? {
@@ -184,7 +196,7 @@ impl<P: Platform> Serve<P> for Cancel {
             Object::Cq(cq) => cq.waiters.cancel(),
             Object::Srq(srq) => srq.waiters.cancel(),
             Object::Qp(qp) => qp.waiters().into_iter().for_each(|waiters| waiters.cancel()),
-            Object::Endpoint(endpoint) => endpoint.cancel(provider),
+            Object::Endpoint(endpoint) => endpoint.cancel(&provider.work),
             Object::RdsSocket(socket) => socket.cancel(),
             Object::Pd(_)
             | Object::Region { .. }

@@ -5,8 +5,8 @@ use core::net::IpAddr;
 use winverbs_abi::ring::Shape;
 use winverbs_abi::{
     AhCreate, CounterValue, Created, Gid, Handle, Nothing, QpAttach, QpAttributes, QpCounterList,
-    QpCreate, QpCreated, QpDetach, QpDoorbell, QpKind, QpMask, QpModify, QpNotify, QpQuery, Status,
-    limits,
+    QpCreate, QpCreated, QpDetach, QpDoorbell, QpKind, QpMask, QpModify, QpNotify, QpQuery,
+    QpState, Status, limits,
 };
 use winverbs_framework::network::{AddressHeader, Network};
 use winverbs_framework::{Passive, Platform, Request, Resource, Shared, heap};
@@ -47,7 +47,7 @@ impl<P: Platform> Serve<P> for QpDoorbell {
 }
 
 impl<P: Platform> Serve<P> for QpCreate {
-    fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<QpCreated, Status> {
+    fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<QpCreated, Status> {
         let (engine, objects) = (&provider.driver.engine, &provider.objects);
         let adapter = provider.adapter_of_pd(self.pd)?;
         let (send_cq, receive_cq) = (objects.cq(self.send_cq)?, objects.cq(self.receive_cq)?);
@@ -87,6 +87,14 @@ impl<P: Platform> Serve<P> for QpCreate {
                 number = qp.number;
                 Ok(Object::Qp(qp))
             })?;
+        if (self.init_port, self.pkey_index) != (0, 0) {
+            let (state, port, pkey_index) = (QpState::Init as u8, self.init_port, self.pkey_index);
+            let attributes = QpAttributes { state, port, pkey_index, ..<_>::default() };
+            let mask = (QpMask::STATE | QpMask::PORT | QpMask::PKEY_INDEX | QpMask::ACCESS).bits();
+            let init =
+                QpModify { qp: handle, mask, attributes, ..<_>::default() }.serve(irql, provider);
+            init.or_else(|status| provider.destroy(irql, handle).and(Err(status)))?;
+        }
         Ok(QpCreated { handle, number, reserved: 0 })
     }
 }

@@ -45,6 +45,12 @@ impl Caller {
         Handle::read_from_prefix(self.output::<I>(input).as_bytes()).unwrap().0
     }
 
+    fn any_or_none(&self, input: &mut Input<'_>) -> Handle {
+        let made = input.recent(&self.made).filter(|_| input.one_in(4));
+        made.and_then(|(_, bytes)| Some(Handle::read_from_prefix(bytes).ok()?.0))
+            .unwrap_or_default()
+    }
+
     fn ring(&mut self, Shape { entries, entry_bytes }: Shape) -> RingPlace {
         self.next_slot += 1;
         let offset = ((self.next_slot - 1) % SLOTS * SLOT_BYTES) as u64;
@@ -155,10 +161,12 @@ impl Caller {
                 max_send_segments: 1,
                 max_receive_segments: if is_shared { 0 } else { 3 },
                 kind: input.pick(&[2, 3, 4]),
+                init_port: input.one_in(4).into(),
                 srq: if is_shared { made_by!(SrqCreate) } else { Handle::NONE }
             }
             QpAttach { qp: made_by!(QpCreate), group: IpAddr::from([239, 0, 0, 1]).into() }
             QpDetach { qp: made_by!(QpCreate), group: IpAddr::from([239, 0, 0, 1]).into() }
+            DestroyMany { objects: std::array::from_fn(|_| self.any_or_none(input)) }
             EndpointCreate {}
             EndpointConfigure {
                 endpoint: self.endpoint_in(Idle, input),
@@ -171,7 +179,7 @@ impl Caller {
             EndpointListen { endpoint: self.endpoint_in(AddressBound, input), backlog: 2 }
             EndpointGetRequest {
                 listener: self.endpoint_in(Listening, input),
-                spare: self.endpoint_in(Idle, input)
+                spare: if input.one_in(3) { Handle::NONE } else { self.endpoint_in(Idle, input) }
             }
             EndpointConnect { parameters: self.terms(RouteResolved, input) }
             EndpointAccept { parameters: self.terms(PassiveConnect, input) }

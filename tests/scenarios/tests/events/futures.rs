@@ -26,7 +26,7 @@ fn poll_with<T>(
 }
 
 /// Polls only when woken, each time with a new waker.
-fn block_on<T>(future: impl IntoFuture<Output = T>) -> T {
+pub(crate) fn block_on<T>(future: impl IntoFuture<Output = T>) -> T {
     let mut future = pin!(future.into_future());
     loop {
         let (wake, woken) = mpsc::channel();

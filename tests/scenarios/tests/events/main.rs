@@ -5,5 +5,6 @@ mod connections;
 mod datagrams;
 mod destroy;
 mod futures;
+mod ioctls;
 mod logging;
 mod rig;

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use winverbs::{Access, ConnectParams, Listener, Peer, Pending, Provider, QpName, QpState, Region};
+use winverbs::{Access, CallCounts, ConnectParams, Listener, Peer, Pending, Provider, Region};
 
 use super::pace::Pace;
 use super::session::Role;
@@ -36,7 +36,7 @@ const STEPS: [(&str, &str); 7] = [
     ("resolve", "the endpoint and its path"),
     ("create", "PD, CQ and QP"),
     ("register", "4 KiB"),
-    ("transitions", "to ready to receive, and to ready to send"),
+    ("transitions", "the accept that moves the QP to ready to send"),
     ("cm_exchange", "request, reply and confirmation; overlapped"),
     ("disconnect", "request and reply; overlapped"),
     ("destroy", "all of the objects"),
@@ -51,11 +51,6 @@ impl Connection {
     fn register(queues: Queues) -> Result<Self> {
         let region = queues.pd().create_region(REGION_BYTES, Access::REMOTE_WRITE)?;
         Ok(Self { queues, _region: region })
-    }
-
-    /// The client moves its queue pair itself, so that this can be timed apart.
-    fn qp_name(&self) -> QpName<'static> {
-        QpName::number(self.queues.qp.number())
     }
 }
 
@@ -84,6 +79,8 @@ pub(crate) struct Rate {
     connections: u64,
     time: Duration,
     steps: [Duration; STEPS.len()],
+    /// The client's, before and after.
+    calls: [CallCounts; 2],
 }
 
 pub(crate) fn measure(run: &Run<'_>, in_flight: usize) -> Result<Rate> {
@@ -112,7 +109,8 @@ struct Client<'a> {
 
 impl<'a> Client<'a> {
     fn new(provider: &'a Provider, peer: SocketAddr, in_flight: usize) -> Self {
-        let rate = Rate { in_flight, connections: 0, time: Duration::ZERO, steps: <_>::default() };
+        let (steps, calls) = (<_>::default(), [provider.call_counts(); 2]);
+        let rate = Rate { in_flight, connections: 0, time: Duration::ZERO, steps, calls };
         let (requesting, confirming, disconnecting) = (Line::new(), Line::new(), Line::new());
         Self { provider, peer, requesting, confirming, disconnecting, rate }
     }
@@ -128,6 +126,7 @@ impl<'a> Client<'a> {
                 begun += 1;
             }
             if begun == self.rate.connections {
+                self.rate.calls[1] = self.provider.call_counts();
                 return Ok(Rate { time: start.elapsed(), ..self.rate });
             }
             let _ = self.confirming.poll() || self.requesting.poll() || self.disconnecting.poll();
@@ -144,10 +143,8 @@ impl<'a> Client<'a> {
         self.lap(Step::Create, &mut since);
         let connection = Connection::register(queues)?;
         self.lap(Step::Register, &mut since);
-        let request = connection
-            .queues
-            .endpoint
-            .start_request(connection.qp_name(), &ConnectParams::new())?;
+        let Queues { endpoint, qp, .. } = &connection.queues;
+        let request = endpoint.start_request(qp, &ConnectParams::new())?;
         self.requesting.0.push_back((request, (connection, since)));
         Ok(())
     }
@@ -161,11 +158,8 @@ impl<'a> Client<'a> {
             reply?;
             self.lap(Step::Exchange, &mut since);
             let Queues { endpoint, qp, .. } = &connection.queues;
-            for state in [QpState::ReadyToReceive, QpState::ReadyToSend] {
-                qp.modify(&endpoint.qp_change(state)?)?;
-            }
+            let confirm = endpoint.start_accept(qp, &ConnectParams::new())?;
             self.lap(Step::Transitions, &mut since);
-            let confirm = endpoint.start_accept(connection.qp_name(), &ConnectParams::new())?;
             self.confirming.0.push_back((confirm, (connection, since)));
             has_moved = true;
         }
@@ -228,6 +222,10 @@ impl Rate {
         self.connections as f64 / self.time.as_secs_f64()
     }
 
+    fn per_connection(&self, count: fn(&CallCounts) -> u64) -> f64 {
+        (count(&self.calls[1]) - count(&self.calls[0])) as f64 / self.connections as f64
+    }
+
     /// Each step with its mean time for one connection, in microseconds.
     fn steps(&self) -> impl Iterator<Item = ((&'static str, &'static str), f64)> {
         let mean = |total| units::microseconds(total) / self.connections as f64;
@@ -243,6 +241,9 @@ impl Report for Rate {
             "connections": self.connections,
             "seconds": self.time.as_secs_f64(),
             "connections_per_second": self.per_second(),
+            "ioctls_per_connection": self.per_connection(|calls| calls.ioctls),
+            "cancels_per_connection": self.per_connection(|calls| calls.cancels),
+            "ioctls_saved_by_pkey_cache": self.per_connection(|calls| calls.pkey_cache_hits),
             "steps_us": self.steps().map(|((name, _), time)| (name, time)).collect::<Value>(),
         })
     }

@@ -51,3 +51,9 @@ impl fmt::Debug for ProtectionDomain {
         write!(formatter, "ProtectionDomain({})", self.device().name())
     }
 }
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.object.destroy_later();
+    }
+}

@@ -3,11 +3,12 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use winverbs_abi::{CounterList, DeviceList, Status};
 
-use crate::host::session::Session;
+use crate::host::session::{CallCounts, Session};
 use crate::host::{self, Host};
 use crate::{Counters, Device, Error, ErrorKind, HostKind, Result, log};
 
@@ -43,7 +44,7 @@ pub struct Limits {
     pub message_bytes: usize,
     /// Connection requests that wait unseen at one listener.
     pub backlog: usize,
-    /// Operations that one provider has pending. Each queue and each registration is one too.
+    /// Operations that one provider has pending. Registrations and rings count too.
     pub requests: usize,
     /// Memory that one provider has registered or uses for its queues, if the host locks it.
     pub locked_bytes: Option<u64>,
@@ -107,6 +108,15 @@ impl Provider {
     /// Reads the driver's counters.
     pub fn counters(&self) -> Result<Counters> {
         Counters::read(&self.session, CounterList::default())
+    }
+
+    /// The calls that it has made so far.
+    #[doc(hidden)]
+    pub fn call_counts(&self) -> CallCounts {
+        let CallCounts { ioctls, cancels, pkey_cache_hits } = &self.session.counts;
+        let [ioctls, cancels, pkey_cache_hits] =
+            [ioctls, cancels, pkey_cache_hits].map(|count| count.load(Relaxed));
+        CallCounts { ioctls, cancels, pkey_cache_hits }
     }
 
     /// One device for each network interface that is up or has been, loopback first.

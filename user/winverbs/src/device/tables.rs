@@ -4,7 +4,10 @@
 //! and finding out is a read of memory.
 
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{
+    AtomicU64,
+    Ordering::{Relaxed, SeqCst},
+};
 
 use parking_lot::Mutex;
 use winverbs_abi::{DeviceNotify, Gid, GidList, PkeyList, PortChange, PortEvents, Status, limits};
@@ -45,17 +48,21 @@ impl PortTables {
         device: &Object,
         read: impl FnOnce(&[u16]) -> T,
     ) -> Result<T> {
-        self.with(
+        let mut is_hit = true;
+        let result = self.with(
             device,
             |cache| &mut cache.pkeys,
             read,
             || {
+                is_hit = false;
                 let list = PkeyList { device: device.handle, port: self.port, ..<_>::default() };
                 let all =
                     device.session.list("read the partition table", list, limits::PKEYS.into())?;
                 Ok(all.iter().map(|pkey| pkey.value).collect())
             },
-        )
+        )?;
+        device.session.counts.pkey_cache_hits.fetch_add(is_hit.into(), Relaxed);
+        Ok(result)
     }
 
     pub(super) fn with_gids<T>(
@@ -100,7 +107,7 @@ impl PortTables {
                     return Ok(());
                 }
                 // The next request starts from the same generation, so nothing is lost.
-                Status::PENDING => notify.cancel(),
+                Status::PENDING => device.session.cancel(&*notify),
                 Status::SUCCESS => cache.take_change(&*notify),
                 _ => (cache.pkeys, cache.gids) = (None, None),
             }

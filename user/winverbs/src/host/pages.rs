@@ -3,8 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use winverbs_abi::{Ioctl, OutOfBounds, PinPages, Span, Status};
-use zerocopy::IntoBytes;
+use winverbs_abi::{OutOfBounds, PinPages, Span, Status};
 
 use crate::host::Overlapped;
 use crate::host::session::Session;
@@ -67,7 +66,7 @@ impl Pages {
             ..PinPages::default()
         };
         // SAFETY: the memory outlives `self`, whose drop waits for the request to complete.
-        let pin = unsafe { self.session.host.submit(PinPages::CODE, input.as_bytes(), 0) };
+        let pin = unsafe { self.session.submit(input) };
         match self.pin.insert(pin.map_err(|status| Error::driver(action, status))?).status() {
             Status::PENDING => Ok(self),
             failure => Err(Error::driver(action, failure)),
@@ -97,7 +96,7 @@ impl Pages {
 impl Drop for Pages {
     fn drop(&mut self) {
         if let Some(pin) = &self.pin {
-            pin.cancel();
+            self.session.cancel(&**pin);
             if pin.status() == Status::PENDING {
                 pin.sleep(None);
             }

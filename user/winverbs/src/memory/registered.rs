@@ -17,6 +17,7 @@ pub(crate) struct Registered {
     pub(crate) length: usize,
     pub(crate) local_key: u32,
     pub(crate) remote_key: u32,
+    may_have_windows: bool,
 }
 
 pub(crate) const REGISTER: &str = "register memory";
@@ -48,6 +49,7 @@ impl Registered {
             length,
             local_key: region.local_key,
             remote_key: region.remote_key,
+            may_have_windows: access.contains(Access::WINDOW_BIND),
         })
     }
 
@@ -59,5 +61,14 @@ impl Registered {
     ) -> Result<Arc<Self>> {
         let pages = Pages::allocate(&pd.object().session, REGISTER, length)?;
         Self::new(pd, pages, length, access, address).map(Arc::new)
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        // The end of the pin, which follows, ends all access. Only a destroy unbinds windows.
+        if !self.may_have_windows {
+            self.object.destroy_later();
+        }
     }
 }

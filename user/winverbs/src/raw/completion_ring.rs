@@ -3,8 +3,8 @@
 use std::mem::offset_of;
 use std::num::NonZeroU32;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use parking_lot::Mutex;
 use winverbs_abi::ring::{CompletionEntry, CompletionKind, Ring, Shape, WorkStatus};
@@ -20,6 +20,7 @@ pub struct CompletionRing<T> {
     pub(crate) object: Object,
     first: RingMemory,
     consumer: Mutex<Consumer<T>>,
+    pub(crate) has_been_waited_on: AtomicBool,
     device: Device,
 }
 
@@ -66,7 +67,8 @@ impl<T> CompletionRing<T> {
             (device.object(), allocate(device, ACTION, depth)?);
         let created = session.call(ACTION, CqCreate { device: *handle, ring: first.place() })?;
         let consumer = Consumer { moved: None, queues: Vec::new(), free_places: Vec::new() }.into();
-        Ok(Self { object: session.own(created.handle), first, consumer, device: device.clone() })
+        let (object, has_been_waited_on) = (session.own(created.handle), false.into());
+        Ok(Self { object, first, consumer, has_been_waited_on, device: device.clone() })
     }
 
     #[inline]
@@ -191,6 +193,15 @@ impl<T> CompletionRing<T> {
                 each(&entry, &queue.owner);
                 queue.retired.fetch_add(1, Release);
             }
+        }
+    }
+}
+
+impl<T> Drop for CompletionRing<T> {
+    fn drop(&mut self) {
+        // Its queue pairs are gone, and the driver touches the ring only for them.
+        if !*self.has_been_waited_on.get_mut() {
+            self.object.destroy_later();
         }
     }
 }

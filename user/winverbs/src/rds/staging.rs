@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use winverbs_abi::{Immediate, RdsRange, Status};
-use zerocopy::{FromZeros, IntoBytes};
+use winverbs_abi::RdsRange;
 
 use crate::host::pages::Pages;
 use crate::host::session::Session;
@@ -47,12 +46,4 @@ pub(super) fn range_of(
         return Err(Error::new(ErrorKind::InvalidInput, action, cause));
     }
     Ok(RdsRange { pin, offset: offset as u64, length: length as u64 })
-}
-
-impl Session {
-    /// An ioctl whose failure may be no error, and so is not logged.
-    pub(super) fn attempt<I: Immediate>(&self, input: I) -> Result<I::Output, Status> {
-        let mut output = I::Output::new_zeroed();
-        self.host.call(I::CODE, input.as_bytes(), output.as_mut_bytes()).map(|_| output)
-    }
 }

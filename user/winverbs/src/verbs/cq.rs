@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 use std::time::Duration;
 
@@ -140,6 +140,7 @@ impl CompletionQueue {
             NotifyOn::Failure => Arm::empty(),
         };
         let notify = CqNotify { cq: *handle, errors_only: arm.is_empty().into(), ..<_>::default() };
+        self.0.has_been_waited_on.store(true, Relaxed);
         let event = Pending::start(session, WAIT, notify, |done| done.map(drop))?;
         if !arm.is_empty() {
             self.0.header().signal.fetch_or(arm.bits(), SeqCst);

@@ -6,7 +6,8 @@ use std::time::Duration;
 use winverbs_abi::limits::{ANSWER_DATA, LOOKUP_DATA};
 use winverbs_abi::{EndpointAnswer, EndpointInfo, EndpointLookup};
 
-use super::{Endpoint, QpName, explain, note, params, query};
+use super::queue_pair::with_port;
+use super::{Endpoint, QpName, params};
 use crate::{AddressPath, DATAGRAM_QKEY, Error, ErrorKind, MULTICAST_QP, Pending, Result};
 
 /// Where to send datagrams.
@@ -52,25 +53,19 @@ impl Endpoint {
     /// The overlapped form of [`lookup`](Self::lookup).
     pub fn start_lookup(&self, private_data: &[u8]) -> Result<Pending<Destination>> {
         const ACTION: &str = "look up";
-        let (session, endpoint) = (self.object.session.clone(), self.object.handle);
+
         let data = params::private_data(ACTION, private_data, LOOKUP_DATA)?;
-        note(&session, endpoint, "looking up");
-        Pending::start(
-            &self.object.session,
-            ACTION,
-            EndpointLookup { endpoint, data },
-            move |done| {
-                done.map_err(|error| explain(&session, endpoint, ACTION, error))?;
-                note(&session, endpoint, "lookup answered");
-                Ok(Destination::found(&query(&session, endpoint)?))
-            },
-        )
+        self.identity.log("looking up");
+        let lookup = EndpointLookup { endpoint: self.handle(), data };
+        self.start((ACTION, Some(ACTION)), lookup, "lookup answered", |info| {
+            Destination::found(&info)
+        })
     }
 
     /// A group's destination from the endpoint's address.
     pub(crate) fn group_destination(&self, group: IpAddr) -> Result<Destination> {
         const ACTION: &str = "join a group";
-        let info = self.info_with_port(ACTION)?;
+        let info = with_port(*self.identity.info.lock(), ACTION)?;
         let (port, local) = (info.qp.port, info.local.ip.address());
         if local.is_ipv4() != group.is_ipv4() {
             let cause = format!("{group} is not in the family of the local address, {local}");
@@ -96,7 +91,7 @@ impl Endpoint {
         let (endpoint, qp_number) = (self.object.handle, qp.into().number);
         let answer = EndpointAnswer { endpoint, qp_number, data, ..<_>::default() };
         self.object.session.call(ACTION, answer)?;
-        note(&self.object.session, endpoint, "answered");
+        self.identity.log("answered");
         Ok(())
     }
 }

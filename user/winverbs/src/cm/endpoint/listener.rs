@@ -2,10 +2,10 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use winverbs_abi::{EndpointGetRequest, EndpointListen, Status, limits};
+use winverbs_abi::{EndpointGetRequest, EndpointListen, Handle, Status, limits};
 
-use super::{Endpoint, note};
-use crate::host::pending::Resumable;
+use super::Endpoint;
+use crate::host::pending::{Resumable, output_of};
 use crate::log::{self, Level};
 use crate::{Error, Pending, Result};
 
@@ -76,13 +76,17 @@ impl Endpoint {
     }
 
     pub(crate) fn start_next_request(&self) -> Result<Pending<Self>> {
-        let (listener, spare) = (&self.object, Self::new(&self.provider, self.space)?);
-        let get = EndpointGetRequest { listener: listener.handle, spare: spare.object.handle };
-        Pending::start(&listener.session, "wait for a connection", get, |done| {
-            done?;
-            note(&spare.object.session, spare.object.handle, "request received");
-            Ok(spare)
-        })
+        let (provider, space) = (self.provider.clone(), self.space);
+        let get = EndpointGetRequest { listener: self.handle(), spare: Handle::NONE };
+        let request =
+            Pending::start(&self.object.session, "wait for a connection", get, move |info| {
+                let endpoint = Self::own(&provider, space, &info?);
+                endpoint.identity.log("request received");
+                Ok(endpoint)
+            });
+        Ok(request?
+            .unless_turned_away()?
+            .owning(|done| output_of::<EndpointGetRequest>(done).endpoint))
     }
 }
 

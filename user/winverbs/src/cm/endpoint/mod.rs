@@ -1,7 +1,8 @@
 //! Connections by IP address and port.
 
 mod datagram;
-mod future;
+mod handshake;
+mod identity;
 mod listener;
 mod options;
 mod params;
@@ -9,20 +10,23 @@ mod queue_pair;
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use winverbs_abi::limits::{ANSWER_DATA, REJECT_DATA, REPLY_DATA, REQUEST_DATA};
+use winverbs_abi::limits::{ANSWER_DATA, REJECT_DATA, REQUEST_DATA};
 use winverbs_abi::{
     ConnectParameters, EndpointAccept, EndpointBind, EndpointConnect, EndpointCreate,
     EndpointDisconnect, EndpointDisconnectNotify, EndpointEndNotify, EndpointEstablish,
-    EndpointInfo, EndpointQuery, EndpointReject, EndpointResolve, EndpointState, Handle, Status,
+    EndpointInfo, EndpointReject, EndpointResolve, EndpointState, Handle, Pended,
 };
 
-use crate::host::pending::Deadline;
 use crate::host::session::{Object, Session};
-use crate::log::{self, Level};
-use crate::{Device, Error, ErrorKind, Pending, Provider, QueuePair, Rejection, Result};
+
+use crate::{Device, Error, ErrorKind, Pending, Provider, Result};
 pub use datagram::Destination;
+pub(crate) use handshake::{Handshake, Step};
+use identity::Identity;
 pub use listener::{ListenOptions, Listener};
 pub use options::{BindOptions, PortSpace};
 pub use params::{ConnectParams, Peer, QpName};
@@ -38,9 +42,10 @@ const FOREIGN_HOLDER: &str = "Soft-RoCE and other programs do not share that por
 /// A timeout or a cancel ends only the wait: the handshake goes on until a reject or the drop.
 pub struct Endpoint {
     object: Object,
+    identity: Arc<Identity>,
     provider: Provider,
     space: PortSpace,
-    steps: future::Steps,
+    handshake: handshake::InTask,
 }
 
 impl Provider {
@@ -63,21 +68,30 @@ impl Provider {
 
     /// An endpoint that is ready to connect to `peer`, from the address that routing picks.
     pub fn resolve(&self, peer: SocketAddr) -> Result<Endpoint> {
-        let endpoint = self.create_endpoint()?;
-        endpoint.resolve(peer)?;
-        Ok(endpoint)
+        let info = resolve(&self.session, Handle::NONE, peer, 0)?;
+        Ok(Endpoint::own(self, PortSpace::Connected, &info))
     }
 }
 
 impl Endpoint {
     pub(crate) fn new(provider: &Provider, space: PortSpace) -> Result<Self> {
         let created = provider.session.call("create an endpoint", EndpointCreate::default())?;
-        let (object, steps) = (provider.session.own(created.handle), future::Steps::default());
-        let endpoint = Self { object, provider: provider.clone(), space, steps };
+        let endpoint = Self::own(
+            provider,
+            space,
+            &EndpointInfo { endpoint: created.handle, ..<_>::default() },
+        );
         if space != PortSpace::Connected {
             endpoint.set_options(&BindOptions::new())?;
         }
         Ok(endpoint)
+    }
+
+    /// Takes over one that the driver has made.
+    fn own(provider: &Provider, space: PortSpace, info: &EndpointInfo) -> Self {
+        let (object, identity) =
+            (provider.session.own(info.endpoint), Identity::new(&provider.session, info));
+        Self { object, identity, provider: provider.clone(), space, handshake: <_>::default() }
     }
 
     /// A new one of the same provider and port space.
@@ -93,13 +107,16 @@ impl Endpoint {
     /// `0.0.0.0` stands for every IPv4 address, and `::` for every address.
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
         let bind = EndpointBind { endpoint: self.object.handle, address: address.into() };
-        self.object.session.call("bind", bind).map(drop).map_err(|error| {
+        let info = self.object.session.call("bind", bind).map_err(|error| {
             let error = error.doing(format!("bind {address}"));
             match error.kind() {
                 ErrorKind::AddressNotAvailable => error.explained(self.usable_addresses()),
                 _ => error,
             }
-        })
+        })?;
+        *self.identity.info.lock() = info;
+        self.identity.is_bound.store(true, Relaxed);
+        Ok(())
     }
 
     /// Starts listening on the bound address.
@@ -114,54 +131,42 @@ impl Endpoint {
 
     /// Like [`resolve`](Self::resolve), with a key from the port's partition table.
     pub fn resolve_in_partition(&self, peer: SocketAddr, pkey: u16) -> Result<()> {
-        let endpoint = self.object.handle;
-        let resolve = EndpointResolve { endpoint, peer: peer.into(), pkey, ..<_>::default() };
-        let result = self.object.session.call("resolve", resolve);
-        result.map(drop).map_err(|error| error.doing(format!("find a path to {peer}")))
+        *self.identity.info.lock() = resolve(self.session(), self.handle(), peer, pkey)?;
+        Ok(())
     }
 
     /// Its state.
     pub fn state(&self) -> Result<EndpointState> {
-        Ok(EndpointState::from_code(self.info()?.state).unwrap_or(EndpointState::Disconnected))
+        Ok(EndpointState::from_code(self.identity.query()?.state)
+            .unwrap_or(EndpointState::Disconnected))
     }
 
     /// Its own address; unspecified until it has one.
     pub fn local_address(&self) -> Result<SocketAddr> {
-        Ok(self.info()?.local.into())
+        Ok(self.identity.info.lock().local.into())
     }
 
     /// The peer's address; unspecified until it has one.
     pub fn peer_address(&self) -> Result<SocketAddr> {
-        Ok(self.info()?.peer.into())
+        Ok(self.identity.info.lock().peer.into())
     }
 
     /// What the peer has said so far.
     pub fn peer(&self) -> Result<Peer> {
-        Ok(Peer::new(&self.info()?))
+        match self.identity.has_request.load(Relaxed) {
+            true => Ok(Peer::new(&self.identity.info.lock())),
+            false => Ok(Peer::new(&self.identity.query()?)),
+        }
     }
 
     /// The device on which to make the connection's domain, queues and memory.
     pub fn device(&self) -> Result<Device> {
         let cause = "the endpoint has no specific address yet";
-        match self.info()?.device_guid {
+        let guid = self.identity.info.lock().device_guid;
+        match guid {
             0 => Err(Error::new(ErrorKind::InvalidState, "find the endpoint's device", cause)),
             guid => self.provider.device(guid),
         }
-    }
-
-    /// Makes the whole connection: a [`request`](Self::request), and an
-    /// [`accept`](Self::accept) of the reply.
-    pub fn connect(
-        &self,
-        qp: &QueuePair,
-        params: &ConnectParams<'_>,
-        timeout: Duration,
-    ) -> Result<Peer> {
-        let deadline = Deadline::after(timeout);
-        let peer = self.request(qp, params, timeout)?;
-        // This waits for no peer, only for a worker, and must not undo a reply that came in time.
-        self.accept(qp, &ConnectParams::new(), deadline.remaining().max(Duration::from_secs(1)))?;
-        Ok(peer)
     }
 
     /// Asks the peer for a connection, and waits for its reply. The queue pair is not usable until
@@ -192,22 +197,12 @@ impl Endpoint {
         params.encode("connect", &self.object, qp, REQUEST_DATA)
     }
 
-    pub(crate) fn start_request_with(
-        &self,
-        parameters: ConnectParameters,
-    ) -> Result<Pending<Peer>> {
-        let (session, endpoint) = (self.object.session.clone(), self.object.handle);
-        note(&session, endpoint, "connecting");
-        Pending::start(
-            &self.object.session,
-            "connect",
-            EndpointConnect { parameters },
-            move |done| {
-                done.map_err(|error| explain(&session, endpoint, "connect to", error))?;
-                note(&session, endpoint, "reply received");
-                Ok(Peer::new(&query(&session, endpoint)?))
-            },
-        )
+    fn start_request_with(&self, parameters: ConnectParameters) -> Result<Pending<Peer>> {
+        self.identity.log("connecting");
+        let connect = EndpointConnect { parameters };
+        self.start(("connect", Some("connect to")), connect, "reply received", |info| {
+            Peer::new(&info)
+        })
     }
 
     /// On a server, replies to the request and waits until the client has confirmed. On a client,
@@ -227,15 +222,27 @@ impl Endpoint {
         qp: impl Into<QpName<'a>>,
         params: &ConnectParams<'_>,
     ) -> Result<Pending<()>> {
-        self.start_accept_with(params.encode("accept", &self.object, qp.into(), REPLY_DATA)?)
+        self.start_accept_with(self.accept_parameters(qp.into(), params)?)
     }
 
-    pub(crate) fn start_accept_with(&self, parameters: ConnectParameters) -> Result<Pending<()>> {
-        let (session, endpoint) = (self.object.session.clone(), self.object.handle);
-        Pending::start(&self.object.session, "accept", EndpointAccept { parameters }, move |done| {
-            done.map_err(|error| explain(&session, endpoint, "accept", error))?;
-            note(&session, endpoint, "established");
-            Ok(())
+    fn start_accept_with(&self, parameters: ConnectParameters) -> Result<Pending<()>> {
+        self.identity.has_request.store(false, Relaxed);
+        self.start(("accept", Some("accept")), EndpointAccept { parameters }, "established", drop)
+    }
+
+    /// Starts an ioctl whose success is logged as `event`. With a verb, its error names the peer.
+    fn start<I: Pended + 'static, T: 'static>(
+        &self,
+        (action, verb): (&'static str, Option<&'static str>),
+        input: I,
+        event: &'static str,
+        result: fn(I::Output) -> T,
+    ) -> Result<Pending<T>> {
+        let identity = self.identity.clone();
+        Pending::start(&self.object.session, action, input, move |done| {
+            let explain =
+                |error| verb.into_iter().fold(error, |error, verb| identity.explain(verb, error));
+            done.map_err(explain).inspect(|_| identity.log(event)).map(result)
         })
     }
 
@@ -245,7 +252,7 @@ impl Endpoint {
         let data = params::private_data("reject", private_data, most)?;
         let Object { session, handle } = &self.object;
         session.call("reject", EndpointReject { endpoint: *handle, data })?;
-        note(session, *handle, "rejected by this side");
+        self.identity.log("rejected by this side");
         Ok(())
     }
 
@@ -260,8 +267,11 @@ impl Endpoint {
     pub fn start_disconnect<'a>(&self, qp: impl Into<QpName<'a>>) -> Result<Pending<()>> {
         let qp = qp.into().handle(&self.object, "disconnect")?;
         let disconnect = EndpointDisconnect { endpoint: self.object.handle, qp };
-        note(&self.object.session, self.object.handle, "disconnecting");
-        Pending::start(&self.object.session, "disconnect", disconnect, |done| done.map(drop))
+        let identity = self.identity.clone();
+        identity.log("disconnecting");
+        Pending::start(&self.object.session, "disconnect", disconnect, move |done| {
+            done.map(|_| identity.has_ended.store(true, Relaxed))
+        })
     }
 
     /// Waits until the peer has disconnected. The queue pair is left as it is, so answer with
@@ -273,21 +283,14 @@ impl Endpoint {
 
     /// The overlapped form of [`wait_for_disconnect`](Self::wait_for_disconnect).
     pub fn start_wait_for_disconnect(&self) -> Result<Pending<()>> {
-        let (session, endpoint) = (self.object.session.clone(), self.object.handle);
-        let notify = EndpointDisconnectNotify { endpoint };
-        Pending::start(&self.object.session, "wait for a disconnect", notify, move |done| {
-            done.map(|_| note(&session, endpoint, "disconnected"))
-        })
+        let notify = EndpointDisconnectNotify { endpoint: self.handle() };
+        self.start(("wait for a disconnect", None), notify, "disconnected", drop)
     }
 
     /// Waits, from any state, until the peer has disconnected or the endpoint has failed.
     pub(crate) fn start_wait_for_end(&self) -> Result<Pending<()>> {
-        let (session, endpoint) = (self.object.session.clone(), self.object.handle);
-        Pending::start(&self.object.session, "go on", EndpointEndNotify { endpoint }, move |done| {
-            done.map_err(|error| explain(&session, endpoint, "go on with", error))?;
-            note(&session, endpoint, "disconnected");
-            Ok(())
-        })
+        let notify = EndpointEndNotify { endpoint: self.handle() };
+        self.start(("go on", Some("go on with")), notify, "disconnected", drop)
     }
 
     pub(crate) fn notify_established(&self) -> Result<()> {
@@ -311,8 +314,8 @@ impl Endpoint {
         &self.object.session
     }
 
-    pub(crate) fn info(&self) -> Result<EndpointInfo> {
-        query(&self.object.session, self.object.handle)
+    pub(crate) fn pkey(&self) -> u16 {
+        self.identity.info.lock().pkey
     }
 
     fn usable_addresses(&self) -> String {
@@ -324,45 +327,29 @@ impl Endpoint {
     }
 }
 
-fn query(session: &Session, endpoint: Handle) -> Result<EndpointInfo> {
-    session.call("query the endpoint", EndpointQuery { endpoint })
+fn resolve(
+    session: &Session,
+    endpoint: Handle,
+    peer: SocketAddr,
+    pkey: u16,
+) -> Result<EndpointInfo> {
+    let resolve = EndpointResolve { endpoint, peer: peer.into(), pkey, ..<_>::default() };
+    session.call("resolve", resolve).map_err(|error| error.doing(format!("find a path to {peer}")))
 }
 
-/// Logs an event of a connection.
-fn note(session: &Session, endpoint: Handle, what: &str) {
-    if log::is_enabled(Level::Info)
-        && let Ok(info) = query(session, endpoint)
-    {
-        let (local, peer) = (SocketAddr::from(info.local), SocketAddr::from(info.peer));
-        log::write(Level::Info, format_args!("{local} with {peer}: {what}"));
-    }
-}
-
-/// Adds the peer's address, and its rejection if there was one.
-fn explain(session: &Session, endpoint: Handle, verb: &str, error: Error) -> Error {
-    let Ok(info) = query(session, endpoint) else { return error };
-    let peer = SocketAddr::from(info.peer);
-    if peer.ip().is_unspecified() {
-        return error;
-    }
-    let error = error.doing(format!("{verb} {peer}"));
-    match error.status() {
-        Some(Status::CONNECTION_REFUSED) => {
-            let private_data = Peer::new(&info).private_data;
-            let (reason, is_lookup) = (info.reject_reason, info.is_datagram != 0);
-            error.rejected(Rejection { reason, private_data, is_lookup })
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        // It has nothing left to tell the peer, and no port that the program has chosen.
+        if self.identity.has_ended.load(Relaxed) && !self.identity.is_bound.load(Relaxed) {
+            self.object.destroy_later();
         }
-        Some(Status::ROCE_PORT_IN_USE) => {
-            error.explained(format!("that is {}, and {FOREIGN_HOLDER}", info.local.ip.address()))
-        }
-        _ => error,
     }
 }
 
 impl fmt::Debug for Endpoint {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = formatter.debug_struct("Endpoint");
-        if let Ok(info) = self.info() {
+        if let Ok(info) = self.identity.query() {
             fields.field("state", &EndpointState::from_code(info.state));
             fields.field("local", &SocketAddr::from(info.local));
             fields.field("peer", &SocketAddr::from(info.peer));

@@ -10,7 +10,7 @@ impl Endpoint {
     /// it is a datagram queue pair with [`DATAGRAM_QKEY`], and is ready to send too.
     pub fn create_qp(&self, pd: &ProtectionDomain, config: &QpConfig<'_>) -> Result<QueuePair> {
         const ACTION: &str = "create the endpoint's queue pair";
-        let info = self.info_with_port(ACTION)?;
+        let info = with_port(*self.identity.info.lock(), ACTION)?;
         if pd.device().guid() != info.device_guid {
             return Err(Error::driver(ACTION, Status::DIFFERENT_DEVICE));
         }
@@ -18,11 +18,13 @@ impl Endpoint {
             0 => 0,
             pkey => pd.device().find_pkey(info.qp.port, pkey)?,
         };
-        let init = QpChange::to(QpState::Init).port(info.qp.port).pkey_index(pkey_index);
         if self.space == PortSpace::Connected {
-            let qp = pd.create_qp(config)?;
-            return qp.modify(&init.access(crate::Access::empty())).map(|()| qp);
+            if config.kind == QpKind::Datagram {
+                return Err(Error::driver(ACTION, Status::WRONG_QP_KIND));
+            }
+            return QueuePair::new(pd, config, Some((info.qp.port, pkey_index)));
         }
+        let init = QpChange::to(QpState::Init).port(info.qp.port).pkey_index(pkey_index);
         let qp = pd.create_qp(&config.clone().kind(QpKind::Datagram))?;
         qp.modify(&init.qkey(DATAGRAM_QKEY))?;
         qp.modify(&self.qp_change(QpState::ReadyToReceive)?)?;
@@ -34,7 +36,7 @@ impl Endpoint {
     /// request or reply.
     pub fn qp_change(&self, to: QpState) -> Result<QpChange> {
         const ACTION: &str = "plan the queue pair's transition";
-        let planned = self.info_with_port(ACTION)?.qp;
+        let planned = with_port(self.identity.query()?, ACTION)?.qp;
         let change = match (self.space, to) {
             (PortSpace::Datagram, QpState::Init) => Some(
                 QpChange::to(to)
@@ -57,15 +59,14 @@ impl Endpoint {
         let cause = "a connection does not lead to that state";
         change.ok_or_else(|| Error::new(ErrorKind::InvalidInput, ACTION, cause))
     }
+}
 
-    /// An endpoint that is only bound is on the first port of its device.
-    pub(super) fn info_with_port(&self, action: &'static str) -> Result<EndpointInfo> {
-        let mut info = self.info()?;
-        if info.device_guid == 0 {
-            let cause = "the endpoint has no specific address yet";
-            return Err(Error::new(ErrorKind::InvalidState, action, cause));
-        }
-        info.qp.port = info.qp.port.max(1);
-        Ok(info)
+/// An endpoint that is only bound is on the first port of its device.
+pub(super) fn with_port(mut info: EndpointInfo, action: &'static str) -> Result<EndpointInfo> {
+    if info.device_guid == 0 {
+        let cause = "the endpoint has no specific address yet";
+        return Err(Error::new(ErrorKind::InvalidState, action, cause));
     }
+    info.qp.port = info.qp.port.max(1);
+    Ok(info)
 }

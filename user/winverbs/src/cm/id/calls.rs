@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use super::event::News;
 use super::machine::{Backlog, Disconnect, Live, Phase};
 use super::{CmEventKind as Kind, CmRef};
+use crate::cm::endpoint::Handshake;
 use crate::{
     BindOptions, ConnectParams, Device, Error, ErrorKind, ListenOptions, PortSpace,
     ProtectionDomain, QpChange, QpConfig, QpName, QpState, QueuePair, Result,
@@ -17,10 +18,9 @@ impl Live {
             Phase::AddressResolved => "the id has resolved an address, but no route",
             Phase::RouteResolved => "the id has resolved a route, and has not connected",
             Phase::Listening(_) => "the id is listening",
-            Phase::LookingUp(_)
-            | Phase::Connecting(..)
-            | Phase::Pausing(..)
-            | Phase::Accepting(..) => "the id is waiting for its peer",
+            Phase::LookingUp(_) | Phase::Handshake { .. } | Phase::Pausing(..) => {
+                "the id is waiting for its peer"
+            }
             Phase::Replied(_) => "the id has a reply to establish or reject",
             Phase::Requested => "the id has a request to accept or reject",
             Phase::Established => "the id is connected",
@@ -118,8 +118,7 @@ impl CmRef {
             } else {
                 params.check("connect")?;
                 let parameters = live.endpoint.request_parameters(qp.into(), params)?;
-                let request = live.endpoint.start_request_with(parameters)?;
-                Phase::Connecting(self.0.follow(request), Box::new(parameters))
+                self.0.handshaking(Handshake::request(&live.endpoint, parameters)?, true)
             };
             Ok(())
         })
@@ -136,8 +135,8 @@ impl CmRef {
                 Phase::Ended
             } else {
                 params.check("accept")?;
-                let accept = self.0.follow(live.endpoint.start_accept(qp, params)?);
-                Phase::Accepting(accept, Some(Box::new(Kind::Established.into())))
+                let parameters = live.endpoint.accept_parameters(qp.into(), params)?;
+                self.0.handshaking(Handshake::accept(&live.endpoint, parameters)?, true)
             };
             Ok(())
         })
@@ -148,8 +147,8 @@ impl CmRef {
         const ACTION: &str = "establish the connection";
         self.with(ACTION, |live| {
             let Phase::Replied(parameters) = &live.phase else { return Err(live.refusal(ACTION)) };
-            let confirm = live.endpoint.start_accept_with(**parameters)?;
-            live.phase = Phase::Accepting(self.0.follow(confirm), None);
+            live.phase =
+                self.0.handshaking(Handshake::accept(&live.endpoint, **parameters)?, false);
             Ok(())
         })
     }
@@ -184,10 +183,9 @@ impl CmRef {
             require!(
                 live,
                 ACTION,
-                Phase::Connecting(..)
+                Phase::Handshake { .. }
                     | Phase::Pausing(..)
                     | Phase::Replied(_)
-                    | Phase::Accepting(..)
                     | Phase::Established
                     | Phase::Ended
             );
@@ -213,7 +211,7 @@ impl CmRef {
 
     /// The key of its partition; 0 until it has a peer.
     pub fn pkey(&self) -> Result<u16> {
-        self.with(QUERY, |live| Ok(live.endpoint.info()?.pkey))
+        self.with(QUERY, |live| Ok(live.endpoint.pkey()))
     }
 
     /// The device on which to make its domain, queues and memory.

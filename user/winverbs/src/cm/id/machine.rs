@@ -9,15 +9,16 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use winverbs_abi::{ConnectParameters, Handle};
+use winverbs_abi::ConnectParameters;
 
 use super::event::News;
 use super::multicast::Group;
-use super::retry::Connected;
+use super::retry::{ConnectRetry, Connected};
 use super::{CmEvent, CmEventKind as Kind, CmRef, EventChannel};
+use crate::cm::endpoint::{Handshake, Step};
 use crate::host::dispatcher::Reactor;
 use crate::verbs::channel::Source;
-use crate::{Destination, Endpoint, Error, ErrorKind, Peer, Pending, PortSpace, QpName, Result};
+use crate::{Destination, Endpoint, Error, ErrorKind, Pending, PortSpace, QpName, Result};
 
 pub(super) struct Id {
     pub(super) context: AtomicU64,
@@ -39,8 +40,7 @@ pub(super) struct Live {
     pub(super) groups: Vec<(IpAddr, Group)>,
     /// From the reply to its request until its end.
     connected: Option<Connected>,
-    pub(super) patience: Duration,
-    pub(super) waited: Duration,
+    pub(super) retry: ConnectRetry,
 }
 
 pub(super) enum Phase {
@@ -50,14 +50,17 @@ pub(super) enum Phase {
     RouteResolved,
     Listening(Backlog),
     LookingUp(Pending<Destination>),
-    Connecting(Pending<Peer>, Box<ConnectParameters>),
+    Handshake {
+        handshake: Handshake,
+        /// Its success is an event.
+        is_reported: bool,
+    },
     /// It asks again at that time.
     Pausing(Instant, Box<ConnectParameters>),
     /// The application is to move its queue pair, and then establish.
     Replied(Box<ConnectParameters>),
     Requested,
-    /// With the event that success brings, if any.
-    Accepting(Pending<()>, Option<Box<News>>),
+
     Established,
     /// The final event has been posted, or none is due.
     Ended,
@@ -97,8 +100,7 @@ impl Live {
             disconnect: Disconnect::NotAsked,
             groups: Vec::new(),
             connected: None,
-            patience: Duration::ZERO,
-            waited: Duration::ZERO,
+            retry: ConnectRetry::default(),
         }
     }
 }
@@ -149,35 +151,11 @@ impl Id {
                 self.post(0, News { destination, peer, ..Kind::Established.into() });
                 Phase::Ended
             }
-            Phase::Connecting(request, parameters) if request.is_complete() => {
-                let peer = match request.wait(Duration::ZERO) {
-                    Ok(peer) => Some(peer),
-                    Err(refusal) => {
-                        live.phase = self.pause_or_fail(live, parameters, refusal)?;
-                        return Ok(());
-                    }
-                };
-                live.connected = Some(Connected::count(&live.endpoint)?);
-                if parameters.qp == Handle::NONE {
-                    self.post(0, News { peer, ..Kind::ConnectResponse.into() });
-                    Phase::Replied(parameters)
-                } else {
-                    let confirm = self.follow(live.endpoint.start_accept_with(*parameters)?);
-                    Phase::Accepting(
-                        confirm,
-                        Some(Box::new(News { peer, ..Kind::Established.into() })),
-                    )
-                }
+            Phase::Handshake { handshake, is_reported } => {
+                self.go_on(live, handshake, is_reported)?
             }
             Phase::Pausing(end, parameters) if end <= Instant::now() => {
-                let request = live.endpoint.start_request_with(*parameters)?;
-                Phase::Connecting(self.follow(request), parameters)
-            }
-            Phase::Accepting(accept, news) if accept.is_complete() => {
-                accept.wait(Duration::ZERO)?;
-                live.was_established = true;
-                news.into_iter().for_each(|news| self.post(0, *news));
-                Phase::Established
+                self.handshaking(Handshake::request(&live.endpoint, *parameters)?, true)
             }
             phase => phase,
         };
@@ -188,13 +166,49 @@ impl Id {
         Ok(())
     }
 
+    pub(super) fn handshaking(self: &Arc<Self>, handshake: Handshake, is_reported: bool) -> Phase {
+        Phase::Handshake { handshake: handshake.reporting_to(self), is_reported }
+    }
+
+    fn go_on(
+        self: &Arc<Self>,
+        live: &mut Live,
+        handshake: Handshake,
+        is_reported: bool,
+    ) -> Result<Phase> {
+        let request = match &handshake {
+            Handshake::Requesting(_, parameters) => Some(**parameters),
+            Handshake::Accepting(..) => None,
+        };
+        let step = match (handshake.poll(&live.endpoint, self), request) {
+            (Err(refusal), Some(request)) => {
+                return self.pause_or_fail(live, request.into(), refusal);
+            }
+            (step, _) => step?,
+        };
+        if request.is_some() && !matches!(step, Step::Waiting(Handshake::Requesting(..))) {
+            live.connected = Some(Connected::count(&live.endpoint)?);
+        }
+        Ok(match step {
+            Step::Waiting(handshake) => Phase::Handshake { handshake, is_reported },
+            Step::Replied(peer) => {
+                self.post(0, News { peer: Some(peer), ..Kind::ConnectResponse.into() });
+                Phase::Replied(request.unwrap_or_default().into())
+            }
+            Step::Established(peer) => {
+                live.was_established = true;
+                if is_reported {
+                    self.post(0, News { peer, ..Kind::Established.into() });
+                }
+                Phase::Established
+            }
+        })
+    }
+
     /// A step that is under way ends too, and is reported first.
     fn watch_end(self: &Arc<Self>, live: &mut Live) -> Result<()> {
         match (&live.phase, &live.end) {
-            (
-                Phase::Ended | Phase::LookingUp(_) | Phase::Connecting(..) | Phase::Accepting(..),
-                _,
-            ) => {}
+            (Phase::Ended | Phase::LookingUp(_) | Phase::Handshake { .. }, _) => {}
             (_, None) if live.has_address => {
                 live.end = Some(self.follow(live.endpoint.start_wait_for_end()?));
             }

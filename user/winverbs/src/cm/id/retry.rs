@@ -17,6 +17,13 @@ use crate::{Endpoint, Error, Provider, Rejection, Result};
 /// For a peer that is connected on the same port, and so has listened there before.
 const WITH_A_KNOWN_PEER: Duration = Duration::from_secs(2);
 
+/// How long a connect may ask again, and how long it has.
+#[derive(Default)]
+pub(super) struct ConnectRetry {
+    allowed: Duration,
+    waited: Duration,
+}
+
 /// Counts an id among its provider's connections to a peer, until it is dropped.
 pub(super) struct Connected(Provider, SocketAddr);
 
@@ -41,8 +48,8 @@ impl CmRef {
     /// Has its connect ask again for this long, every 100 ms, while nothing listens. The default
     /// is zero, or 2 s while another id of the provider is connected to that address and port.
     pub fn set_patience(&self, patience: Duration) -> Result<()> {
-        self.with("set the id's patience", |live| {
-            live.patience = patience;
+        self.with("set how long the id retries", |live| {
+            live.retry.allowed = patience;
             Ok(())
         })
     }
@@ -62,7 +69,9 @@ impl Id {
         }
         let (local, peer) = (live.endpoint.local_address()?, live.endpoint.peer_address()?);
         let is_known = live.endpoint.provider().connected.lock().contains_key(&peer);
-        if live.waited >= live.patience && (live.waited >= WITH_A_KNOWN_PEER || !is_known) {
+        if live.retry.waited >= live.retry.allowed
+            && (live.retry.waited >= WITH_A_KNOWN_PEER || !is_known)
+        {
             return Err(refusal);
         }
         // The old one goes first, and frees the port.
@@ -71,7 +80,8 @@ impl Id {
             .bind(local)
             .and_then(|()| live.endpoint.resolve(peer))
             .map_err(|_| refusal)?;
-        (live.waited, parameters.endpoint) = (live.waited + RETRY_PAUSE, live.endpoint.handle());
+        (live.retry.waited, parameters.endpoint) =
+            (live.retry.waited + RETRY_PAUSE, live.endpoint.handle());
         let end = live.endpoint.session().dispatcher.bell(Arc::downgrade(self)).ring_later();
         Ok(Phase::Pausing(end, parameters))
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use winverbs_abi::{EndpointConnect, EndpointCreate, EndpointGetRequest, Ioctl, Status};
+use winverbs_abi::{EndpointConnect, EndpointGetRequest, Ioctl, Status};
 
 use crate::host::intercepted::{Intercepted, Script};
 use crate::{CmEventKind, ConnectParams, ErrorKind, PortSpace, Provider, QpName};
@@ -20,18 +20,17 @@ fn intercepted() -> (Provider, Arc<Mutex<Script>>) {
 
 #[test]
 fn race_15_a_listener_that_cannot_replace_its_spare_recovers_unaided() {
-    for failing in [EndpointCreate::CODE, EndpointGetRequest::CODE] {
-        let (provider, script) = intercepted();
-        let channel = provider.create_event_channel().unwrap();
-        let listener = channel.create_id(PortSpace::Connected, 0).unwrap();
-        listener.bind(([127, 0, 0, 1], 0).into()).unwrap();
-        let client = Provider::open().unwrap().resolve(listener.local_address().unwrap()).unwrap();
-        script.lock().hook = Some((failing, Box::new(|| Err(Status::INSUFFICIENT_RESOURCES))));
-        listener.listen(1).unwrap();
-        assert!(script.lock().hook.is_none(), "the failure has happened");
-        let _request = client.start_request(QP, &PARAMS).unwrap();
-        assert_eq!(channel.take(WAIT).unwrap().kind(), CmEventKind::ConnectRequest);
-    }
+    let (provider, script) = intercepted();
+    let channel = provider.create_event_channel().unwrap();
+    let listener = channel.create_id(PortSpace::Connected, 0).unwrap();
+    listener.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let client = Provider::open().unwrap().resolve(listener.local_address().unwrap()).unwrap();
+    script.lock().hook =
+        Some((EndpointGetRequest::CODE, Box::new(|| Err(Status::INSUFFICIENT_RESOURCES))));
+    listener.listen(1).unwrap();
+    assert!(script.lock().hook.is_none(), "the failure has happened");
+    let _request = client.start_request(QP, &PARAMS).unwrap();
+    assert_eq!(channel.take(WAIT).unwrap().kind(), CmEventKind::ConnectRequest);
 }
 
 #[test]

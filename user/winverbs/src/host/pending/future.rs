@@ -120,10 +120,6 @@ impl<T> Resumable<T> {
         self.wakers.until(|| attempt().transpose()).await
     }
 
-    pub(crate) fn is_running(&self) -> bool {
-        self.running.lock().is_some()
-    }
-
     /// Futures that wait for it start another when it ends.
     pub(crate) fn take(&self) -> Option<Pending<T>> {
         self.running.lock().take()

@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use winverbs_abi::{Pended, Status};
+use winverbs_abi::{Handle, Pended, Status};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::error::is_lack_of_room;
@@ -48,14 +48,28 @@ pub struct Pending<T> {
 struct Running {
     overlapped: Box<dyn Overlapped>,
     session: Arc<Session>,
+    /// For an ioctl that makes an object, which must be destroyed if nobody takes the result.
+    made_object: Option<fn(&dyn Overlapped) -> Handle>,
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        if self.overlapped.status() == Status::PENDING {
-            self.overlapped.cancel();
+        let overlapped = &*self.overlapped;
+        self.session.cancel(overlapped);
+        let Some(made_object) = self.made_object else { return };
+        if overlapped.status() == Status::PENDING {
+            overlapped.sleep(None);
+        }
+        if overlapped.status() == Status::SUCCESS {
+            drop(self.session.own(made_object(overlapped)));
         }
     }
+}
+
+pub(crate) fn output_of<I: Pended>(done: &dyn Overlapped) -> I::Output {
+    let mut output = I::Output::new_zeroed();
+    done.read_output(output.as_mut_bytes());
+    output
 }
 
 impl<T> Pending<T> {
@@ -67,14 +81,16 @@ impl<T> Pending<T> {
         finish: impl FnOnce(Result<I::Output>) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Self> {
         let overlapped = session.start(input).map_err(|status| Error::driver(action, status))?;
-        let output_of = |done: &dyn Overlapped| {
-            let mut output = I::Output::new_zeroed();
-            done.read_output(output.as_mut_bytes());
-            output
-        };
-        let finish: Finish<T> = Box::new(move |done| finish(done.map(output_of)));
-        let operation = Running { overlapped, session: session.clone() };
+
+        let finish: Finish<T> = Box::new(move |done| finish(done.map(output_of::<I>)));
+        let operation = Running { overlapped, session: session.clone(), made_object: None };
         Ok(Self { operation, action, finish, wakers: OnceLock::new() })
+    }
+
+    /// Has a drop destroy the object that the ioctl has made, which `handle` finds in its output.
+    pub(crate) fn owning(mut self, handle: fn(&dyn Overlapped) -> Handle) -> Self {
+        self.operation.made_object = Some(handle);
+        self
     }
 
     /// Whether the operation has ended, well or badly. This only reads memory.
@@ -99,11 +115,12 @@ impl<T> Pending<T> {
     }
 
     /// Waits for the result. If the timeout runs out first, the operation is cancelled.
-    pub fn wait(self, timeout: Duration) -> Result<T> {
+    pub fn wait(mut self, timeout: Duration) -> Result<T> {
+        self.operation.made_object = None;
         let is_late = !self.completes_within(timeout);
         let overlapped = &*self.operation.overlapped;
         if is_late {
-            overlapped.cancel();
+            self.cancel();
             overlapped.sleep(None);
         }
         (self.finish)(match overlapped.status() {
@@ -115,7 +132,7 @@ impl<T> Pending<T> {
 
     /// Asks for the operation to end as [`Cancelled`](ErrorKind::Cancelled). It may succeed first.
     pub fn cancel(&self) {
-        self.operation.overlapped.cancel();
+        self.operation.session.cancel(&*self.operation.overlapped);
     }
 
     /// Fails if the driver has turned the operation away for lack of room, which is no event.

@@ -4,7 +4,7 @@ use crate::{CompletionQueue, QpKind, SharedReceiveQueue};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct QpConfig<'a> {
-    pub(super) kind: QpKind,
+    pub(crate) kind: QpKind,
     pub(super) send_cq: &'a CompletionQueue,
     pub(super) receive_cq: &'a CompletionQueue,
     pub(super) srq: Option<&'a SharedReceiveQueue>,

@@ -42,12 +42,17 @@ impl ProtectionDomain {
     /// A queue pair in the reset state, to connect by hand with [`QueuePair::modify`]. For the
     /// connection manager, use [`Endpoint::create_qp`](crate::Endpoint::create_qp).
     pub fn create_qp(&self, config: &QpConfig<'_>) -> Result<QueuePair> {
-        QueuePair::new(self, config)
+        QueuePair::new(self, config, None)
     }
 }
 
 impl QueuePair {
-    pub(crate) fn new(pd: &ProtectionDomain, config: &QpConfig<'_>) -> Result<Self> {
+    /// With a port and an index in its partition table, it starts in the `Init` state.
+    pub(crate) fn new(
+        pd: &ProtectionDomain,
+        config: &QpConfig<'_>,
+        init: Option<(u8, u16)>,
+    ) -> Result<Self> {
         const ACTION: &str = "create a queue pair";
         let Object { session, handle } = pd.object();
         let check = |what, value, most: u32| Error::check_limit(ACTION, what, value, most as usize);
@@ -81,6 +86,7 @@ impl QueuePair {
             kind: kind as u8,
             ..QpCreate::default()
         };
+        (create.init_port, create.pkey_index) = init.unwrap_or_default();
         let mut receive_ring = None;
         if let Some(srq) = config.srq {
             create.srq = srq.object().handle;
