@@ -9,7 +9,7 @@ use winverbs_driver::Driver;
 use winverbs_framework::{Request, Shared};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::host::{Doorbell, Host, Overlapped, Tell};
+use crate::host::{Callback, Doorbell, Host, Overlapped};
 use crate::locks::switch;
 use crate::machine::passive;
 use crate::request::{self, Operation, Owner};
@@ -137,7 +137,7 @@ impl Overlapped for Arc<Operation> {
         self.sleep_until_complete(deadline);
     }
 
-    fn on_completion(&self, tell: Tell) {
-        Operation::on_completion(self, tell);
+    fn on_completion(&self, callback: Callback) {
+        Operation::on_completion(self, callback);
     }
 }

@@ -351,9 +351,9 @@ impl<Work> PostError<Work> {
         Self { error, work, is_posted: false }
     }
 
-    /// Whether all the work is posted, and only telling the driver has failed, as it does in the child
-    /// of a `fork`. The queue then keeps the memory until the work completes or the queue pair is
-    /// dropped. Posting more, or an empty list, tries again.
+    /// Whether all the work is posted, and only telling the driver has failed, as it does in the
+    /// child of a `fork`. The queue then keeps the memory until the work completes or the queue
+    /// pair is dropped. Posting more, or an empty list, tries again.
     pub fn is_posted(&self) -> bool {
         self.is_posted
     }

@@ -1,4 +1,4 @@
-//! What a connect and a lookup share: the way to the peer, and a new link on it.
+//! What a connect and a lookup share: the way to the peer, and a new attempt on it.
 
 use core::net::SocketAddr;
 
@@ -8,7 +8,7 @@ use winverbs_framework::{Passive, Platform, Shared, Timer, heap};
 use winverbs_roce::cm::Connection;
 
 use super::ConnectionManager;
-use super::{Endpoint, Inner, Link, Stage};
+use super::{Attempt, Endpoint, Inner, Stage};
 use crate::device::Socket;
 use crate::device::adapter::Adapter;
 
@@ -48,7 +48,7 @@ impl<P: Platform> Inner<P> {
     }
 
     /// Takes the timer, unless the endpoint has moved on since its path was read.
-    pub(super) fn begin_link(
+    pub(super) fn begin_attempt(
         &mut self,
         timer: &mut Option<Timer>,
         route: Shared<Route<Socket<P>>>,
@@ -59,7 +59,7 @@ impl<P: Platform> Inner<P> {
         }
         let timer = timer.take_if(|_| matches!(self.stage, Stage::Resolved));
         let timer = timer.ok_or(self.refusal())?;
-        self.stage = Stage::Linked(Link {
+        self.stage = Stage::Active(Attempt {
             timer,
             connection,
             route,

@@ -31,7 +31,7 @@ impl<P: Platform> Endpoint<P> {
         manager: &ConnectionManager<P>,
     ) -> Result<(), Status> {
         self.update(irql, manager, |inner, _| {
-            match inner.link()?.connection.handle_first_packet() {
+            match inner.attempt()?.connection.handle_first_packet() {
                 Some(event) => inner.apply(event),
                 None if inner.may_disconnect => {}
                 None => return Err(Status::NOT_SUPPORTED),
@@ -105,7 +105,7 @@ impl<P: Platform> Job<'_, P> {
 
         Endpoint::with_new_id(manager, self.endpoint, |id, timer| {
             self.forward_and_send(request, |inner, now| {
-                inner.begin_link(timer, route, Connection::connect(now, id, message))?;
+                inner.begin_attempt(timer, route, Connection::connect(now, id, message))?;
                 (inner.qp.receive_psn, inner.qp.mtu) = (psn.value(), message.mtu.bytes() as u16);
                 (inner.qp.ack_timeout, inner.qp.retry_count) =
                     (message.ack_timeout, message.retry_count);
@@ -120,7 +120,7 @@ impl<P: Platform> Job<'_, P> {
         if inner.space != CONNECTION_SPACE {
             return Err(Status::NOT_SUPPORTED);
         }
-        let connection = &inner.link()?.connection;
+        let connection = &inner.attempt()?.connection;
         let (phase, id) = (connection.phase(), connection.local_id());
         let named_before = connection.local_qp();
         let adapter = inner.adapter.clone().ok_or(Status::NOT_SUPPORTED)?;
@@ -167,7 +167,7 @@ impl<P: Platform> Job<'_, P> {
         offer.initiator_depth = attributes.initiator_depth;
         self.forward_and_send(request, |inner, now| {
             let reply = Reply { offer, data: self.data() };
-            inner.link()?.connection.reply(now, reply).map_err(|_| Status::NOT_SUPPORTED)
+            inner.attempt()?.connection.reply(now, reply).map_err(|_| Status::NOT_SUPPORTED)
         })
     }
 
@@ -175,7 +175,7 @@ impl<P: Platform> Job<'_, P> {
     fn confirm(&self, qp_moved: Result<(), Status>) -> Result<(), Status> {
         self.endpoint.update(self.irql, self.manager, |inner, _| {
             self.check_wanted(inner)?;
-            let connection = &mut inner.link()?.connection;
+            let connection = &mut inner.attempt()?.connection;
             match qp_moved {
                 Ok(()) => connection.confirm(),
                 Err(_) => connection.reject(reason::NO_RESOURCES, &[]),
@@ -201,7 +201,7 @@ impl<P: Platform> Job<'_, P> {
             self.check_wanted(inner)?;
             start(inner, now)?;
             if self.parameters.shared_receives != 0 {
-                inner.link()?.connection.declare_shared_receives();
+                inner.attempt()?.connection.declare_shared_receives();
             }
             inner.awaiting = inner.busy_with.take();
             Ok(())

@@ -18,7 +18,7 @@ impl<P: Platform> Endpoint<P> {
         self.update(irql, manager, |inner, _| {
             let most = if inner.space == DATAGRAM_SPACE { ANSWER_DATA } else { REJECT_DATA };
             let data = data.within(most)?;
-            let connection = &mut inner.link()?.connection;
+            let connection = &mut inner.attempt()?.connection;
             connection.reject(reason::CONSUMER, data).map_err(|_| Status::NOT_SUPPORTED)?;
             inner.answer_with(Status::CANCELLED);
             Ok(())
@@ -46,10 +46,10 @@ impl<P: Platform> Endpoint<P> {
         self.owner.park(request);
         self.update(irql, manager, |inner, now| {
             // A second disconnect stops waiting for the peer.
-            if let Stage::Linked(link) = &mut inner.stage
-                && link.connection.disconnect(now).is_err()
+            if let Stage::Active(attempt) = &mut inner.stage
+                && attempt.connection.disconnect(now).is_err()
             {
-                link.connection.abort();
+                attempt.connection.abort();
             }
         });
         self.end_requests_if_destroyed();

@@ -12,9 +12,9 @@ use winverbs_roce::pkeys_match;
 use winverbs_roce::wire::{Headers, WireError};
 
 use super::ConnectionManager;
-use super::gate::Held;
-use super::listen::{Opening, Waiting};
-use super::registry::Known;
+use super::admission::Held;
+use super::listen::{QueuedRequest, RequestKind};
+use super::registry::RequestState;
 use super::{Endpoint, Inner, lookup};
 use crate::apart;
 use crate::device::Socket;
@@ -66,7 +66,7 @@ pub(crate) fn handle_message<P: Platform>(
 /// Serves the requests whose addresses have answered.
 #[inline(never)]
 pub(crate) fn release_held<P: Platform>(irql: &Passive, manager: &ConnectionManager<P>) {
-    let next = || manager.connections.lock().gate.release(manager.host.now());
+    let next = || manager.connections.lock().admission.release(manager.host.now());
     while let Some(Held { flow, pkey, mad, .. }) = &apart(next) {
         if let Err(reason) = handle_message(irql, manager, (flow, *pkey), mad) {
             manager.counters.add(reason, 1);
@@ -89,19 +89,21 @@ fn handle_connection_message<P: Platform>(
     let mut registry = manager.connections.lock();
     registry.expire(now);
     let is_proof = matches!(message.body, Body::DisconnectReply)
-        && message.transaction == registry.gate.cookie(now, flow.source);
+        && message.transaction == registry.admission.cookie(now, flow.source);
     if is_proof {
-        registry.gate.prove(now, flow.source);
+        registry.admission.prove(now, flow.source);
         return Ok(true);
     }
     // Until its sender has heard from us, a message names only the sender.
     let known = match message.recipient {
-        id if id != 0 && !matches!(message.body, Body::Request(_)) => Some(Known::Taken { id }),
+        id if id != 0 && !matches!(message.body, Body::Request(_)) => {
+            Some(RequestState::Taken { id })
+        }
         _ => registry.requests.get(&key).copied(),
     };
     let endpoint = match (known, message.body) {
-        (Some(Known::Taken { id }), _) => registry.connection(id),
-        (Some(Known::InBacklog(listener)), Body::Reject(_)) => {
+        (Some(RequestState::Taken { id }), _) => registry.connection(id),
+        (Some(RequestState::InBacklog(listener)), Body::Reject(_)) => {
             registry.withdraw(now, listener, key);
             return Ok(false);
         }
@@ -113,7 +115,7 @@ fn handle_connection_message<P: Platform>(
     }
     let answer = match (&message.body, known) {
         (Body::Request(request), None) => return incoming.admit(request).map(|()| false),
-        (Body::Request(_), Some(Known::InBacklog(_))) => Body::receipt(Answering::Request),
+        (Body::Request(_), Some(RequestState::InBacklog(_))) => Body::receipt(Answering::Request),
         (Body::Request(_), _) => Body::reject(Answering::Request, reason::STALE_CONNECTION),
         (Body::Reply(_), _) => Body::reject(Answering::Reply, reason::INVALID_COMMUNICATION_ID),
         (Body::DisconnectRequest { .. }, _) => Body::DisconnectReply,
@@ -171,8 +173,8 @@ impl<P: Platform> Sender<'_, P> {
         let (manager, now) = (self.manager, self.manager.host.now());
         let mad = self.bytes.try_into().map_err(|_| Counter::Malformed)?;
         let mut registry = manager.connections.lock();
-        let has_dropped = registry.gate.hold(now, self.flow, self.pkey, mad);
-        let transaction = registry.gate.cookie(now, self.flow.source);
+        let has_dropped = registry.admission.hold(now, self.flow, self.pkey, mad);
+        let transaction = registry.admission.cookie(now, self.flow.source);
         drop(registry);
         manager.counters.add(Counter::RequestsDropped, has_dropped.into());
         // No connection has this identifier, but it brings the answer back to this instance.
@@ -186,16 +188,22 @@ impl<P: Platform> Sender<'_, P> {
         &self,
         Found { listener, adapter, pkey, local, peer }: Found<P>,
         transaction: u64,
-        opening: Opening,
+        kind: RequestKind,
     ) -> Result<bool, Counter> {
-        if !self.manager.connections.lock().gate.admits(self.manager.host.now(), self.flow.source) {
+        if !self
+            .manager
+            .connections
+            .lock()
+            .admission
+            .admits(self.manager.host.now(), self.flow.source)
+        {
             return self.challenge().map(|()| true);
         }
         let route = self.route_back(adapter.interface, local, peer).ok_or(Counter::Misdirected)?;
-        let waiting = Waiting {
+        let waiting = QueuedRequest {
             key: (self.flow.source, self.id),
             transaction,
-            opening,
+            kind,
             route: heap::share(route).map_err(|_| Counter::RequestsDropped)?,
             adapter,
             pkey,
@@ -210,8 +218,8 @@ impl<P: Platform> Sender<'_, P> {
         Ok(true)
     }
 
-    /// Refuses a stranger. Returns the interface and the addresses if the sender is the peer, but
-    /// not where the endpoint's route leads.
+    /// Refuses a sender that is not the peer. Returns the interface and the addresses if the sender
+    /// is the peer, but not where the endpoint's route leads.
     pub(super) fn check_peer_of(
         &self,
         endpoint: &Endpoint<P>,
@@ -219,10 +227,11 @@ impl<P: Platform> Sender<'_, P> {
         let mut inner = endpoint.inner.lock();
         let (adapter, local, peer) = (inner.adapter.clone(), inner.local.ip(), inner.peer.ip());
         let pkey_index = inner.qp.pkey_index;
-        let link = inner.link().map_err(|_| Counter::Misdirected)?;
-        let is_expected_source = link.route.flow.destination == self.flow.source;
+        let attempt = inner.attempt().map_err(|_| Counter::Misdirected)?;
+        let is_expected_source = attempt.route.flow.destination == self.flow.source;
         // A request goes to a service, and only the answer shows which instance holds that.
-        let may_be_anyone = link.route.is_local && link.connection.phase() == Phase::RequestSent;
+        let may_be_anyone =
+            attempt.route.is_local && attempt.connection.phase() == Phase::RequestSent;
         drop(inner);
         if !(is_expected_source || (may_be_anyone && self.flow.source.is_loopback())) {
             return Err(Counter::Misdirected);
@@ -257,8 +266,9 @@ impl<P: Platform> Incoming<'_, P> {
         if request.mtu > found.adapter.mtu() {
             return self.refuse(reason::INVALID_MTU, &[found.adapter.mtu().code() << 4]);
         }
-        let opening = Opening::Connect { request: *request, shares_receives: self.shares_receives };
-        let is_queued = self.sender.queue(found, self.message.transaction, opening)?;
+        let kind =
+            RequestKind::Connect { request: *request, shares_receives: self.shares_receives };
+        let is_queued = self.sender.queue(found, self.message.transaction, kind)?;
         if is_queued { Ok(()) } else { self.refuse(reason::INVALID_SERVICE_ID, &[]) }
     }
 
@@ -276,13 +286,13 @@ impl<P: Platform> Incoming<'_, P> {
         let Sender { irql, manager, flow, .. } = self.sender;
         // It names our identifier, so its sender has had our reply.
         if matches!(self.message.body, Body::ReadyToUse) && self.message.recipient != 0 {
-            manager.connections.lock().gate.prove(manager.host.now(), flow.source);
+            manager.connections.lock().admission.prove(manager.host.now(), flow.source);
         }
         endpoint.update(irql, manager, |inner, now| {
-            let Ok(link) = inner.link() else { return };
-            let Some(event) = link.connection.handle_message(now, &self.message) else { return };
+            let Ok(attempt) = inner.attempt() else { return };
+            let Some(event) = attempt.connection.handle_message(now, &self.message) else { return };
             if let Some(direct) = direct {
-                link.route = direct;
+                attempt.route = direct;
             }
             inner.peer_shares_receives |= self.shares_receives;
             inner.apply(event);
@@ -300,7 +310,7 @@ fn update_connection<P: Platform>(
 ) {
     let Some(endpoint) = manager.connections.lock().connection(id) else { return };
     endpoint.update(irql, manager, |inner, now| {
-        let is_current = inner.link().is_ok_and(|link| link.connection.local_id() == id);
+        let is_current = inner.attempt().is_ok_and(|attempt| attempt.connection.local_id() == id);
         if let Some(event) = is_current.then(|| handle(inner, now)).flatten() {
             inner.apply(event);
         }
@@ -309,9 +319,9 @@ fn update_connection<P: Platform>(
 
 pub(crate) fn handle_timer<P: Platform>(irql: &Passive, manager: &ConnectionManager<P>, id: u32) {
     update_connection(irql, manager, id, |inner, now| {
-        let link = inner.link().ok()?;
-        link.timer.fired();
-        link.connection.handle_timeout(now)
+        let attempt = inner.attempt().ok()?;
+        attempt.timer.fired();
+        attempt.connection.handle_timeout(now)
     });
 }
 
@@ -321,7 +331,7 @@ pub(crate) fn handle_first_packet<P: Platform>(
     id: u32,
 ) {
     update_connection(irql, manager, id, |inner, _| {
-        inner.link().ok()?.connection.handle_first_packet()
+        inner.attempt().ok()?.connection.handle_first_packet()
     });
 }
 
@@ -342,21 +352,21 @@ pub(crate) fn handle_undelivered<P: Platform>(
             CONNECTION_SPACE => reason::INVALID_SERVICE_ID,
             _ => Answer::NO_SERVICE.into(),
         };
-        let link = inner.link().ok().filter(|link| link.route.flow == *flow)?;
-        let may_be_changing_hands = !link.route.is_local && cause == Status::PORT_UNREACHABLE;
-        if may_be_changing_hands && link.connection.forgive_closed_port(now) {
+        let attempt = inner.attempt().ok().filter(|attempt| attempt.route.flow == *flow)?;
+        let may_be_changing_hands = !attempt.route.is_local && cause == Status::PORT_UNREACHABLE;
+        if may_be_changing_hands && attempt.connection.forgive_closed_port(now) {
             return None;
         }
-        match link.connection.phase() {
-            Phase::RequestSent if link.route.is_local && link.has_tried_wildcard => {
+        match attempt.connection.phase() {
+            Phase::RequestSent if attempt.route.is_local && attempt.has_tried_wildcard => {
                 return Some(cm::Event::Rejected(Reject::new(Answering::Request, nobody)));
             }
-            Phase::RequestSent if link.route.is_local => {
-                (link.route, link.has_tried_wildcard) = (wildcard.take()?, true);
-                link.connection.repeat();
+            Phase::RequestSent if attempt.route.is_local => {
+                (attempt.route, attempt.has_tried_wildcard) = (wildcard.take()?, true);
+                attempt.connection.repeat();
             }
             Phase::RequestSent | Phase::ReplySent => inner.abort(cause),
-            Phase::DisconnectSent => link.connection.abort(),
+            Phase::DisconnectSent => attempt.connection.abort(),
             _ => {}
         }
         None
@@ -371,7 +381,7 @@ fn wildcard_route<P: Platform>(
 ) -> Option<Shared<Route<Socket<P>>>> {
     let endpoint = manager.connections.lock().connection(id)?;
     let mut inner = endpoint.inner.lock();
-    inner.link().ok().filter(|link| link.route.is_local && !link.has_tried_wildcard)?;
+    inner.attempt().ok().filter(|attempt| attempt.route.is_local && !attempt.has_tried_wildcard)?;
     let (interface, local, peer) = (inner.adapter.as_ref()?.interface, inner.local, inner.peer);
     let (space, address) = (inner.space, Ipv4Addr::UNSPECIFIED.into());
     drop(inner);

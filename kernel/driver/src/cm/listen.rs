@@ -16,8 +16,8 @@ use winverbs_roce::cm::{
 
 use super::ConnectionManager;
 use super::ports::{Claim, claim_service};
-use super::registry::{Known, PeerKey, Registry};
-use super::{Client, Endpoint, Link, Stage, Wait};
+use super::registry::{PeerKey, Registry, RequestState};
+use super::{Attempt, Client, Endpoint, Stage, Wait};
 use crate::device::Socket;
 use crate::device::adapter::Adapter;
 
@@ -26,7 +26,7 @@ const BACKLOG_LIFETIME: Duration = Duration::from_secs(150);
 
 pub(super) struct Listener<P: Platform> {
     endpoint: Shared<Endpoint<P>>,
-    backlog: VecDeque<Waiting<P>>,
+    backlog: VecDeque<QueuedRequest<P>>,
     max_backlog: usize,
     local_only: bool,
     is_ipv6_only: bool,
@@ -38,30 +38,30 @@ pub(super) struct Listener<P: Platform> {
 }
 
 /// A request that no endpoint has taken.
-pub(super) struct Waiting<P: Platform> {
+pub(super) struct QueuedRequest<P: Platform> {
     pub(super) key: PeerKey,
     pub(super) transaction: u64,
-    pub(super) opening: Opening,
+    pub(super) kind: RequestKind,
     pub(super) route: Shared<Route<Socket<P>>>,
     pub(super) adapter: Shared<Adapter<P>>,
     pub(super) pkey: (u16, u16),
     pub(super) arrived: Instant,
 }
 
-pub(super) enum Opening {
+pub(super) enum RequestKind {
     Connect { request: cm::Request, shares_receives: bool },
     Lookup(cm::Question),
 }
 
-impl<P: Platform> Waiting<P> {
+impl<P: Platform> QueuedRequest<P> {
     fn refusal(&self, service: Service) -> Mad {
         let (transaction, peer_id) = (self.transaction, self.key.1);
-        match self.opening {
-            Opening::Connect { .. } => {
+        match self.kind {
+            RequestKind::Connect { .. } => {
                 let body = Body::reject(Answering::Request, reason::CONSUMER);
                 Message { transaction, sender: 0, recipient: peer_id, body }.encode()
             }
-            Opening::Lookup(_) => {
+            RequestKind::Lookup(_) => {
                 let body = LookupBody::Answer(Answer::refusal(Answer::REJECTED, &[]));
                 let service = Some((service.space, service.port));
                 LookupMessage { transaction, asker: peer_id, service, body }.encode()
@@ -87,7 +87,7 @@ impl<P: Platform> Registry<P> {
     pub(super) fn add_to_backlog(
         &mut self,
         key: Service,
-        waiting: Waiting<P>,
+        waiting: QueuedRequest<P>,
     ) -> Result<Shared<Endpoint<P>>, Status> {
         self.drop_expired(key, waiting.arrived);
         let listener = self.listeners.get_mut(&key).ok_or(Status::NOT_FOUND)?;
@@ -95,7 +95,7 @@ impl<P: Platform> Registry<P> {
             return Err(Status::OBJECT_LIMIT);
         }
         listener.backlog.try_reserve(1).map_err(heap::exhausted)?;
-        self.requests.insert(waiting.key, Known::InBacklog(key))?;
+        self.requests.insert(waiting.key, RequestState::InBacklog(key))?;
         #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
         listener.backlog.push_back(waiting);
         Ok(listener.endpoint.clone())
@@ -160,13 +160,13 @@ impl<P: Platform> Registry<P> {
         }
         let (id, timer) = self.enrol(manager, spare)?;
         let oldest = self.listeners.get_mut(&key).and_then(|listener| listener.backlog.pop_front());
-        let Waiting { key: peer_key, transaction, opening, route, adapter, pkey, .. } =
+        let QueuedRequest { key: peer_key, transaction, kind, route, adapter, pkey, .. } =
             oldest.ok_or(Status::INTERNAL_ERROR)?;
         if let Some(known) = self.requests.get_mut(&peer_key) {
-            *known = Known::Taken { id };
+            *known = RequestState::Taken { id };
         }
-        let connection = match &opening {
-            Opening::Connect { request, shares_receives } => {
+        let connection = match &kind {
+            RequestKind::Connect { request, shares_receives } => {
                 let peer = (request.source, request.source_port);
                 inner.set_path(adapter, [(request.destination, key.port), peer], pkey);
                 inner.take_offer(&request.offer, &request.data);
@@ -177,7 +177,7 @@ impl<P: Platform> Registry<P> {
                     (request.ack_timeout, request.retry_count);
                 Connection::incoming(id, peer_key.1, request.offer.qp, transaction)
             }
-            Opening::Lookup(question) => {
+            RequestKind::Lookup(question) => {
                 let peer = (question.source, question.source_port);
                 inner.set_path(adapter, [(question.destination, key.port), peer], pkey);
                 inner.peer_data = PrivateData::new(&question.data).unwrap_or_default();
@@ -185,7 +185,7 @@ impl<P: Platform> Registry<P> {
             }
         };
         inner.space = key.space;
-        inner.stage = Stage::Linked(Link {
+        inner.stage = Stage::Active(Attempt {
             connection,
             route,
             timer,
@@ -223,7 +223,7 @@ impl<P: Platform> Endpoint<P> {
 
     /// Pairs waiting requests with waiting spares, oldest first.
     pub(super) fn match_requests(&self, manager: &ConnectionManager<P>) {
-        self.owner.ring(manager);
+        self.owner.notify(manager);
         loop {
             let mut registry = manager.connections.lock();
             let Ok(key) = self.listener_key() else { return };
@@ -345,7 +345,7 @@ impl<P: Platform> Endpoint<P> {
             None => held,
         };
         // With its route and its place among the known requests.
-        let bytes = u64::from(backlog) * 2 * size_of::<Waiting<P>>() as u64;
+        let bytes = u64::from(backlog) * 2 * size_of::<QueuedRequest<P>>() as u64;
         let _charge = session.charge(Resource::Memory, bytes)?;
         let mut sockets = Vec::new();
         if let Some(adapter) = adapter.as_ref().filter(|_| !local_only) {

@@ -9,7 +9,7 @@ use winverbs_roce::cm::{
 
 use super::ConnectionManager;
 use super::incoming::Sender;
-use super::listen::Opening;
+use super::listen::RequestKind;
 use super::{Endpoint, Inner, Wait};
 
 impl<P: Platform> Endpoint<P> {
@@ -39,7 +39,7 @@ impl<P: Platform> Endpoint<P> {
     ) -> Result<(), Status> {
         let answer = Answer { status: Answer::FOUND, qp, qkey: DATAGRAM_QKEY, data };
         self.update(irql, manager, |inner, _| {
-            inner.link()?.connection.answer(answer).map_err(|_| Status::NOT_SUPPORTED)
+            inner.attempt()?.connection.answer(answer).map_err(|_| Status::NOT_SUPPORTED)
         })
     }
 }
@@ -65,7 +65,11 @@ fn ask<P: Platform>(
     };
     Endpoint::with_new_id(manager, endpoint, |id, timer| {
         endpoint.update(irql, manager, |inner, now| {
-            inner.begin_link(timer, route, Connection::ask(now, id, path.peer.port(), question))?;
+            inner.begin_attempt(
+                timer,
+                route,
+                Connection::ask(now, id, path.peer.port(), question),
+            )?;
             inner.awaiting = Some(tag);
             Ok(())
         })
@@ -93,7 +97,7 @@ pub(super) fn handle_message<P: Platform>(
             let service = message.service.filter(|(space, _)| *space == DATAGRAM_SPACE);
             let addresses = [question.destination, question.source];
             if let Some(found) = sender.find_listener(service, addresses, question.pkey)?
-                && sender.queue(found, message.transaction, Opening::Lookup(*question))?
+                && sender.queue(found, message.transaction, RequestKind::Lookup(*question))?
             {
                 return Ok(());
             }
@@ -113,8 +117,8 @@ pub(super) fn handle_message<P: Platform>(
 impl<P: Platform> Inner<P> {
     fn take_answer(&mut self, message: &LookupMessage<'_>, answer: &Answer<'_>) {
         let is_datagram = self.space == DATAGRAM_SPACE;
-        let Ok(link) = self.link() else { return };
-        let connection = &mut link.connection;
+        let Ok(attempt) = self.attempt() else { return };
+        let connection = &mut attempt.connection;
         let is_awaited =
             connection.phase() == Phase::RequestSent && connection.local_id() == message.asker;
         if !(is_datagram && is_awaited) {

@@ -1,16 +1,16 @@
 //! Endpoints: the application's side of the connection manager.
 
 mod address;
+mod admission;
 mod attempt;
 mod connect;
-mod death;
 mod disconnect;
-mod gate;
+mod driver_owned;
 mod incoming;
-mod internal;
 mod listen;
 mod lookup;
 mod owner;
+mod peer_exit;
 mod ports;
 mod registry;
 
@@ -31,12 +31,12 @@ use crate::device::adapter::Adapter;
 
 use crate::qp::QueuePairs;
 pub(crate) use connect::Job;
-pub(crate) use death::handle_departure;
+pub(crate) use driver_owned::{ListenResources, Progress};
 pub(crate) use incoming::{
     handle_first_packet, handle_message, handle_timer, handle_undelivered, release_held,
 };
-pub(crate) use internal::{Doorway, Progress};
 pub(crate) use owner::{Client, HasClient, Owner, Wait};
+pub(crate) use peer_exit::handle_departure;
 use ports::{Binding, Claim};
 use registry::PeerKey;
 use registry::Registry;
@@ -107,12 +107,12 @@ enum Stage<P: Platform> {
         /// It was made for this wait, and goes if that fails.
         is_provisional: bool,
     },
-    Linked(Link<P>),
+    Active(Attempt<P>),
     Ended,
 }
 
-/// One attempt at a connection.
-struct Link<P: Platform> {
+/// One attempt at a connection, from its first message until it has closed.
+struct Attempt<P: Platform> {
     connection: Connection,
     route: Shared<Route<Socket<P>>>,
     timer: Timer,
@@ -191,16 +191,16 @@ impl<P: Platform> Endpoint<P> {
         let mut inner = self.inner.lock();
         let result = change(&mut inner, manager.host.now());
         let (mut outgoing, mut retired, pkey) = (None, None, inner.pkey);
-        if let Stage::Linked(link) = &mut inner.stage {
-            outgoing = link.connection.poll_transmit().map(|mad| (link.route.clone(), mad));
-            link.update_will(manager, pkey, outgoing.is_some());
-            manager.timers.set(&manager.host, &mut link.timer, link.connection.deadline());
-            if !matches!(link.connection.phase(), Phase::RequestReceived | Phase::ReplySent) {
-                link.listener_claim = None;
+        if let Stage::Active(attempt) = &mut inner.stage {
+            outgoing = attempt.connection.poll_transmit().map(|mad| (attempt.route.clone(), mad));
+            attempt.update_disconnect_on_exit(manager, pkey, outgoing.is_some());
+            manager.timers.set(&manager.host, &mut attempt.timer, attempt.connection.deadline());
+            if !matches!(attempt.connection.phase(), Phase::RequestReceived | Phase::ReplySent) {
+                attempt.listener_claim = None;
             }
-            if link.connection.phase() == Phase::Closed {
-                manager.timers.destroy(&mut link.timer);
-                retired = Some((link.connection.local_id(), link.peer_key));
+            if attempt.connection.phase() == Phase::Closed {
+                manager.timers.destroy(&mut attempt.timer);
+                retired = Some((attempt.connection.local_id(), attempt.peer_key));
                 inner.stage = Stage::Ended;
             }
         }
@@ -217,7 +217,7 @@ impl<P: Platform> Endpoint<P> {
         if let Some((id, peer_key)) = retired {
             manager.connections.lock().retire(manager.host.now(), id, peer_key);
         }
-        self.owner.ring(manager);
+        self.owner.notify(manager);
         if let Some((tag, status)) = answer {
             match self.owner.take(|tagged, _| tagged == tag) {
                 Some((request, Wait::Reply)) if status == Status::SUCCESS => {
@@ -262,13 +262,13 @@ impl<P: Platform> Endpoint<P> {
         self.inner.lock().is_destroyed = true;
         self.cancel(work);
         // The ACK must not arrive after the disconnect request, which has the peer flush its work.
-        let qp = self.inner.lock().link().map(|link| link.connection.local_qp());
+        let qp = self.inner.lock().attempt().map(|attempt| attempt.connection.local_qp());
         if let Some(qp) = qp.ok().and_then(|number| manager.find_qp(number)) {
             qp.hurry_ack(irql, manager);
         }
         self.shut_down(irql, manager, |inner, now| {
-            if let Stage::Linked(link) = &mut inner.stage {
-                link.connection.abandon(now);
+            if let Stage::Active(attempt) = &mut inner.stage {
+                attempt.connection.abandon(now);
             }
         });
     }
@@ -286,31 +286,31 @@ impl<P: Platform> Endpoint<P> {
         self.end_requests(Status::DEVICE_REMOVED);
     }
 
-    pub(crate) fn say_goodbye(&self, irql: &Passive, manager: &ConnectionManager<P>) {
+    pub(crate) fn disconnect_on_exit(&self, irql: &Passive, manager: &ConnectionManager<P>) {
         self.stop_listening(irql, manager);
         let mut inner = self.inner.lock();
         let pkey = inner.pkey;
-        let Stage::Linked(link) = &mut inner.stage else { return };
-        link.connection.abandon(manager.host.now());
-        let (route, mad) = (link.route.clone(), link.connection.poll_transmit());
+        let Stage::Active(attempt) = &mut inner.stage else { return };
+        attempt.connection.abandon(manager.host.now());
+        let (route, mad) = (attempt.route.clone(), attempt.connection.poll_transmit());
         drop(inner);
         if let Some(mad) = mad {
             manager.send_small(irql, &route, &cm::headers(pkey), &mad);
         }
     }
 
-    /// Gives up the port and the listener or the place in one, and has `end_link` end any link.
+    /// Gives up the port and the listener or the place in one, and has `end_attempt` end any attempt.
     fn shut_down(
         &self,
         irql: &Passive,
         manager: &ConnectionManager<P>,
-        end_link: impl FnOnce(&mut Inner<P>, Instant),
+        end_attempt: impl FnOnce(&mut Inner<P>, Instant),
     ) {
         self.stop_listening(irql, manager);
         let (binding, earlier) = self.update(irql, manager, |inner, now| {
-            end_link(inner, now);
-            let is_linked = matches!(inner.stage, Stage::Linked(_));
-            let earlier = (!is_linked).then(|| core::mem::replace(&mut inner.stage, Stage::Ended));
+            end_attempt(inner, now);
+            let is_active = matches!(inner.stage, Stage::Active(_));
+            let earlier = (!is_active).then(|| core::mem::replace(&mut inner.stage, Stage::Ended));
             let place = match earlier {
                 Some(Stage::Queued { listener, .. }) => Some(listener),
                 _ => None,
@@ -351,7 +351,7 @@ impl<P: Platform> Inner<P> {
             Stage::Listening => EndpointState::Listening,
             Stage::Queued { .. } => EndpointState::Queued,
             Stage::Ended => EndpointState::Disconnected,
-            Stage::Linked(link) => match link.connection.phase() {
+            Stage::Active(attempt) => match attempt.connection.phase() {
                 Phase::RequestSent | Phase::ReplyReceived => EndpointState::ActiveConnect,
                 Phase::RequestReceived | Phase::ReplySent => EndpointState::PassiveConnect,
                 Phase::Established => EndpointState::Connected,
@@ -367,10 +367,10 @@ impl<P: Platform> Inner<P> {
         self.failure.unwrap_or(Status::NOT_SUPPORTED)
     }
 
-    fn link(&mut self) -> Result<&mut Link<P>, Status> {
+    fn attempt(&mut self) -> Result<&mut Attempt<P>, Status> {
         let refusal = self.refusal();
         match &mut self.stage {
-            Stage::Linked(link) => Ok(link),
+            Stage::Active(attempt) => Ok(attempt),
             _ => Err(refusal),
         }
     }
@@ -390,8 +390,8 @@ impl<P: Platform> Inner<P> {
     }
 
     fn abort(&mut self, cause: Status) {
-        if let Stage::Linked(link) = &mut self.stage {
-            link.connection.abort();
+        if let Stage::Active(attempt) = &mut self.stage {
+            attempt.connection.abort();
         }
         self.failure = Some(cause);
         self.answer_with(cause);

@@ -79,7 +79,7 @@ impl<P: Platform> Owner<P> {
     }
 
     /// Has the driver look at an endpoint of its own.
-    pub(super) fn ring(&self, manager: &ConnectionManager<P>) {
+    pub(super) fn notify(&self, manager: &ConnectionManager<P>) {
         if let Self::Driver(timer) = self {
             timer.fire_now(manager);
         }

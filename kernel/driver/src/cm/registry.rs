@@ -12,7 +12,7 @@ use winverbs_framework::{Instant, Platform, Shared, Timer};
 
 use super::ConnectionManager;
 use super::Endpoint;
-use super::gate::Gate;
+use super::admission::Admission;
 use super::listen::Listener;
 use super::ports::Ports;
 use crate::device::timer::TimerOwner;
@@ -30,7 +30,7 @@ pub(super) type PeerKey = (IpAddr, u32);
 
 /// What has become of a request.
 #[derive(Clone, Copy)]
-pub(super) enum Known {
+pub(super) enum RequestState {
     InBacklog(Service),
     Taken { id: u32 },
     TimeWait,
@@ -38,9 +38,9 @@ pub(super) enum Known {
 
 pub(crate) struct Registry<P: Platform> {
     pub(super) ports: Ports,
-    pub(super) gate: Gate,
+    pub(super) admission: Admission,
     pub(super) listeners: Map<Service, Listener<P>>,
-    pub(super) requests: Map<PeerKey, Known>,
+    pub(super) requests: Map<PeerKey, RequestState>,
     connections: Map<u32, Shared<Endpoint<P>>>,
     /// Identifiers rotate from a random start, so none comes again while a peer remembers it.
     last_id: u32,
@@ -57,7 +57,7 @@ impl<P: Platform> Registry<P> {
             connections: Map::new(host.random()),
             last_id: host.random() as u32,
             time_wait: VecDeque::new(),
-            gate: Gate::new(host),
+            admission: Admission::new(host),
         }
     }
 
@@ -105,7 +105,7 @@ impl<P: Platform> Registry<P> {
         self.expire(now);
         match self.requests.get_mut(&request) {
             Some(known) if self.time_wait.try_reserve(1).is_ok() => {
-                *known = Known::TimeWait;
+                *known = RequestState::TimeWait;
                 #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
                 self.time_wait.push_back((now + TIME_WAIT, request));
             }
@@ -117,7 +117,7 @@ impl<P: Platform> Registry<P> {
     pub(super) fn expire(&mut self, now: Instant) {
         if self.time_wait.len() > BURST && self.time_wait.back().is_some_and(|last| last.0 <= now) {
             self.time_wait = VecDeque::new();
-            self.requests.retain(|_, known| !matches!(known, Known::TimeWait));
+            self.requests.retain(|_, known| !matches!(known, RequestState::TimeWait));
             self.requests.shrink();
         }
         for _ in 0..8 {

@@ -102,7 +102,7 @@ impl<P: Platform> Driver<P> {
         });
         self.for_each_object(|object| {
             if let Object::Endpoint(endpoint) = object {
-                endpoint.say_goodbye(irql, &self.engine);
+                endpoint.disconnect_on_exit(irql, &self.engine);
             }
         });
         self.engine.rds.say_goodbye(irql, &self.engine);

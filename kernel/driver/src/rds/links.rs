@@ -31,7 +31,7 @@ impl<P: Platform> RdsLink<P> {
     /// The queue pair goes first, so that the ACK or NAK that it owes leaves before the farewell.
     fn end(&self, irql: &Passive, manager: &ConnectionManager<P>) {
         self.qp.destroy(irql, manager);
-        self.endpoint.hang_up(irql, manager, &wire::REJECTION);
+        self.endpoint.close(irql, manager, &wire::REJECTION);
     }
 }
 
@@ -86,7 +86,7 @@ impl<P: Platform> Node<P> {
         self.send_last_acks(irql, manager);
         self.for_each_link(|link| {
             link.qp.send_final_ack(irql, manager);
-            link.endpoint.say_goodbye(irql, manager);
+            link.endpoint.disconnect_on_exit(irql, manager);
         });
     }
 
@@ -153,7 +153,7 @@ impl<P: Platform> Node<P> {
             let (peer, data) = endpoint.peer();
             let attempt = self.queues.state.lock().protocol.handle_request(peer, &data.bytes);
             let Some(attempt) = attempt else {
-                endpoint.hang_up(irql, manager, &wire::REJECTION);
+                endpoint.close(irql, manager, &wire::REJECTION);
                 continue;
             };
             // The link that this one replaces must write no more.
@@ -204,7 +204,7 @@ impl<P: Platform> Node<P> {
         if apart(begin).is_err() {
             unwanted.inspect(|qp| qp.destroy(irql, manager));
             self.queues.state.lock().protocol.handle_link_down(id);
-            incoming.iter().for_each(|endpoint| endpoint.hang_up(irql, manager, &wire::REJECTION));
+            incoming.iter().for_each(|endpoint| endpoint.close(irql, manager, &wire::REJECTION));
         }
     }
 }

@@ -15,7 +15,7 @@ use winverbs_framework::heap::{self, Map};
 use winverbs_framework::{Lock, Passive, Pin, Platform, Shared, TryLock};
 use winverbs_rds::{Options, Quotas, SocketId, wire};
 
-use crate::cm::{ConnectionManager, Doorway, Endpoint};
+use crate::cm::{ConnectionManager, Endpoint, ListenResources};
 use crate::device::adapter::Adapter;
 use crate::device::timer::{SharedTimer, TimerOwner};
 use crate::queue::rds::{RdsQueues, RdsState};
@@ -90,13 +90,14 @@ impl<P: Platform> Rds<P> {
         waiters: Shared<Waiters<P>>,
     ) -> Result<(Shared<Node<P>>, SocketId), Status> {
         // This may sleep, so it comes before the lock, and is for nothing if the node exists.
-        let doorway = Doorway::open(irql, manager, &adapter, address, wire::service_port(address));
-        let doorway = doorway.map_err(taken_by_another_process)?;
+        let resources =
+            ListenResources::open(irql, manager, &adapter, address, wire::service_port(address));
+        let resources = resources.map_err(taken_by_another_process)?;
         let mut nodes = self.nodes.lock();
         let node = match nodes.all.iter().find(|node| node.address == address) {
             Some(node) if Shared::ptr_eq(&node.adapter, &adapter) => node.clone(),
             Some(_) => return Err(Status::ADDRESS_ALREADY_EXISTS),
-            None => self.start_node(manager, &mut nodes, (adapter, address), doorway)?,
+            None => self.start_node(manager, &mut nodes, (adapter, address), resources)?,
         };
         let mut state = node.queues.state.lock();
         let bound = state.waiters.reserve().and_then(|()| {
@@ -114,7 +115,7 @@ impl<P: Platform> Rds<P> {
         manager: &ConnectionManager<P>,
         nodes: &mut Nodes<P>,
         (adapter, address): (Shared<Adapter<P>>, IpAddr),
-        doorway: Doorway<P>,
+        resources: ListenResources<P>,
     ) -> Result<Shared<Node<P>>, Status> {
         let id = nodes.last_id.checked_add(1).filter(|_| nodes.all.len() < limits::RDS_ADDRESSES);
         let id = id.ok_or(Status::RDS_SOCKET_LIMIT)?;
@@ -137,7 +138,7 @@ impl<P: Platform> Rds<P> {
             })?,
         })?;
         node.queues.timer.start(manager, TimerOwner::Rds { id })?;
-        let listening = Endpoint::listen_at(&node.listener, manager, doorway);
+        let listening = Endpoint::listen_at(&node.listener, manager, resources);
         listening
             .map_err(taken_by_another_process)
             .inspect_err(|_| node.queues.timer.stop(manager))?;
@@ -163,7 +164,7 @@ impl<P: Platform> Rds<P> {
         state.has_ended = true;
         drop(state);
         nodes.all.retain(|other| other.id != node.id);
-        node.listener.leave_doorway(manager);
+        node.listener.stop_listening_silently(manager);
         drop(nodes);
         node.queues.timer.stop(manager);
         node.end_links(irql, manager);

@@ -24,9 +24,9 @@ pub(crate) trait Reactor: Send + Sync {
 #[derive(Default)]
 pub(crate) struct Dispatcher(Arc<Inbox>);
 
-/// Has a reactor run. It keeps nothing alive, so it can be rung and dropped anywhere.
+/// Has a reactor run. It keeps nothing alive, so it can be fired and dropped anywhere.
 #[derive(Clone)]
-pub(crate) struct Bell {
+pub(crate) struct Trigger {
     inbox: Arc<Inbox>,
     reactor: Weak<dyn Reactor>,
 }
@@ -60,8 +60,8 @@ impl Dispatcher {
     }
 
     /// It has effect once the thread has been [started](Self::start).
-    pub(crate) fn bell(&self, reactor: Weak<impl Reactor + 'static>) -> Bell {
-        Bell { inbox: self.0.clone(), reactor }
+    pub(crate) fn trigger(&self, reactor: Weak<impl Reactor + 'static>) -> Trigger {
+        Trigger { inbox: self.0.clone(), reactor }
     }
 }
 
@@ -75,14 +75,14 @@ impl Drop for Dispatcher {
     }
 }
 
-impl Bell {
-    pub(crate) fn ring(&self) {
+impl Trigger {
+    pub(crate) fn fire(&self) {
         self.inbox.state.lock().due.push_back(self.reactor.clone());
         self.inbox.changed.notify_one();
     }
 
-    /// Rings after [`RETRY_PAUSE`], and returns the time before which it will not.
-    pub(crate) fn ring_later(&self) -> Instant {
+    /// Fires after [`RETRY_PAUSE`], and returns the time before which it will not.
+    pub(crate) fn fire_later(&self) -> Instant {
         let mut state = self.inbox.state.lock();
         let time = Instant::now() + RETRY_PAUSE;
         state.paused.push_back((time, self.reactor.clone()));

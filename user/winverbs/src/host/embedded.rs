@@ -104,7 +104,7 @@ impl Overlapped for Submitted {
         self.file.wait(&self.operation, deadline);
     }
 
-    fn on_completion(&self, tell: super::Tell) {
-        self.operation.on_completion(tell);
+    fn on_completion(&self, callback: super::Callback) {
+        self.operation.on_completion(callback);
     }
 }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use winverbs_abi::{Handle, Status};
 
-use super::{Doorbell, Host, Overlapped, Tell};
+use super::{Callback, Doorbell, Host, Overlapped};
 use crate::HostKind;
 
 type Hook = Box<dyn FnOnce() -> Result<(), Status> + Send>;
@@ -95,5 +95,5 @@ impl Overlapped for NeverCompletes {
 
     fn sleep(&self, _: Option<Instant>) {}
 
-    fn on_completion(&self, _: Tell) {}
+    fn on_completion(&self, _: Callback) {}
 }

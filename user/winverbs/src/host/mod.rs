@@ -1,4 +1,5 @@
-//! The ways to the driver, and what all of them offer: ioctls, operations in flight and pinned memory.
+//! The ways to the driver, and what all of them offer: ioctls, operations in flight and pinned
+//! memory.
 
 mod choice;
 pub(crate) mod dispatcher;
@@ -81,7 +82,7 @@ pub(crate) trait Host: Send + Sync {
 
 pub(crate) type Doorbell = Box<dyn Fn() -> Result<(), Status> + Send + Sync>;
 
-pub(crate) type Tell = Box<dyn FnOnce(Status) + Send>;
+pub(crate) type Callback = Box<dyn FnOnce(Status) + Send>;
 
 /// An ioctl in flight. It owns its buffers, so dropping or leaking it is safe at any time.
 pub(crate) trait Overlapped: Send + Sync {
@@ -95,7 +96,7 @@ pub(crate) trait Overlapped: Send + Sync {
     /// Until it completes, or until the deadline.
     fn sleep(&self, deadline: Option<Instant>);
 
-    /// Calls `tell` once it has completed, on any thread. `tell` must not call the driver, so it
-    /// must own no object of the library's either.
-    fn on_completion(&self, tell: Tell);
+    /// Calls `callback` once it has completed, on any thread. `callback` must not call the driver,
+    /// so it must own no object of the library's either.
+    fn on_completion(&self, callback: Callback);
 }

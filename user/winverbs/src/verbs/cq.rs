@@ -9,7 +9,7 @@ use std::time::Duration;
 use winverbs_abi::CqNotify;
 use winverbs_abi::ring::{Arm, CompletionEntry, CompletionKind};
 
-use super::slots::Lender;
+use super::slots::MemoryOwner;
 use crate::host::pending::{Deadline, timed_out};
 use crate::host::session::Object;
 use crate::raw::CompletionRing;
@@ -29,7 +29,7 @@ const WAIT: &str = "wait for a completion";
 /// # Ok::<_, winverbs::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct CompletionQueue(pub(super) Arc<CompletionRing<Lender>>);
+pub struct CompletionQueue(pub(super) Arc<CompletionRing<MemoryOwner>>);
 
 /// What a notification waits for. A failure of the queue itself ends each of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -156,11 +156,11 @@ impl CompletionQueue {
             return self.0.check().map(|()| 0);
         }
         let count =
-            self.0.take(completions.len(), |position, entry, (lender, qp_context, oldest)| {
+            self.0.take(completions.len(), |position, entry, (owner, qp_context, oldest)| {
                 let completion = &mut completions[position];
                 completion.entry = CompletionEntry { qp_context, ..*entry };
                 // SAFETY: we hold the queue's lock, and the driver is done with the work.
-                unsafe { lender.give_back(oldest, completion) };
+                unsafe { owner.give_back(oldest, completion) };
                 if entry.kind >= CompletionKind::Receive as u32 {
                     let is_placed = entry.kind == CompletionKind::Receive as u32;
                     completion.memory.set_received(if is_placed {

@@ -12,12 +12,12 @@ use crate::memory::{Held, Source};
 use crate::{AddressHandle, Completion, Memory};
 
 /// Who holds the memory of a queue's work.
-pub(super) enum Lender {
+pub(super) enum MemoryOwner {
     Queue(Slots),
     Shared(Arc<Mutex<SharedSlots>>),
 }
 
-impl Lender {
+impl MemoryOwner {
     /// For work that is posted on a raw ring, and holds nothing.
     pub(super) fn nobody() -> Self {
         Self::Queue(Slots::new(0))

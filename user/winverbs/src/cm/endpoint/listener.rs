@@ -85,7 +85,7 @@ impl Endpoint {
                 Ok(endpoint)
             });
         Ok(request?
-            .unless_turned_away()?
+            .unless_out_of_room()?
             .owning(|done| output_of::<EndpointGetRequest>(done).endpoint))
     }
 }

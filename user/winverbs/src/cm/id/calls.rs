@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use super::event::News;
+use super::event::EventData;
 use super::machine::{Backlog, Disconnect, Live, Phase};
 use super::{CmEventKind as Kind, CmRef};
 use crate::cm::endpoint::Handshake;
@@ -63,15 +63,15 @@ impl CmRef {
             if let Some(source) = source.filter(|_| !live.has_address) {
                 live.bind(source)?;
             }
-            let news = match live.endpoint.resolve(peer) {
+            let data = match live.endpoint.resolve(peer) {
                 Ok(()) => {
                     (live.phase, live.has_address) = (Phase::AddressResolved, true);
                     Kind::AddressResolved.into()
                 }
                 Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
-                Err(error) => News { error: Some(error), ..Kind::AddressError.into() },
+                Err(error) => EventData { error: Some(error), ..Kind::AddressError.into() },
             };
-            self.0.post(0, news);
+            self.0.post(0, data);
             Ok(())
         })
     }

@@ -40,12 +40,12 @@ pub enum CmEventKind {
 /// One event of one id. It keeps the id's memory alive but not the id, and dropping it
 /// acknowledges it.
 pub struct CmEvent {
-    pub(super) news: News,
+    pub(super) data: EventData,
     pub(super) id: CmRef,
     pub(super) _receipt: Receipt,
 }
 
-pub(super) struct News {
+pub(super) struct EventData {
     pub(super) kind: CmEventKind,
     pub(super) request: Option<Endpoint>,
     pub(super) peer: Option<Peer>,
@@ -54,7 +54,7 @@ pub(super) struct News {
     pub(super) join_context: Option<u64>,
 }
 
-impl From<CmEventKind> for News {
+impl From<CmEventKind> for EventData {
     fn from(kind: CmEventKind) -> Self {
         Self { kind, request: None, peer: None, error: None, destination: None, join_context: None }
     }
@@ -63,7 +63,7 @@ impl From<CmEventKind> for News {
 impl CmEvent {
     /// What has happened.
     pub fn kind(&self) -> CmEventKind {
-        self.news.kind
+        self.data.kind
     }
 
     /// The id that it has happened to. For a request that is the listener.
@@ -74,28 +74,28 @@ impl CmEvent {
     /// The new id on which to accept or reject a request. It has the listener's channel and
     /// context, and a life of its own. A request that is not taken is rejected with the event's drop.
     pub fn take_request(&mut self) -> Option<CmId> {
-        let endpoint = self.news.request.take()?;
+        let endpoint = self.data.request.take()?;
         Some(CmId::for_request(&self.id, endpoint))
     }
 
     /// What the peer has said in the request, the reply or the answer that the event reports.
     pub fn peer(&self) -> Option<&Peer> {
-        self.news.peer.as_ref()
+        self.data.peer.as_ref()
     }
 
     /// The cause of a failure. Its [`rejection`](Error::rejection) has the peer's data.
     pub fn error(&self) -> Option<&Error> {
-        self.news.error.as_ref()
+        self.data.error.as_ref()
     }
 
     /// Where to send datagrams, after a lookup or a join.
     pub fn destination(&self) -> Option<&Destination> {
-        self.news.destination.as_ref()
+        self.data.destination.as_ref()
     }
 
     /// The value that was given to [`join_multicast`](CmRef::join_multicast).
     pub fn join_context(&self) -> Option<u64> {
-        self.news.join_context
+        self.data.join_context
     }
 }
 

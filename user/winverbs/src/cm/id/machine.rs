@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use winverbs_abi::ConnectParameters;
 
-use super::event::News;
+use super::event::EventData;
 use super::multicast::Group;
 use super::retry::{ConnectRetry, Connected};
 use super::{CmEvent, CmEventKind as Kind, CmRef, EventChannel};
@@ -114,13 +114,13 @@ impl Reactor for Id {
 }
 
 impl Id {
-    pub(super) fn post(self: &Arc<Self>, tag: u64, news: News) {
+    pub(super) fn post(self: &Arc<Self>, tag: u64, data: EventData) {
         let id = CmRef(self.clone());
         self.source.post(tag, move |_receipt| {
-            if news.kind == Kind::ConnectRequest {
+            if data.kind == Kind::ConnectRequest {
                 id.0.make_room();
             }
-            CmEvent { news, id, _receipt }
+            CmEvent { data, id, _receipt }
         });
     }
 
@@ -148,7 +148,7 @@ impl Id {
             Phase::LookingUp(lookup) if lookup.is_complete() => {
                 let (destination, peer) = (lookup.wait(Duration::ZERO)?, live.endpoint.peer()?);
                 let (destination, peer) = (Some(destination), Some(peer));
-                self.post(0, News { destination, peer, ..Kind::Established.into() });
+                self.post(0, EventData { destination, peer, ..Kind::Established.into() });
                 Phase::Ended
             }
             Phase::Handshake { handshake, is_reported } => {
@@ -192,13 +192,13 @@ impl Id {
         Ok(match step {
             Step::Waiting(handshake) => Phase::Handshake { handshake, is_reported },
             Step::Replied(peer) => {
-                self.post(0, News { peer: Some(peer), ..Kind::ConnectResponse.into() });
+                self.post(0, EventData { peer: Some(peer), ..Kind::ConnectResponse.into() });
                 Phase::Replied(request.unwrap_or_default().into())
             }
             Step::Established(peer) => {
                 live.was_established = true;
                 if is_reported {
-                    self.post(0, News { peer, ..Kind::Established.into() });
+                    self.post(0, EventData { peer, ..Kind::Established.into() });
                 }
                 Phase::Established
             }
@@ -241,14 +241,14 @@ impl Id {
                 Kind::ConnectError
             }
         };
-        self.post(0, News { error: Some(error), ..kind.into() });
+        self.post(0, EventData { error: Some(error), ..kind.into() });
     }
 
     fn fill(self: &Arc<Self>, listener: &Endpoint, backlog: &mut Backlog) {
         backlog.paused_until.take_if(|end| *end <= Instant::now());
         if backlog.paused_until.is_none() && self.try_fill(listener, backlog).is_err() {
             backlog.paused_until =
-                Some(listener.session().dispatcher.bell(Arc::downgrade(self)).ring_later());
+                Some(listener.session().dispatcher.trigger(Arc::downgrade(self)).fire_later());
         }
     }
 
@@ -257,7 +257,7 @@ impl Id {
             let request = spare.wait(Duration::ZERO)?;
             let (peer, request) = (Some(request.peer()?), Some(request));
             backlog.room -= 1;
-            self.post(0, News { peer, request, ..Kind::ConnectRequest.into() });
+            self.post(0, EventData { peer, request, ..Kind::ConnectRequest.into() });
         }
         if backlog.spare.is_none() && backlog.room > 0 {
             backlog.spare = Some(self.follow(listener.start_next_request()?));

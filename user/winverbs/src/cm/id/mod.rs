@@ -92,9 +92,9 @@ impl CmId {
     /// `rdma_destroy_id` does. A long wait is [logged](crate::log) with `name`. It never returns if
     /// this thread holds one of the events.
     pub fn destroy_and_wait(self, name: impl fmt::Display) {
-        let tally = self.0.0.source.tally.clone();
+        let unacknowledged = self.0.0.source.unacknowledged.clone();
         drop(self);
-        tally.wait(&name);
+        unacknowledged.wait(&name);
     }
 }
 
@@ -138,9 +138,9 @@ impl CmRef {
     /// Like [`migrate`](Self::migrate), but first sleeps until the events that were handed out have
     /// been dropped, and again for any that was taken meanwhile, as `rdma_migrate_id` does.
     pub fn migrate_and_wait(&self, channel: &EventChannel, name: impl fmt::Display) {
-        self.0.source.tally.wait(&name);
+        self.0.source.unacknowledged.wait(&name);
         self.migrate(channel);
-        self.0.source.tally.wait(&name);
+        self.0.source.unacknowledged.wait(&name);
     }
 
     /// Makes a call on an id that has caught up with its requests, and follows up on it.

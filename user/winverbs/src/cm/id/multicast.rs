@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::event::News;
+use super::event::EventData;
 use super::{CmEventKind, CmRef};
 use crate::{Error, ErrorKind, Membership, PortSpace, QueuePair, Result};
 
@@ -44,7 +44,7 @@ impl CmRef {
             let join_context = Some(context);
             self.0.post(
                 tag,
-                News { destination, join_context, ..CmEventKind::MulticastJoined.into() },
+                EventData { destination, join_context, ..CmEventKind::MulticastJoined.into() },
             );
             Ok(())
         })

@@ -82,7 +82,7 @@ impl Id {
             .map_err(|_| refusal)?;
         (live.retry.waited, parameters.endpoint) =
             (live.retry.waited + RETRY_PAUSE, live.endpoint.handle());
-        let end = live.endpoint.session().dispatcher.bell(Arc::downgrade(self)).ring_later();
+        let end = live.endpoint.session().dispatcher.trigger(Arc::downgrade(self)).fire_later();
         Ok(Phase::Pausing(end, parameters))
     }
 }

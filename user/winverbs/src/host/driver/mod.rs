@@ -17,7 +17,7 @@ use windows_sys::Win32::Storage::FileSystem::FILE_FLAG_OVERLAPPED;
 use winverbs_abi::{Handle, Ioctl, PinPages, QpDoorbell, Status};
 use zerocopy::IntoBytes;
 
-use super::{Doorbell, Host, HostKind, Overlapped, Tell};
+use super::{Callback, Doorbell, Host, HostKind, Overlapped};
 use crate::{Error, ErrorKind, Result};
 use port::{Operation, Port};
 use sections::Sections;
@@ -145,8 +145,8 @@ impl Overlapped for Submitted {
         self.operation.sleep(deadline);
     }
 
-    fn on_completion(&self, tell: Tell) {
-        self.operation.on_completion(tell);
+    fn on_completion(&self, callback: Callback) {
+        self.operation.on_completion(callback);
     }
 }
 

@@ -20,7 +20,7 @@ use windows_sys::Win32::System::Threading::INFINITE;
 use winverbs_abi::Status;
 
 use super::ioctl::Block;
-use crate::host::Tell;
+use crate::host::Callback;
 
 /// The keys of packets: a request's end, and the library's own two.
 const COMPLETION: usize = 0;
@@ -50,7 +50,7 @@ pub(super) struct Operation {
     block: Block,
     input: Box<[u8]>,
     output: Box<[UnsafeCell<u8>]>,
-    to_tell: Mutex<Vec<Tell>>,
+    callbacks: Mutex<Vec<Callback>>,
     completed: Condvar,
 }
 
@@ -83,7 +83,7 @@ impl Port {
             block: Block::new(null_mut()),
             input: input.into(),
             output: (0..output_capacity).map(|_| UnsafeCell::new(0)).collect(),
-            to_tell: Mutex::default(),
+            callbacks: Mutex::default(),
             completed: Condvar::new(),
         });
         let address = (&raw const operation.block).addr();
@@ -170,23 +170,23 @@ impl Operation {
 
     pub(super) fn sleep(&self, deadline: Option<Instant>) {
         let (mut guard, is_pending) =
-            (self.to_tell.lock(), |_: &mut _| self.status() == Status::PENDING);
+            (self.callbacks.lock(), |_: &mut _| self.status() == Status::PENDING);
         match deadline {
             Some(end) => drop(self.completed.wait_while_until(&mut guard, is_pending, end)),
             None => self.completed.wait_while(&mut guard, is_pending),
         }
     }
 
-    pub(super) fn on_completion(&self, tell: Tell) {
-        self.to_tell.lock().push(tell);
+    pub(super) fn on_completion(&self, callback: Callback) {
+        self.callbacks.lock().push(callback);
         if self.status() != Status::PENDING {
             self.announce();
         }
     }
 
     fn announce(&self) {
-        let to_tell = std::mem::take(&mut *self.to_tell.lock());
+        let callbacks = std::mem::take(&mut *self.callbacks.lock());
         self.completed.notify_all();
-        to_tell.into_iter().for_each(|tell| tell(self.status()));
+        callbacks.into_iter().for_each(|callback| callback(self.status()));
     }
 }

@@ -136,23 +136,24 @@ impl<T> Pending<T> {
     }
 
     /// Fails if the driver has turned the operation away for lack of room, which is no event.
-    pub(crate) fn unless_turned_away(self) -> Result<Self> {
+    pub(crate) fn unless_out_of_room(self) -> Result<Self> {
         match self.operation.overlapped.status() {
             status if is_lack_of_room(status) => Err(Error::driver(self.action, status)),
             _ => Ok(self),
         }
     }
 
-    /// Calls `tell` when the operation ends, with nobody polling. See [`Overlapped::on_completion`].
-    pub(crate) fn on_end(&self, tell: impl FnOnce(Status) + Send + 'static) {
-        self.operation.overlapped.on_completion(Box::new(tell));
+    /// Calls `callback` when the operation ends, with nobody polling. See
+    /// [`Overlapped::on_completion`].
+    pub(crate) fn on_end(&self, callback: impl FnOnce(Status) + Send + 'static) {
+        self.operation.overlapped.on_completion(Box::new(callback));
         self.operation.session.host.stop_polling();
     }
 
     /// Has the dispatcher, which must have been started, run `reactor` when the operation ends.
     pub(crate) fn report_to<R: Reactor + 'static>(&self, reactor: &Arc<R>) {
-        let bell = self.operation.session.dispatcher.bell(Arc::downgrade(reactor));
-        self.on_end(move |_| bell.ring());
+        let trigger = self.operation.session.dispatcher.trigger(Arc::downgrade(reactor));
+        self.on_end(move |_| trigger.fire());
     }
 
     pub(crate) fn sleep(&self, deadline: Deadline) {

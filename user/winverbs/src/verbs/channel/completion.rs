@@ -66,10 +66,10 @@ impl CompletionChannel {
     /// Has the queue's events come here, with `context`, whenever the watch has been armed.
     pub fn watch(&self, cq: &CompletionQueue, context: u64) -> CqWatch {
         let source = Arc::new(self.new_source());
-        let tally = source.tally.clone();
+        let unacknowledged = source.unacknowledged.clone();
         let state = Mutex::new(Some(State { armed: None, cq: cq.clone() }));
         let arming = Arc::new(Arming { source, state });
-        CqWatch { watch: Watch { subscription: arming.clone(), tally }, arming, context }
+        CqWatch { watch: Watch { subscription: arming.clone(), unacknowledged }, arming, context }
     }
 }
 
@@ -89,7 +89,7 @@ impl CqWatch {
             return Ok(());
         }
         let (event, source, context) = (
-            state.cq.start_notify(on)?.unless_turned_away()?,
+            state.cq.start_notify(on)?.unless_out_of_room()?,
             self.arming.source.clone(),
             self.context,
         );

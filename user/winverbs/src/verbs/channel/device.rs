@@ -71,7 +71,7 @@ struct Subject {
 #[must_use = "dropping the watch ends its events"]
 pub struct SrqWatch {
     watch: Watch,
-    alarm: Arc<Alarm>,
+    one_shot: Arc<OneShot>,
     srq: SharedReceiveQueue,
 }
 
@@ -83,7 +83,7 @@ impl Device {
             let (watcher, device) = (self.watch_port(port)?, self.clone());
             let start = move || watcher.start_next_events();
             let kinds = move |events| port_kinds(&device, port, events);
-            let (source, subject) = (Source::new(&inner.mailbox), Subject { context: 0, port });
+            let (source, subject) = (Source::new(&inner.events), Subject { context: 0, port });
             inner._own_watches.push(follow(&inner.session, source, subject, start, kinds)?);
         }
         Ok(Channel(Arc::new(inner)))
@@ -118,8 +118,8 @@ fn qp_kinds(events: u32) -> Vec<DeviceEventKind> {
 impl DeviceChannel {
     /// Has the queue's failure come here, with `context`.
     pub fn watch_cq(&self, cq: &CompletionQueue, context: u64) -> Result<Watch> {
-        let (alarm, watch) = Alarm::new(self, context);
-        alarm.set(
+        let (one_shot, watch) = OneShot::new(self, context);
+        one_shot.set(
             || cq.start_notify(NotifyOn::Failure),
             |status| {
                 let has_failed = matches!(status, Status::CQ_OVERRUN | Status::RING_CORRUPT);
@@ -140,8 +140,8 @@ impl DeviceChannel {
 
     /// Has the queue's limit event come here, with `context`, whenever the watch has been armed.
     pub fn watch_srq(&self, srq: &SharedReceiveQueue, context: u64) -> SrqWatch {
-        let (alarm, watch) = Alarm::new(self, context);
-        SrqWatch { watch, alarm, srq: srq.clone() }
+        let (one_shot, watch) = OneShot::new(self, context);
+        SrqWatch { watch, one_shot, srq: srq.clone() }
     }
 }
 
@@ -150,11 +150,11 @@ impl SrqWatch {
     /// limit before, and 0 asks for none.
     pub fn arm(&self, limit: usize) -> Result<()> {
         if limit == 0 {
-            self.alarm.request.lock().as_mut().map(Option::take);
+            self.one_shot.request.lock().as_mut().map(Option::take);
             return Ok(());
         }
         let kind_of = |status| (status == Status::SUCCESS).then_some(DeviceEventKind::SrqLimit);
-        self.alarm.set(|| self.srq.start_wait_for_limit(limit), kind_of)
+        self.one_shot.set(|| self.srq.start_wait_for_limit(limit), kind_of)
     }
 }
 
@@ -163,19 +163,19 @@ fn post(source: &Source<DeviceEvent>, subject: Subject, kind: DeviceEventKind) {
 }
 
 /// One request whose end may be an event.
-struct Alarm {
+struct OneShot {
     source: Arc<Source<DeviceEvent>>,
     subject: Subject,
     /// The outer is absent once closed.
     request: Mutex<Option<Option<Pending<()>>>>,
 }
 
-impl Alarm {
+impl OneShot {
     fn new(channel: &DeviceChannel, context: u64) -> (Arc<Self>, Watch) {
         let (source, subject) = (Arc::new(channel.new_source()), Subject { context, port: 0 });
-        let tally = source.tally.clone();
-        let alarm = Arc::new(Self { source, subject, request: Mutex::new(Some(None)) });
-        (alarm.clone(), Watch { subscription: alarm, tally })
+        let unacknowledged = source.unacknowledged.clone();
+        let one_shot = Arc::new(Self { source, subject, request: Mutex::new(Some(None)) });
+        (one_shot.clone(), Watch { subscription: one_shot, unacknowledged })
     }
 
     fn set(
@@ -186,14 +186,14 @@ impl Alarm {
         let mut request = self.request.lock();
         let request = request.as_mut().ok_or_else(|| Error::driver(WATCH, Status::CANCELLED))?;
         let (source, subject) = (self.source.clone(), self.subject);
-        request.insert(start()?.unless_turned_away()?).on_end(move |status| {
+        request.insert(start()?.unless_out_of_room()?).on_end(move |status| {
             kind_of(status).into_iter().for_each(|kind| post(&source, subject, kind));
         });
         Ok(())
     }
 }
 
-impl Subscription for Alarm {
+impl Subscription for OneShot {
     fn close(&self) {
         self.source.close();
         let _request = self.request.lock().take();
@@ -201,14 +201,14 @@ impl Subscription for Alarm {
 }
 
 /// A request that is made again whenever it has brought events.
-struct Follower<T> {
+struct Repeating<T> {
     source: Source<DeviceEvent>,
     subject: Subject,
     /// Absent once closed, or once the object has gone.
-    state: Mutex<Option<Following<T>>>,
+    state: Mutex<Option<RepeatState<T>>>,
 }
 
-struct Following<T> {
+struct RepeatState<T> {
     request: Option<Pending<T>>,
     paused_until: Option<Instant>,
     start: Box<dyn Fn() -> Result<Pending<T>> + Send>,
@@ -225,15 +225,15 @@ fn follow<T: 'static>(
 ) -> Result<Watch> {
     session.dispatcher.start(WATCH)?;
     let (start, kinds, session) = (Box::new(start), Box::new(kinds), session.clone());
-    let following = Following { request: None, paused_until: None, start, kinds, session };
-    let tally = source.tally.clone();
-    let follower = Arc::new(Follower { source, subject, state: Mutex::new(Some(following)) });
+    let following = RepeatState { request: None, paused_until: None, start, kinds, session };
+    let unacknowledged = source.unacknowledged.clone();
+    let follower = Arc::new(Repeating { source, subject, state: Mutex::new(Some(following)) });
     follower.clone().react();
-    Ok(Watch { subscription: follower, tally })
+    Ok(Watch { subscription: follower, unacknowledged })
 }
 
-impl<T: 'static> Follower<T> {
-    fn advance(self: &Arc<Self>, following: &mut Following<T>) -> Result<()> {
+impl<T: 'static> Repeating<T> {
+    fn advance(self: &Arc<Self>, following: &mut RepeatState<T>) -> Result<()> {
         if let Some(ended) = following.request.take_if(|request| request.is_complete()) {
             let kinds = (following.kinds)(ended.wait(Duration::ZERO)?);
             kinds.into_iter().for_each(|kind| post(&self.source, self.subject, kind));
@@ -246,22 +246,22 @@ impl<T: 'static> Follower<T> {
     }
 }
 
-impl<T: 'static> Reactor for Follower<T> {
+impl<T: 'static> Reactor for Repeating<T> {
     fn react(self: Arc<Self>) {
         let mut state = self.state.lock();
         let Some(following) = &mut *state else { return };
         match self.advance(following) {
             Ok(()) => {}
             Err(error) if error.status().is_some_and(is_lack_of_room) => {
-                let bell = following.session.dispatcher.bell(Arc::downgrade(&self));
-                following.paused_until = Some(bell.ring_later());
+                let trigger = following.session.dispatcher.trigger(Arc::downgrade(&self));
+                following.paused_until = Some(trigger.fire_later());
             }
             Err(_) => *state = None,
         }
     }
 }
 
-impl<T> Subscription for Follower<T> {
+impl<T> Subscription for Repeating<T> {
     fn close(&self) {
         self.source.close();
         let _following = self.state.lock().take();
@@ -300,7 +300,7 @@ impl Deref for SrqWatch {
 
 impl fmt::Debug for SrqWatch {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "SrqWatch({})", self.alarm.subject.context)
+        write!(formatter, "SrqWatch({})", self.one_shot.subject.context)
     }
 }
 

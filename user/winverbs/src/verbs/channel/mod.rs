@@ -2,7 +2,7 @@
 
 mod completion;
 mod device;
-mod mailbox;
+mod event_queue;
 mod watch;
 
 use std::fmt;
@@ -15,8 +15,8 @@ use crate::signal::Signal;
 use crate::{Error, ErrorKind, Provider, Result};
 pub use completion::{CompletionChannel, CqEvent, CqWatch};
 pub use device::{DeviceChannel, DeviceEvent, DeviceEventKind, SrqWatch};
-use mailbox::{Mailbox, Otherwise, ShutDown};
-pub(crate) use mailbox::{Receipt, Source};
+use event_queue::{EventQueue, Otherwise, ShutDown};
+pub(crate) use event_queue::{Receipt, Source};
 pub use watch::Watch;
 
 const TAKE: &str = "wait for an event";
@@ -32,7 +32,7 @@ pub struct Channel<E>(Arc<Inner<E>>);
 struct Inner<E> {
     /// Of the events that come without being asked for.
     _own_watches: Vec<Watch>,
-    mailbox: Arc<Mailbox<E>>,
+    events: Arc<EventQueue<E>>,
     wakers: Arc<Wakers>,
     session: Arc<Session>,
     /// Where an event channel makes its ids.
@@ -43,11 +43,11 @@ impl<E> Inner<E> {
     fn new(session: &Arc<Session>) -> Result<Self> {
         const ACTION: &str = "create a channel";
         let (signal, wakers) = (Signal::new(ACTION)?, Arc::<Wakers>::default());
-        let bell = session.dispatcher.bell(Arc::downgrade(&wakers));
-        let mailbox = Arc::new(Mailbox::new(signal, bell));
+        let trigger = session.dispatcher.trigger(Arc::downgrade(&wakers));
+        let events = Arc::new(EventQueue::new(signal, trigger));
         Ok(Self {
             _own_watches: Vec::new(),
-            mailbox,
+            events,
             wakers,
             session: session.clone(),
             provider: None,
@@ -79,13 +79,13 @@ impl<E> Channel<E> {
 
     /// Ends every wait for an event, now and from now on, as [`Cancelled`](ErrorKind::Cancelled).
     pub fn shut_down(&self) {
-        self.0.mailbox.shut_down();
+        self.0.events.shut_down();
     }
 
     fn take_or(&self, otherwise: Otherwise) -> Result<Option<E>> {
         let shut_down =
             |ShutDown| Error::new(ErrorKind::Cancelled, TAKE, "the channel has been shut down");
-        let event = self.0.mailbox.take(otherwise).map_err(shut_down)?;
+        let event = self.0.events.take(otherwise).map_err(shut_down)?;
         if event.is_none() {
             self.0.session.host.stop_polling();
         }
@@ -104,12 +104,12 @@ impl<E> Channel<E> {
     }
 
     pub(crate) fn new_source(&self) -> Source<E> {
-        Source::new(&self.0.mailbox)
+        Source::new(&self.0.events)
     }
 
     /// Moves a source's queued and future events here.
     pub(crate) fn adopt(&self, source: &Source<E>) {
-        source.move_to(&self.0.mailbox);
+        source.move_to(&self.0.events);
     }
 }
 
@@ -130,7 +130,7 @@ impl<E> std::os::fd::AsFd for Channel<E> {
     /// One end of a socket pair, which blocks unless you change that. `recv` with `MSG_PEEK` waits
     /// on it as `read` does on Linux's channels.
     fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
-        self.0.mailbox.signal.as_fd()
+        self.0.events.signal.as_fd()
     }
 }
 
@@ -145,6 +145,6 @@ impl<E> std::os::fd::AsRawFd for Channel<E> {
 impl<E> std::os::windows::io::AsHandle for Channel<E> {
     /// An event, for `WaitForMultipleObjects` and its kind.
     fn as_handle(&self) -> std::os::windows::io::BorrowedHandle<'_> {
-        self.0.mailbox.signal.as_handle()
+        self.0.events.signal.as_handle()
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::mailbox::Tally;
+use super::event_queue::Unacknowledged;
 
 /// Ends its requests, posts no more, and withdraws what is queued.
 pub(super) trait Subscription: Send + Sync {
@@ -14,13 +14,13 @@ pub(super) trait Subscription: Send + Sync {
 #[must_use = "dropping the watch ends its events"]
 pub struct Watch {
     pub(super) subscription: Arc<dyn Subscription>,
-    pub(super) tally: Arc<Tally>,
+    pub(super) unacknowledged: Arc<Unacknowledged>,
 }
 
 impl Watch {
     /// Acknowledges events that were [kept](crate::CqEvent::keep).
     pub fn acknowledge(&self, count: usize) {
-        self.tally.acknowledge(count);
+        self.unacknowledged.acknowledge(count);
     }
 
     /// Ends the events as a drop does, and then sleeps until those that were handed out have been
@@ -28,7 +28,7 @@ impl Watch {
     /// `name`. It never returns if this thread holds one of the events.
     pub fn close_and_wait(&self, name: impl fmt::Display) {
         self.subscription.close();
-        self.tally.wait(&name);
+        self.unacknowledged.wait(&name);
     }
 }
 

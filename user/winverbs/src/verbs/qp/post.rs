@@ -8,7 +8,7 @@ use super::{QpConfig, QueuePair};
 use crate::raw::completion_ring::WorkQueue;
 use crate::raw::{Header, WorkRing};
 use crate::verbs::entries::Work;
-use crate::verbs::slots::{Lender, Slots};
+use crate::verbs::slots::{MemoryOwner, Slots};
 use crate::{CompletionQueue, PostError, ReceiveWork, SendWork, SharedReceiveQueue};
 
 /// What the safe layer adds to a send or a receive ring.
@@ -39,7 +39,7 @@ impl Queue {
         ring: &WorkRing<impl Header>,
     ) {
         self.slots = (!config.posts_raw).then(|| Slots::new(ring.depth()));
-        let owner = self.slots.clone().map_or_else(Lender::nobody, Lender::Queue);
+        let owner = self.slots.clone().map_or_else(MemoryOwner::nobody, MemoryOwner::Queue);
         let (context, retired, depth) =
             (config.context, ring.retired.clone(), ring.depth().try_into().ok());
         self.cq.0.attach(self.place, WorkQueue { qp, context, retired, depth, owner });
@@ -51,8 +51,11 @@ impl Queue {
         config: &QpConfig<'_>,
         srq: &SharedReceiveQueue,
     ) {
-        let owner =
-            if config.posts_raw { Lender::nobody() } else { Lender::Shared(srq.slots.clone()) };
+        let owner = if config.posts_raw {
+            MemoryOwner::nobody()
+        } else {
+            MemoryOwner::Shared(srq.slots.clone())
+        };
         let (context, retired) = (config.context, srq.ring.ring.lock().retired.clone());
         self.cq.0.attach(self.place, WorkQueue { qp, context, retired, depth: None, owner });
     }
@@ -176,8 +179,8 @@ impl QueuePair {
         match &self.rings.receives {
             // SAFETY: as above.
             Some(ring) => unsafe { self.receives.withdraw_own(ring.posted()) },
-            None => self.receives.cq.0.withdraw_shared(self.receives.place, |entry, lender| {
-                if let Lender::Shared(slots) = lender {
+            None => self.receives.cq.0.withdraw_shared(self.receives.place, |entry, owner| {
+                if let MemoryOwner::Shared(slots) = owner {
                     let _memory = slots.lock().remove(entry.id);
                 }
             }),

@@ -1,11 +1,11 @@
-//! What becomes of connections when an instance of the driver ends without a word.
+//! What becomes of connections when an instance of the driver ends without disconnecting.
 
 use winverbs_framework::network::{Farewell, Flow, Network};
 use winverbs_framework::{Passive, Platform};
 use winverbs_roce::cm::Phase;
 
+use super::Attempt;
 use super::ConnectionManager;
-use super::Link;
 
 /// Ends every connection to an instance on this machine, as if that one had asked.
 pub(crate) fn handle_departure<P: Platform>(
@@ -15,21 +15,26 @@ pub(crate) fn handle_departure<P: Platform>(
 ) {
     // Short of memory, each connection finds out when it next sends.
     let all = manager.connections.lock().endpoints().unwrap_or_default();
-    let leads_there = |link: &&mut Link<P>| link.route.flow == *flow;
+    let goes_there = |attempt: &&mut Attempt<P>| attempt.route.flow == *flow;
     for endpoint in all {
         endpoint.update(irql, manager, |inner, _| {
-            let link = inner.link().ok().filter(leads_there);
-            if let Some(event) = link.and_then(|link| link.connection.handle_peer_gone()) {
+            let attempt = inner.attempt().ok().filter(goes_there);
+            if let Some(event) = attempt.and_then(|attempt| attempt.connection.handle_peer_gone()) {
                 inner.apply(event);
             }
         });
     }
 }
 
-impl<P: Platform> Link<P> {
+impl<P: Platform> Attempt<P> {
     /// Keeps the host's copy of the disconnect request for another machine in step, from the
     /// message that makes the connection until it has closed.
-    pub(super) fn update_will(&self, manager: &ConnectionManager<P>, pkey: u16, is_sending: bool) {
+    pub(super) fn update_disconnect_on_exit(
+        &self,
+        manager: &ConnectionManager<P>,
+        pkey: u16,
+        is_sending: bool,
+    ) {
         let (network, id) = (manager.host.network(), self.connection.local_id());
         match self.connection.phase() {
             _ if self.route.is_local => {}

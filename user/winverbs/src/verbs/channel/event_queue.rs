@@ -1,8 +1,8 @@
 //! The queue of a channel, and those who post to it.
 //!
-//! Locks are taken in this order: a source, a mailbox, a tally. An event counts as handed out
-//! from the moment that it leaves the queue, under the queue's lock. So whoever has closed a
-//! source finds each of its events either withdrawn or counted.
+//! Locks are taken in this order: a source, an event queue, a count of unacknowledged events. An
+//! event counts as handed out from the moment that it leaves the queue, under the queue's lock. So
+//! whoever has closed a source finds each of its events either withdrawn or counted.
 
 use std::collections::VecDeque;
 use std::fmt::Display;
@@ -11,30 +11,30 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::host::dispatcher::Bell;
+use crate::host::dispatcher::Trigger;
 use crate::log::{self, Level};
 use crate::signal::Signal;
 
 /// A wait that lasts this long is probably a forgotten acknowledgement.
 const SUSPICIOUS_WAIT: Duration = Duration::from_secs(2);
 
-pub(super) struct Mailbox<E> {
+pub(super) struct EventQueue<E> {
     state: Mutex<State<E>>,
     changed: Condvar,
     pub(super) signal: Signal,
     /// Wakes the channel's tasks.
-    bell: Bell,
+    trigger: Trigger,
 }
 
 struct State<E> {
-    queue: VecDeque<Letter<E>>,
+    queue: VecDeque<Queued<E>>,
     is_shut_down: bool,
     has_waiting_task: bool,
 }
 
 /// A queued event. It is made, or else dropped, with no lock held.
-pub(crate) struct Letter<E> {
-    tally: Arc<Tally>,
+pub(crate) struct Queued<E> {
+    unacknowledged: Arc<Unacknowledged>,
     tag: u64,
     make: Box<dyn FnOnce(Receipt) -> E + Send>,
 }
@@ -50,10 +50,10 @@ pub(super) enum Otherwise {
     SleepUntil(Option<Instant>),
 }
 
-impl<E> Mailbox<E> {
-    pub(super) fn new(signal: Signal, bell: Bell) -> Self {
+impl<E> EventQueue<E> {
+    pub(super) fn new(signal: Signal, trigger: Trigger) -> Self {
         let state = State { queue: VecDeque::new(), is_shut_down: false, has_waiting_task: false };
-        Self { state: Mutex::new(state), changed: Condvar::new(), signal, bell }
+        Self { state: Mutex::new(state), changed: Condvar::new(), signal, trigger }
     }
 
     pub(super) fn take(&self, otherwise: Otherwise) -> Result<Option<E>, ShutDown> {
@@ -70,8 +70,10 @@ impl<E> Mailbox<E> {
         if state.is_shut_down {
             return Err(ShutDown);
         }
-        let Some(Letter { tally, make, .. }) = state.queue.pop_front() else { return Ok(None) };
-        let receipt = tally.issue();
+        let Some(Queued { unacknowledged, make, .. }) = state.queue.pop_front() else {
+            return Ok(None);
+        };
+        let receipt = unacknowledged.issue();
         self.signal.set(!state.queue.is_empty());
         drop(state);
         Ok(Some(make(receipt)))
@@ -92,12 +94,12 @@ impl<E> Mailbox<E> {
             self.changed.notify_all();
         }
         if wakes_tasks {
-            self.bell.ring();
+            self.trigger.fire();
         }
         result
     }
 
-    fn withdraw(&self, is_wanted: impl Fn(&Letter<E>) -> bool) -> VecDeque<Letter<E>> {
+    fn withdraw(&self, is_wanted: impl Fn(&Queued<E>) -> bool) -> VecDeque<Queued<E>> {
         self.change(|state| {
             if !state.queue.iter().any(&is_wanted) {
                 return VecDeque::new();
@@ -110,62 +112,63 @@ impl<E> Mailbox<E> {
     }
 }
 
-/// One object's way into a mailbox.
+/// One object's way into an event queue.
 pub(crate) struct Source<E> {
     /// Absent once closed.
-    mailbox: Mutex<Option<Arc<Mailbox<E>>>>,
-    pub(crate) tally: Arc<Tally>,
+    events: Mutex<Option<Arc<EventQueue<E>>>>,
+    pub(crate) unacknowledged: Arc<Unacknowledged>,
 }
 
 impl<E> Source<E> {
-    pub(super) fn new(mailbox: &Arc<Mailbox<E>>) -> Self {
-        Self { mailbox: Mutex::new(Some(mailbox.clone())), tally: Arc::default() }
+    pub(super) fn new(events: &Arc<EventQueue<E>>) -> Self {
+        Self { events: Mutex::new(Some(events.clone())), unacknowledged: Arc::default() }
     }
 
     /// It may be called inside a completion, provided that `make` owns no object.
     pub(crate) fn post(&self, tag: u64, make: impl FnOnce(Receipt) -> E + Send + 'static) {
-        if let Some(mailbox) = &*self.mailbox.lock() {
-            let letter = Letter { tally: self.tally.clone(), tag, make: Box::new(make) };
-            mailbox.change(|state| state.queue.push_back(letter));
+        if let Some(events) = &*self.events.lock() {
+            let event =
+                Queued { unacknowledged: self.unacknowledged.clone(), tag, make: Box::new(make) };
+            events.change(|state| state.queue.push_back(event));
         }
     }
 
     /// Takes back its queued events with this tag.
-    pub(crate) fn withdraw(&self, tag: u64) -> Option<VecDeque<Letter<E>>> {
-        let mailbox = self.mailbox.lock();
-        Some(mailbox.as_ref()?.withdraw(|letter| self.owns(letter) && letter.tag == tag))
+    pub(crate) fn withdraw(&self, tag: u64) -> Option<VecDeque<Queued<E>>> {
+        let events = self.events.lock();
+        Some(events.as_ref()?.withdraw(|event| self.owns(event) && event.tag == tag))
     }
 
     /// Takes back its queued events, and posts no more.
-    pub(crate) fn close(&self) -> Option<VecDeque<Letter<E>>> {
-        let mut mailbox = self.mailbox.lock();
-        Some(mailbox.take()?.withdraw(|letter| self.owns(letter)))
+    pub(crate) fn close(&self) -> Option<VecDeque<Queued<E>>> {
+        let mut events = self.events.lock();
+        Some(events.take()?.withdraw(|event| self.owns(event)))
     }
 
-    pub(super) fn move_to(&self, new: &Arc<Mailbox<E>>) {
-        if let Some(old) = self.mailbox.lock().as_mut().filter(|old| !Arc::ptr_eq(old, new)) {
-            let letters = old.withdraw(|letter| self.owns(letter));
-            new.change(|state| state.queue.extend(letters));
+    pub(super) fn move_to(&self, new: &Arc<EventQueue<E>>) {
+        if let Some(old) = self.events.lock().as_mut().filter(|old| !Arc::ptr_eq(old, new)) {
+            let events = old.withdraw(|event| self.owns(event));
+            new.change(|state| state.queue.extend(events));
             *old = new.clone();
         }
     }
 
-    fn owns(&self, letter: &Letter<E>) -> bool {
-        Arc::ptr_eq(&letter.tally, &self.tally)
+    fn owns(&self, event: &Queued<E>) -> bool {
+        Arc::ptr_eq(&event.unacknowledged, &self.unacknowledged)
     }
 }
 
 /// Counts a source's events that have been handed out and not acknowledged.
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct Unacknowledged {
     count: Mutex<usize>,
     settled: Condvar,
 }
 
 /// Acknowledges one event when dropped.
-pub(crate) struct Receipt(Option<Arc<Tally>>);
+pub(crate) struct Receipt(Option<Arc<Unacknowledged>>);
 
-impl Tally {
+impl Unacknowledged {
     fn issue(self: Arc<Self>) -> Receipt {
         *self.count.lock() += 1;
         Receipt(Some(self))
@@ -207,8 +210,8 @@ impl Receipt {
 
 impl Drop for Receipt {
     fn drop(&mut self) {
-        if let Some(tally) = &self.0 {
-            tally.acknowledge(1);
+        if let Some(unacknowledged) = &self.0 {
+            unacknowledged.acknowledge(1);
         }
     }
 }

@@ -17,17 +17,18 @@ use winverbs_roce::cm::Mad;
 
 /// Requests that may be let in from addresses that have not answered.
 const CREDITS: usize = 8;
-/// How long an answer counts, and how long strangers must stay away for their credits to return.
+/// How long an answer counts, and how long unproven senders must stay away for their credits to
+/// return.
 const MEMORY: Duration = Duration::from_secs(60);
 /// A request that has been pushed out is let in when its sender repeats it.
 const MAX_HELD: usize = 256;
 const HOLD: Duration = Duration::from_secs(1);
 const MAX_PROVEN: usize = 4096;
 
-pub(super) struct Gate {
+pub(super) struct Admission {
     key: [u64; 2],
     credited: [Option<IpAddr>; CREDITS],
-    calm_at: Instant,
+    credits_return_at: Instant,
     /// Each with the end of its proof.
     proven: Map<IpAddr, Instant>,
     held: VecDeque<Held>,
@@ -41,12 +42,12 @@ pub(super) struct Held {
     until: Instant,
 }
 
-impl Gate {
+impl Admission {
     pub(super) fn new(host: &impl Platform) -> Self {
         Self {
             key: [host.random(), host.random()],
             credited: [None; _],
-            calm_at: Instant(0),
+            credits_return_at: Instant(0),
             proven: Map::new(host.random()),
             held: VecDeque::new(),
         }
@@ -57,7 +58,7 @@ impl Gate {
         if source.is_loopback() || self.is_proven(now, source) {
             return true;
         }
-        if core::mem::replace(&mut self.calm_at, now + MEMORY) <= now {
+        if core::mem::replace(&mut self.credits_return_at, now + MEMORY) <= now {
             (self.credited, self.held) = ([None; _], VecDeque::new());
         }
         let unused = self.credited.iter_mut().find(|credit| credit.is_none());

@@ -1,4 +1,4 @@
-//! Endpoints that the driver itself owns. They take no requests: each change rings the owner's
+//! Endpoints that the driver itself owns. They take no requests: each change fires the owner's
 //! timer, and the owner then looks at them from the engine.
 
 use core::net::{IpAddr, SocketAddr};
@@ -21,13 +21,13 @@ use crate::qp::Qp;
 const ONLY_TAG: u64 = 1;
 
 /// What listening needs and may sleep for. Several of one instance can hold the same.
-pub(crate) struct Doorway<P: Platform> {
+pub(crate) struct ListenResources<P: Platform> {
     service: Service,
     claim: <P::Network as Network>::Claim,
     socket: Socket<P>,
 }
 
-impl<P: Platform> Doorway<P> {
+impl<P: Platform> ListenResources<P> {
     pub(crate) fn open(
         irql: &Passive,
         manager: &ConnectionManager<P>,
@@ -63,7 +63,7 @@ impl<P: Platform> Endpoint<P> {
     pub(crate) fn listen_at(
         listener: &Shared<Self>,
         manager: &ConnectionManager<P>,
-        Doorway { service, claim, socket }: Doorway<P>,
+        ListenResources { service, claim, socket }: ListenResources<P>,
     ) -> Result<(), Status> {
         let mut sockets = alloc::vec::Vec::new();
         heap::push(&mut sockets, socket)?;
@@ -80,7 +80,7 @@ impl<P: Platform> Endpoint<P> {
     }
 
     /// Callable under a lock, so it sends nothing: a request's sender learns from its next try.
-    pub(crate) fn leave_doorway(&self, manager: &ConnectionManager<P>) {
+    pub(crate) fn stop_listening_silently(&self, manager: &ConnectionManager<P>) {
         let mut registry = manager.connections.lock();
         let mut inner = self.inner.lock();
         let Some(binding) = inner.binding.take() else { return };
@@ -136,7 +136,7 @@ impl<P: Platform> Endpoint<P> {
 
     pub(crate) fn progress(&self) -> Progress {
         let mut inner = self.inner.lock();
-        match inner.link().map(|link| link.connection.phase()) {
+        match inner.attempt().map(|attempt| attempt.connection.phase()) {
             Ok(Phase::RequestSent | Phase::RequestReceived | Phase::ReplySent) => Progress::Waiting,
             Ok(Phase::ReplyReceived) => Progress::Replied,
             Ok(Phase::Established) => Progress::Connected,
@@ -153,13 +153,13 @@ impl<P: Platform> Endpoint<P> {
     /// Tells the peer once, with `rejection` if it is not connected yet. Waiting for its answer would
     /// let a peer make endpoints that no limit of the owner counts.
     #[inline(never)]
-    pub(crate) fn hang_up(&self, irql: &Passive, manager: &ConnectionManager<P>, rejection: &[u8]) {
+    pub(crate) fn close(&self, irql: &Passive, manager: &ConnectionManager<P>, rejection: &[u8]) {
         self.update(irql, manager, |inner, now| {
             inner.is_destroyed = true;
-            if let Ok(link) = inner.link()
-                && link.connection.disconnect(now).is_err()
+            if let Ok(attempt) = inner.attempt()
+                && attempt.connection.disconnect(now).is_err()
             {
-                let _ = link.connection.reject(reason::CONSUMER, rejection);
+                let _ = attempt.connection.reject(reason::CONSUMER, rejection);
             }
         });
         self.update(irql, manager, |inner, _| inner.abort(Status::CANCELLED));
