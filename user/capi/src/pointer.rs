@@ -214,4 +214,12 @@ macro_rules! set {
     }};
 }
 
-pub(crate) use {get, set};
+macro_rules! state_of {
+    ($public:ty => $state:ty) => {
+        impl $crate::pointer::Public for $public {
+            type State = $state;
+        }
+    };
+}
+
+pub(crate) use {get, set, state_of};

@@ -57,6 +57,18 @@
 
 #![warn(missing_docs)]
 
+/// Implements `Debug` as one line, with the arguments of `format!`.
+macro_rules! debug_as {
+    ($type:ty, |$it:ident| $($text:tt)*) => {
+        impl std::fmt::Debug for $type {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                let $it = self;
+                write!(formatter, $($text)*)
+            }
+        }
+    };
+}
+
 mod cm;
 mod device;
 mod error;

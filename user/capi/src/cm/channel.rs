@@ -9,14 +9,12 @@ use winverbs::EventChannel;
 use crate::abi::*;
 use crate::call::{guard, minus_one_if, or_null, wait_on};
 use crate::errno::{Errno, Result};
-use crate::pointer::{Out, Public, Ref, get};
+use crate::pointer::{Out, Ref, get, state_of};
 use crate::sys;
 use crate::verbs::process;
 
-/// Empty once it is destroyed. A reader holds the lock until a new id has its context.
-impl Public for rdma_event_channel {
-    type State = Mutex<Option<EventChannel>>;
-}
+// Empty once it is destroyed. A reader holds the lock until a new id has its context.
+state_of!(rdma_event_channel => Mutex<Option<EventChannel>>);
 
 /// Programs destroy a channel while another thread goes back to wait on it, and get away with that
 /// on Linux. So the memory of the last few stays.

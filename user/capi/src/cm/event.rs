@@ -10,13 +10,11 @@ use winverbs::{CmEvent, CmEventKind as Kind, QpChange, QpState};
 use crate::abi::*;
 use crate::call::or_minus_one;
 use crate::errno::{Errno, Result};
-use crate::pointer::{Public, Ref, get};
+use crate::pointer::{Ref, get, state_of};
 use crate::verbs::ah_attributes;
 
-/// The private data lies in the library's event, and dropping that acknowledges it.
-impl Public for rdma_cm_event {
-    type State = CmEvent;
-}
+// The private data lies in the library's event, and dropping that acknowledges it.
+state_of!(rdma_cm_event => CmEvent);
 
 fn code_of(kind: Kind) -> Option<u32> {
     Some(match kind {

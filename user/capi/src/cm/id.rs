@@ -10,12 +10,10 @@ use winverbs::{BindOptions, CmId, CmRef, PortSpace};
 use crate::abi::*;
 use crate::call::{guard, or_minus_one, or_null};
 use crate::errno::{Errno, Result};
-use crate::pointer::{Object, Out, Public, Ref, get, set};
+use crate::pointer::{Object, Out, Ref, get, set, state_of};
 use crate::verbs::{DeviceDefaults, gid_of, mtu_code, process};
 
-impl Public for rdma_cm_id {
-    type State = IdState;
-}
+state_of!(rdma_cm_id => IdState);
 
 pub(crate) struct IdState {
     pub(super) handle: CmRef,
@@ -34,13 +32,8 @@ pub(super) struct Settings {
     pub(super) template: Option<Object<ibv_qp_init_attr>>,
 }
 
-impl Public for ibv_sa_path_rec {
-    type State = ();
-}
-
-impl Public for ibv_qp_init_attr {
-    type State = ();
-}
+state_of!(ibv_sa_path_rec => ());
+state_of!(ibv_qp_init_attr => ());
 
 const PORT: u8 = 1;
 

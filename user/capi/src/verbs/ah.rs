@@ -9,11 +9,9 @@ use winverbs::{AddressHandle, AddressPath, RoutingHeader};
 use crate::abi::*;
 use crate::call::{or_errno, or_minus_one, or_null};
 use crate::errno::{Errno, Result};
-use crate::pointer::{Out, Public, Ref, get};
+use crate::pointer::{Out, Ref, get, state_of};
 
-impl Public for ibv_ah {
-    type State = AhState;
-}
+state_of!(ibv_ah => AhState);
 
 pub(crate) struct AhState {
     pub(super) handle: AddressHandle,

@@ -15,14 +15,12 @@ use super::{cq, memory, poll, post, process, qp, query};
 use crate::abi::*;
 use crate::call::{or_minus_one, or_null};
 use crate::errno::{Errno, Result};
-use crate::pointer::{Object, Public, Ref};
+use crate::pointer::{Object, Ref, state_of};
 use crate::sys;
 
 pub(crate) type Context = Object<verbs_context>;
 
-impl Public for verbs_context {
-    type State = ContextState;
-}
+state_of!(verbs_context => ContextState);
 
 pub(crate) struct ContextState {
     /// By address. Each holds its parents too, so an object with a second owner is in use.

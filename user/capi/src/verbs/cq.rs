@@ -9,11 +9,9 @@ use super::poll::{self, Cursor};
 use crate::abi::*;
 use crate::call::{or_errno, or_null};
 use crate::errno::{Errno, Result};
-use crate::pointer::{Public, Ref, get, set};
+use crate::pointer::{Ref, get, set, state_of};
 
-impl Public for ibv_cq_ex {
-    type State = CqState;
-}
+state_of!(ibv_cq_ex => CqState);
 
 pub(crate) struct CqState {
     pub(super) completions: Option<CqWatch>,

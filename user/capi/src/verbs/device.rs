@@ -13,12 +13,10 @@ use crate::abi::*;
 use crate::call::{guard, or_null};
 use crate::errno::{Errno, Result};
 
-use crate::pointer::{Out, Public, Ref};
+use crate::pointer::{Out, Ref, state_of};
 use crate::sys;
 
-impl Public for ibv_device {
-    type State = DeviceState;
-}
+state_of!(ibv_device => DeviceState);
 
 #[repr(C)]
 pub(crate) struct DeviceState {

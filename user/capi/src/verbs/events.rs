@@ -10,12 +10,10 @@ use winverbs::{CompletionChannel, DeviceEvent, DeviceEventKind as Kind};
 use crate::abi::*;
 use crate::call::{guard, minus_one_if, or_errno, or_null, wait_on};
 use crate::errno::{Errno, Result};
-use crate::pointer::{Out, Public, Ref, get};
+use crate::pointer::{Out, Ref, get, state_of};
 use crate::sys;
 
-impl Public for ibv_comp_channel {
-    type State = CompletionChannel;
-}
+state_of!(ibv_comp_channel => CompletionChannel);
 
 impl CompChannel {
     pub(crate) fn create(context: Ref<ibv_context>) -> Result<Ref<Self>> {

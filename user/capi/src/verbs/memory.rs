@@ -9,19 +9,11 @@ use winverbs::{Access, MemoryWindow, ProtectionDomain, WindowKind, raw};
 use crate::abi::*;
 use crate::call::{or_errno, or_minus_one, or_null};
 use crate::errno::{Errno, Result};
-use crate::pointer::{Public, Ref, get, set};
+use crate::pointer::{Ref, get, set, state_of};
 
-impl Public for ibv_pd {
-    type State = ProtectionDomain;
-}
-
-impl Public for ibv_mr {
-    type State = Mutex<Registered>;
-}
-
-impl Public for ibv_mw {
-    type State = Window;
-}
+state_of!(ibv_pd => ProtectionDomain);
+state_of!(ibv_mr => Mutex<Registered>);
+state_of!(ibv_mw => Window);
 
 pub(crate) struct Registered {
     registration: raw::Registration,

@@ -14,11 +14,9 @@ use super::held_lock::HeldLock;
 use crate::abi::*;
 use crate::call::{or_errno, or_null};
 use crate::errno::{Errno, Result};
-use crate::pointer::{Out, Public, Ref, get, set};
+use crate::pointer::{Out, Ref, get, set, state_of};
 
-impl Public for ibv_qp_ex {
-    type State = QpState;
-}
+state_of!(ibv_qp_ex => QpState);
 
 pub(crate) struct QpState {
     pub(super) watch: Watch,

@@ -8,11 +8,9 @@ use winverbs::{SharedReceiveQueue, SrqWatch};
 use crate::abi::*;
 use crate::call::{or_errno, or_null};
 use crate::errno::{Errno, Result};
-use crate::pointer::{Out, Public, Ref, get};
+use crate::pointer::{Out, Ref, get, state_of};
 
-impl Public for ibv_srq {
-    type State = SrqState;
-}
+state_of!(ibv_srq => SrqState);
 
 pub(crate) struct SrqState {
     pub(super) watch: SrqWatch,

@@ -1,6 +1,5 @@
 //! Where datagrams go, and where they came from.
 
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
@@ -80,11 +79,7 @@ impl AddressHandle {
     }
 }
 
-impl fmt::Debug for AddressHandle {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "AddressHandle({})", self.0.path.peer)
-    }
-}
+debug_as!(AddressHandle, |it| "AddressHandle({})", it.0.path.peer);
 
 /// The IP header with which every received datagram begins. IPv4's takes the last 20 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,7 +6,6 @@ pub(crate) mod pd;
 pub(crate) mod provider;
 mod tables;
 
-use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -187,11 +186,7 @@ fn index_of<T: PartialEq>(table: &[T], wanted: T) -> Option<u16> {
     table.iter().position(|entry| *entry == wanted).map(|index| index as u16)
 }
 
-impl fmt::Debug for Device {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Device({})", self.name())
-    }
-}
+debug_as!(Device, |it| "Device({})", it.name());
 
 /// A subscription to one port's events. Each watcher sees every event, also those that come while
 /// it is not waiting.

@@ -1,6 +1,5 @@
 //! Protection domains.
 
-use std::fmt;
 use std::sync::Arc;
 
 use winverbs_abi::PdCreate;
@@ -46,11 +45,7 @@ impl PartialEq for ProtectionDomain {
 
 impl Eq for ProtectionDomain {}
 
-impl fmt::Debug for ProtectionDomain {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "ProtectionDomain({})", self.device().name())
-    }
-}
+debug_as!(ProtectionDomain, |it| "ProtectionDomain({})", it.device().name());
 
 impl Drop for Inner {
     fn drop(&mut self) {

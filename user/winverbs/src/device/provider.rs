@@ -1,6 +1,5 @@
 //! The way in.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -151,8 +150,4 @@ fn check_log_setting() -> Result<()> {
     log::bad_setting().map_or(Ok(()), refusal)
 }
 
-impl fmt::Debug for Provider {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Provider({})", self.host())
-    }
-}
+debug_as!(Provider, |it| "Provider({})", it.host());

@@ -1,4 +1,3 @@
-use std::fmt;
 use std::ops::{Deref, DerefMut};
 
 use winverbs_abi::Access;
@@ -101,8 +100,4 @@ impl DerefMut for Buffer {
     }
 }
 
-impl fmt::Debug for Buffer {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Buffer({} of {} bytes)", self.length, self.capacity())
-    }
-}
+debug_as!(Buffer, |it| "Buffer({} of {} bytes)", it.length, it.capacity());

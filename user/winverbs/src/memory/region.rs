@@ -1,4 +1,3 @@
-use std::fmt;
 use std::sync::Arc;
 
 use winverbs_abi::Access;
@@ -168,14 +167,5 @@ impl Slice {
     }
 }
 
-impl fmt::Debug for Region {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Region({} bytes at {:#x})", self.len(), self.0.address)
-    }
-}
-
-impl fmt::Debug for Slice {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Slice({} bytes at offset {})", self.length, self.offset)
-    }
-}
+debug_as!(Region, |it| "Region({} bytes at {:#x})", it.len(), it.0.address);
+debug_as!(Slice, |it| "Slice({} bytes at offset {})", it.length, it.offset);

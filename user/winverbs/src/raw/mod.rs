@@ -21,7 +21,6 @@ pub(crate) mod completion_ring;
 mod shared_ring;
 mod work_ring;
 
-use std::fmt;
 use std::ptr::NonNull;
 
 pub use winverbs_abi::ring::Segment;
@@ -121,8 +120,4 @@ impl Registration {
     }
 }
 
-impl fmt::Debug for Registration {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Registration({} bytes at {:#x})", self.0.length, self.0.address)
-    }
-}
+debug_as!(Registration, |it| "Registration({} bytes at {:#x})", it.0.length, it.0.address);

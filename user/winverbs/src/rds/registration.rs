@@ -1,4 +1,3 @@
-use std::fmt;
 use std::sync::Arc;
 
 use winverbs_abi::{Access, Handle, RdsFree, RdsRegister};
@@ -46,8 +45,4 @@ impl Drop for Registration {
     }
 }
 
-impl fmt::Debug for Registration {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Registration({:#x})", self.cookie.0)
-    }
-}
+debug_as!(Registration, |it| "Registration({:#x})", it.cookie.0);

@@ -1,4 +1,3 @@
-use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -299,8 +298,4 @@ fn sleep(wait: Pending<()>, deadline: Deadline) -> Result<()> {
     if wait.is_complete() { wait.wait(Duration::ZERO) } else { Ok(()) }
 }
 
-impl fmt::Debug for Socket {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Socket({})", self.address)
-    }
-}
+debug_as!(Socket, |it| "Socket({})", it.address);

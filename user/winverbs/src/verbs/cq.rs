@@ -1,6 +1,5 @@
 //! Completion queues.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
@@ -188,8 +187,4 @@ impl CompletionQueue {
     }
 }
 
-impl fmt::Debug for CompletionQueue {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "CompletionQueue(depth {})", self.depth())
-    }
-}
+debug_as!(CompletionQueue, |it| "CompletionQueue(depth {})", it.depth());

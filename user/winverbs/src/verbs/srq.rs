@@ -1,6 +1,5 @@
 //! Shared receive queues.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -119,8 +118,4 @@ impl SharedReceiveQueue {
     }
 }
 
-impl fmt::Debug for SharedReceiveQueue {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "SharedReceiveQueue(depth {})", self.depth())
-    }
-}
+debug_as!(SharedReceiveQueue, |it| "SharedReceiveQueue(depth {})", it.depth());

@@ -1,6 +1,5 @@
 //! Memory windows.
 
-use std::fmt;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use winverbs_abi::{Access, MwCreate, MwQuery, WindowKind};
@@ -87,8 +86,4 @@ impl MemoryWindow {
     }
 }
 
-impl fmt::Debug for MemoryWindow {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("MemoryWindow")
-    }
-}
+debug_as!(MemoryWindow, |_it| "MemoryWindow");

@@ -1,11 +1,12 @@
-use std::fmt;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use winverbs_abi::{EndpointGetRequest, EndpointListen, Handle, Status, limits};
 
 use super::Endpoint;
-use crate::host::pending::{Resumable, output_of};
+use crate::host::pending::{Wakers, output_of};
 use crate::log::{self, Level};
 use crate::{Error, Pending, Result};
 
@@ -46,7 +47,9 @@ impl Default for ListenOptions {
 pub struct Listener {
     endpoint: Endpoint,
     address: SocketAddr,
-    next: Resumable<Endpoint>,
+    /// It outlives the futures that wait for it, so that dropping one loses nothing.
+    next: Mutex<Option<Pending<Endpoint>>>,
+    wakers: Arc<Wakers>,
 }
 
 impl Endpoint {
@@ -93,7 +96,7 @@ impl Endpoint {
 impl Listener {
     pub(super) fn new(endpoint: Endpoint, options: &ListenOptions) -> Result<Self> {
         let address = endpoint.start_listening(options)?;
-        Ok(Self { endpoint, address, next: Resumable::default() })
+        Ok(Self { endpoint, address, next: Mutex::default(), wakers: Arc::default() })
     }
 
     /// Its address, with the port that was picked.
@@ -109,18 +112,25 @@ impl Listener {
     /// The overlapped form of [`next_request`](Self::next_request). Several complete in the order
     /// in which they were started. Dropping one that has completed rejects its request.
     pub fn start_next_request(&self) -> Result<Pending<Endpoint>> {
-        self.next.take().map_or_else(|| self.endpoint.start_next_request(), Ok)
+        let running = self.next.lock().take();
+        running.map_or_else(|| self.endpoint.start_next_request(), Ok)
     }
 
     /// Like [`next_request`](Self::next_request), in a task. If the future is dropped, its request
     /// goes to the next caller.
     pub async fn next_request_async(&self) -> Result<Endpoint> {
-        self.next.run(|| self.endpoint.start_next_request()).await
+        self.endpoint.session().dispatcher.start("wait for a connection")?;
+        let attempt = || {
+            let mut next = self.next.lock();
+            if next.is_none() {
+                next.insert(self.endpoint.start_next_request()?).report_to(&self.wakers);
+            }
+            next.take_if(|next| next.is_complete())
+                .map(|next| next.wait(Duration::ZERO))
+                .transpose()
+        };
+        self.wakers.until(|| attempt().transpose()).await
     }
 }
 
-impl fmt::Debug for Listener {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Listener({})", self.address)
-    }
-}
+debug_as!(Listener, |it| "Listener({})", it.address);

@@ -175,11 +175,7 @@ impl PartialEq for CmRef {
 
 impl Eq for CmRef {}
 
-impl fmt::Debug for CmRef {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "CmId({})", self.context())
-    }
-}
+debug_as!(CmRef, |it| "CmId({})", it.context());
 
 impl fmt::Debug for CmId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {

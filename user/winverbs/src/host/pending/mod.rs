@@ -16,7 +16,7 @@ use crate::host::Overlapped;
 use crate::host::dispatcher::Reactor;
 use crate::host::session::Session;
 use crate::{Error, ErrorKind, Result};
-pub(crate) use future::{Resumable, Wakers};
+pub(crate) use future::Wakers;
 
 /// An answer from a nearby peer comes sooner than a thread can sleep and wake.
 const SPIN: Duration = Duration::from_micros(100);

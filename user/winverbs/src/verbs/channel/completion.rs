@@ -1,15 +1,13 @@
 //! One channel for the events of many completion queues.
 
-use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use winverbs_abi::Status;
 
 use super::watch::Subscription;
-use super::{Channel, Inner, Receipt, Source, Watch};
+use super::{Channel, Inner, Receipt, Watch};
 use crate::{CompletionQueue, Device, Error, NotifyOn, Pending, Result};
 
 /// Tells which of many completion queues has something to poll.
@@ -40,14 +38,8 @@ pub struct CqEvent {
 #[must_use = "dropping the watch ends its events"]
 pub struct CqWatch {
     watch: Watch,
-    arming: Arc<Arming>,
+    subscription: Arc<Subscription<CqEvent, State>>,
     context: u64,
-}
-
-struct Arming {
-    source: Arc<Source<CqEvent>>,
-    /// Absent once closed.
-    state: Mutex<Option<State>>,
 }
 
 struct State {
@@ -65,11 +57,9 @@ impl Device {
 impl CompletionChannel {
     /// Has the queue's events come here, with `context`, whenever the watch has been armed.
     pub fn watch(&self, cq: &CompletionQueue, context: u64) -> CqWatch {
-        let source = Arc::new(self.new_source());
-        let unacknowledged = source.unacknowledged.clone();
-        let state = Mutex::new(Some(State { armed: None, cq: cq.clone() }));
-        let arming = Arc::new(Arming { source, state });
-        CqWatch { watch: Watch { subscription: arming.clone(), unacknowledged }, arming, context }
+        let (subscription, watch) =
+            Subscription::new(self.new_source(), State { armed: None, cq: cq.clone() });
+        CqWatch { watch, subscription, context }
     }
 }
 
@@ -79,7 +69,7 @@ impl CqWatch {
     ///
     /// A failure of the queue or of its device raises the event too, and the next call returns it.
     pub fn arm(&self, on: NotifyOn) -> Result<()> {
-        let mut state = self.arming.state.lock();
+        let mut state = self.subscription.state.lock();
         let closed = || Error::driver("arm the queue", Status::CANCELLED);
         let state = state.as_mut().ok_or_else(closed)?;
         if let Some((_, ended)) = state.armed.take_if(|(_, event)| event.is_complete()) {
@@ -88,11 +78,8 @@ impl CqWatch {
         if state.armed.as_ref().is_some_and(|(armed, _)| breadth(*armed) >= breadth(on)) {
             return Ok(());
         }
-        let (event, source, context) = (
-            state.cq.start_notify(on)?.unless_out_of_room()?,
-            self.arming.source.clone(),
-            self.context,
-        );
+        let event = state.cq.start_notify(on)?.unless_out_of_room()?;
+        let (source, context) = (self.subscription.source.clone(), self.context);
         event.on_end(move |status| {
             if status != Status::CANCELLED {
                 source.post(0, move |receipt| CqEvent { context, receipt });
@@ -109,13 +96,6 @@ fn breadth(on: NotifyOn) -> u8 {
         NotifyOn::Failure => 0,
         NotifyOn::Solicited => 1,
         NotifyOn::Completion => 2,
-    }
-}
-
-impl Subscription for Arming {
-    fn close(&self) {
-        self.source.close();
-        let _state = self.state.lock().take();
     }
 }
 
@@ -139,14 +119,5 @@ impl Deref for CqWatch {
     }
 }
 
-impl fmt::Debug for CqWatch {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "CqWatch({})", self.context)
-    }
-}
-
-impl fmt::Debug for CqEvent {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "CqEvent({})", self.context)
-    }
-}
+debug_as!(CqWatch, |it| "CqWatch({})", it.context);
+debug_as!(CqEvent, |it| "CqEvent({})", it.context);

@@ -5,7 +5,6 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use winverbs_abi::{PortEvents, QpEvents, QpNotify, Status};
 
 use super::watch::Subscription;
@@ -71,7 +70,8 @@ struct Subject {
 #[must_use = "dropping the watch ends its events"]
 pub struct SrqWatch {
     watch: Watch,
-    one_shot: Arc<OneShot>,
+    request: Arc<OneShot>,
+    context: u64,
     srq: SharedReceiveQueue,
 }
 
@@ -84,7 +84,7 @@ impl Device {
             let start = move || watcher.start_next_events();
             let kinds = move |events| port_kinds(&device, port, events);
             let (source, subject) = (Source::new(&inner.events), Subject { context: 0, port });
-            inner._own_watches.push(follow(&inner.session, source, subject, start, kinds)?);
+            inner._own_watches.push(repeat(&inner.session, source, subject, start, kinds)?);
         }
         Ok(Channel(Arc::new(inner)))
     }
@@ -118,15 +118,12 @@ fn qp_kinds(events: u32) -> Vec<DeviceEventKind> {
 impl DeviceChannel {
     /// Has the queue's failure come here, with `context`.
     pub fn watch_cq(&self, cq: &CompletionQueue, context: u64) -> Result<Watch> {
-        let (one_shot, watch) = OneShot::new(self, context);
-        one_shot.set(
-            || cq.start_notify(NotifyOn::Failure),
-            |status| {
-                let has_failed = matches!(status, Status::CQ_OVERRUN | Status::RING_CORRUPT);
-                has_failed.then_some(DeviceEventKind::CqError)
-            },
-        )?;
-        Ok(watch)
+        let (request, watch) = OneShot::new(self.new_source(), None);
+        let kind_of = |status| {
+            matches!(status, Status::CQ_OVERRUN | Status::RING_CORRUPT)
+                .then_some(DeviceEventKind::CqError)
+        };
+        request.set(context, || cq.start_notify(NotifyOn::Failure), kind_of).map(|()| watch)
     }
 
     /// Has the queue pair's events come here, with `context`, one for each kind. They then no
@@ -135,13 +132,13 @@ impl DeviceChannel {
         let Object { session, handle } = qp.object();
         let (own_session, notify) = (session.clone(), QpNotify { qp: *handle });
         let start = move || Pending::start(&own_session, WATCH, notify, |done| Ok(done?.events));
-        follow(session, self.new_source(), Subject { context, port: 0 }, start, qp_kinds)
+        repeat(session, self.new_source(), Subject { context, port: 0 }, start, qp_kinds)
     }
 
     /// Has the queue's limit event come here, with `context`, whenever the watch has been armed.
     pub fn watch_srq(&self, srq: &SharedReceiveQueue, context: u64) -> SrqWatch {
-        let (one_shot, watch) = OneShot::new(self, context);
-        SrqWatch { watch, one_shot, srq: srq.clone() }
+        let (request, watch) = OneShot::new(self.new_source(), None);
+        SrqWatch { watch, request, context, srq: srq.clone() }
     }
 }
 
@@ -150,11 +147,11 @@ impl SrqWatch {
     /// limit before, and 0 asks for none.
     pub fn arm(&self, limit: usize) -> Result<()> {
         if limit == 0 {
-            self.one_shot.request.lock().as_mut().map(Option::take);
+            self.request.state.lock().as_mut().map(Option::take);
             return Ok(());
         }
         let kind_of = |status| (status == Status::SUCCESS).then_some(DeviceEventKind::SrqLimit);
-        self.one_shot.set(|| self.srq.start_wait_for_limit(limit), kind_of)
+        self.request.set(self.context, || self.srq.start_wait_for_limit(limit), kind_of)
     }
 }
 
@@ -163,29 +160,18 @@ fn post(source: &Source<DeviceEvent>, subject: Subject, kind: DeviceEventKind) {
 }
 
 /// One request whose end may be an event.
-struct OneShot {
-    source: Arc<Source<DeviceEvent>>,
-    subject: Subject,
-    /// The outer is absent once closed.
-    request: Mutex<Option<Option<Pending<()>>>>,
-}
+type OneShot = Subscription<DeviceEvent, Option<Pending<()>>>;
 
 impl OneShot {
-    fn new(channel: &DeviceChannel, context: u64) -> (Arc<Self>, Watch) {
-        let (source, subject) = (Arc::new(channel.new_source()), Subject { context, port: 0 });
-        let unacknowledged = source.unacknowledged.clone();
-        let one_shot = Arc::new(Self { source, subject, request: Mutex::new(Some(None)) });
-        (one_shot.clone(), Watch { subscription: one_shot, unacknowledged })
-    }
-
     fn set(
         &self,
+        context: u64,
         start: impl FnOnce() -> Result<Pending<()>>,
         kind_of: fn(Status) -> Option<DeviceEventKind>,
     ) -> Result<()> {
-        let mut request = self.request.lock();
+        let mut request = self.state.lock();
         let request = request.as_mut().ok_or_else(|| Error::driver(WATCH, Status::CANCELLED))?;
-        let (source, subject) = (self.source.clone(), self.subject);
+        let (source, subject) = (self.source.clone(), Subject { context, port: 0 });
         request.insert(start()?.unless_out_of_room()?).on_end(move |status| {
             kind_of(status).into_iter().for_each(|kind| post(&source, subject, kind));
         });
@@ -193,22 +179,9 @@ impl OneShot {
     }
 }
 
-impl Subscription for OneShot {
-    fn close(&self) {
-        self.source.close();
-        let _request = self.request.lock().take();
-    }
-}
-
 /// A request that is made again whenever it has brought events.
 struct Repeating<T> {
-    source: Source<DeviceEvent>,
     subject: Subject,
-    /// Absent once closed, or once the object has gone.
-    state: Mutex<Option<RepeatState<T>>>,
-}
-
-struct RepeatState<T> {
     request: Option<Pending<T>>,
     paused_until: Option<Instant>,
     start: Box<dyn Fn() -> Result<Pending<T>> + Send>,
@@ -216,7 +189,7 @@ struct RepeatState<T> {
     session: Arc<Session>,
 }
 
-fn follow<T: 'static>(
+fn repeat<T: 'static>(
     session: &Arc<Session>,
     source: Source<DeviceEvent>,
     subject: Subject,
@@ -225,46 +198,38 @@ fn follow<T: 'static>(
 ) -> Result<Watch> {
     session.dispatcher.start(WATCH)?;
     let (start, kinds, session) = (Box::new(start), Box::new(kinds), session.clone());
-    let following = RepeatState { request: None, paused_until: None, start, kinds, session };
-    let unacknowledged = source.unacknowledged.clone();
-    let follower = Arc::new(Repeating { source, subject, state: Mutex::new(Some(following)) });
-    follower.clone().react();
-    Ok(Watch { subscription: follower, unacknowledged })
+    let state = Repeating { subject, request: None, paused_until: None, start, kinds, session };
+    let (subscription, watch) = Subscription::new(source, state);
+    subscription.react();
+    Ok(watch)
 }
 
-impl<T: 'static> Repeating<T> {
-    fn advance(self: &Arc<Self>, following: &mut RepeatState<T>) -> Result<()> {
-        if let Some(ended) = following.request.take_if(|request| request.is_complete()) {
-            let kinds = (following.kinds)(ended.wait(Duration::ZERO)?);
-            kinds.into_iter().for_each(|kind| post(&self.source, self.subject, kind));
+impl<T: 'static> Subscription<DeviceEvent, Repeating<T>> {
+    fn advance(self: &Arc<Self>, repeating: &mut Repeating<T>) -> Result<()> {
+        if let Some(ended) = repeating.request.take_if(|request| request.is_complete()) {
+            let kinds = (repeating.kinds)(ended.wait(Duration::ZERO)?);
+            kinds.into_iter().for_each(|kind| post(&self.source, repeating.subject, kind));
         }
-        following.paused_until.take_if(|end| *end <= Instant::now());
-        if following.request.is_none() && following.paused_until.is_none() {
-            following.request.insert((following.start)()?).report_to(self);
+        repeating.paused_until.take_if(|end| *end <= Instant::now());
+        if repeating.request.is_none() && repeating.paused_until.is_none() {
+            repeating.request.insert((repeating.start)()?).report_to(self);
         }
         Ok(())
     }
 }
 
-impl<T: 'static> Reactor for Repeating<T> {
+impl<T: 'static> Reactor for Subscription<DeviceEvent, Repeating<T>> {
     fn react(self: Arc<Self>) {
         let mut state = self.state.lock();
-        let Some(following) = &mut *state else { return };
-        match self.advance(following) {
+        let Some(repeating) = &mut *state else { return };
+        match self.advance(repeating) {
             Ok(()) => {}
             Err(error) if error.status().is_some_and(is_lack_of_room) => {
-                let trigger = following.session.dispatcher.trigger(Arc::downgrade(&self));
-                following.paused_until = Some(trigger.fire_later());
+                let trigger = repeating.session.dispatcher.trigger(Arc::downgrade(&self));
+                repeating.paused_until = Some(trigger.fire_later());
             }
             Err(_) => *state = None,
         }
-    }
-}
-
-impl<T> Subscription for Repeating<T> {
-    fn close(&self) {
-        self.source.close();
-        let _following = self.state.lock().take();
     }
 }
 
@@ -298,11 +263,7 @@ impl Deref for SrqWatch {
     }
 }
 
-impl fmt::Debug for SrqWatch {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "SrqWatch({})", self.one_shot.subject.context)
-    }
-}
+debug_as!(SrqWatch, |it| "SrqWatch({})", it.context);
 
 impl fmt::Debug for DeviceEvent {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {

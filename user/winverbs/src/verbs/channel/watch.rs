@@ -3,18 +3,42 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::event_queue::Unacknowledged;
+use parking_lot::Mutex;
 
-/// Ends its requests, posts no more, and withdraws what is queued.
-pub(super) trait Subscription: Send + Sync {
+use super::event_queue::{Source, Unacknowledged};
+
+/// Where an object's events go, and the requests that bring them.
+pub(super) struct Subscription<E, S> {
+    pub(super) source: Arc<Source<E>>,
+    /// Absent once closed, or once the object has gone.
+    pub(super) state: Mutex<Option<S>>,
+}
+
+trait Close: Send + Sync {
+    /// Ends its requests, posts no more, and withdraws what is queued.
     fn close(&self);
+}
+
+impl<E: 'static, S: Send + 'static> Subscription<E, S> {
+    pub(super) fn new(source: Source<E>, state: S) -> (Arc<Self>, Watch) {
+        let unacknowledged = source.unacknowledged.clone();
+        let new = Arc::new(Self { source: Arc::new(source), state: Mutex::new(Some(state)) });
+        (new.clone(), Watch { subscription: new, unacknowledged })
+    }
+}
+
+impl<E, S: Send> Close for Subscription<E, S> {
+    fn close(&self) {
+        self.source.close();
+        let _state = self.state.lock().take();
+    }
 }
 
 /// Has an object's events come to a channel. Once it is dropped, none of them is delivered.
 #[must_use = "dropping the watch ends its events"]
 pub struct Watch {
-    pub(super) subscription: Arc<dyn Subscription>,
-    pub(super) unacknowledged: Arc<Unacknowledged>,
+    subscription: Arc<dyn Close>,
+    unacknowledged: Arc<Unacknowledged>,
 }
 
 impl Watch {
@@ -38,8 +62,4 @@ impl Drop for Watch {
     }
 }
 
-impl fmt::Debug for Watch {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("Watch")
-    }
-}
+debug_as!(Watch, |_it| "Watch");

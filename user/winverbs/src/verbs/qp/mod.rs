@@ -5,7 +5,6 @@ mod config;
 mod multicast;
 mod post;
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -211,8 +210,4 @@ impl Drop for QueuePair {
     }
 }
 
-impl fmt::Debug for QueuePair {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "QueuePair({:#08x}, {:?})", self.rings.number, self.state())
-    }
-}
+debug_as!(QueuePair, |it| "QueuePair({:#08x}, {:?})", it.rings.number, it.state());

@@ -48,8 +48,4 @@ impl Drop for Membership {
     }
 }
 
-impl std::fmt::Debug for Membership {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "Membership({})", self.group)
-    }
-}
+debug_as!(Membership, |it| "Membership({})", it.group);
