@@ -75,7 +75,7 @@ fn codes_and_layouts_are_as_released() {
         EndpointDisconnectNotify { endpoint }
         EndpointQuery { endpoint }
         EndpointInfo {
-            endpoint 
+            endpoint
             device_guid local peer qp pkey reject_reason state reserved is_datagram
             peer_shares_receives peer_qkey data
         }

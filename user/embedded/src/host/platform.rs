@@ -8,6 +8,8 @@ use winverbs_driver::Provider;
 use winverbs_framework::{Instant, Opener, Passive, Platform, RawLock};
 
 use super::OpenError;
+use zerocopy::IntoBytes;
+
 use super::network::Network;
 use super::settings::Settings;
 use crate::progress::signals::Signals;
@@ -17,6 +19,8 @@ use crate::sys::{self, crc32, random};
 pub(crate) struct Embedded {
     pub(crate) network: Network,
     pub(crate) signals: Signals,
+    /// Numbers from the system, and how many are unused. Each connection takes several.
+    random: parking_lot::Mutex<([u64; 32], usize)>,
 
     processors: usize,
 }
@@ -26,7 +30,12 @@ impl Embedded {
         getrandom::u64().map_err(|_| Status::INSUFFICIENT_RESOURCES)?;
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         let network = Network::new(random(), settings)?;
-        Ok(Self { signals: Signals::new(network.poller().clone()), network, processors })
+        Ok(Self {
+            signals: Signals::new(network.poller().clone()),
+            network,
+            processors,
+            random: <_>::default(),
+        })
     }
 }
 
@@ -53,7 +62,13 @@ impl Platform for Embedded {
     }
 
     fn random(&self) -> u64 {
-        random()
+        let (numbers, left) = &mut *self.random.lock();
+        if *left == 0 {
+            getrandom::fill(numbers.as_mut_bytes()).expect("it worked when the driver started");
+            *left = numbers.len();
+        }
+        *left -= 1;
+        numbers[*left]
     }
 
     fn processors(&self) -> usize {
