@@ -7,10 +7,12 @@ use winverbs::{
     QpConfig, QpKind, QpState, QueuePair, ReceiveWork, Region, SendWork,
 };
 use winverbs_abi::ring::HEADER_BYTES;
-
+use winverbs_abi::{Hello, HelloReply, Ioctl, PinPages, Status, VERSION};
+use winverbs_embedded::File;
 use winverbs_scenarios::datagrams::{Port, QKEY};
 use winverbs_scenarios::heap::Counting;
 use winverbs_scenarios::{WAIT, loopback};
+use zerocopy::IntoBytes;
 
 #[global_allocator]
 static HEAP: Counting = Counting::new();
@@ -132,11 +134,27 @@ fn bytes_of_a_queue_pair(depth: usize) -> isize {
     bytes_of_each(|| (0..MANY / 2).flat_map(used_pair).collect())
 }
 
-/// Its rings are their two headers, and all that grows with their depth.
+/// Of the request that keeps a queue pair's rings locked.
+fn bytes_of_a_pin() -> isize {
+    static PAGE: [u8; 64] = [0; _];
+    let (file, hello) = (File::open().unwrap(), Hello { version: VERSION, ..Hello::default() });
+    file.call(Hello::CODE, hello.as_bytes(), HelloReply::default().as_mut_bytes()).unwrap();
+    let pin = |pin| {
+        let address = PAGE.as_ptr().expose_provenance() as u64;
+        let input = PinPages { pin, address, length: 64, ..PinPages::default() };
+        // SAFETY: a static stays mapped.
+        let request = unsafe { file.submit(PinPages::CODE, input.as_bytes(), 0) }.unwrap();
+        assert_eq!(request.status(), Status::PENDING);
+        request
+    };
+    bytes_of_each(|| (1..=MANY as u64).map(pin).collect())
+}
+
+/// Its rings are their two headers, all that grows with their depth, and their pin.
 fn an_idle_queue_pair_is_small() {
-    let [shallow, deeper] = [2, 4].map(bytes_of_a_queue_pair);
-    let bytes = 2 * shallow - deeper - 2 * HEADER_BYTES as isize;
-    println!("an idle queue pair takes {bytes} bytes beside its rings");
+    let ([shallow, deeper], pin) = ([2, 4].map(bytes_of_a_queue_pair), bytes_of_a_pin());
+    let bytes = 2 * shallow - deeper - 2 * HEADER_BYTES as isize - pin;
+    println!("an idle queue pair takes {bytes} bytes beside its rings, whose pin takes {pin}");
     assert!((1..2048).contains(&bytes));
 }
 

@@ -80,23 +80,35 @@ impl<P: Platform> Serve<P> for QpCreate {
         let (memory, counters) = (provider.memory.clone(), engine.new_counters(&adapter));
         let rings =
             Rings::new((&self, kind), (sends, receives), owner.queues.clone(), memory, counters)?;
-        let mut number = 0;
+        // Borrowed, or each closure on the way would hold a copy on the stack.
+        let (mut number, mut parts) = (0, Some((owner, rings)));
         let handle =
             objects.insert([self.pd, self.send_cq, self.receive_cq, self.srq], |handle| {
+                let (owner, rings) = parts.take().ok_or(Status::INTERNAL_ERROR)?;
                 let qp = engine.create_qp((handle, adapter, kind), owner, rings)?;
                 number = qp.number;
                 Ok(Object::Qp(qp))
             })?;
         if (self.init_port, self.pkey_index) != (0, 0) {
-            let (state, port, pkey_index) = (QpState::Init as u8, self.init_port, self.pkey_index);
-            let attributes = QpAttributes { state, port, pkey_index, ..<_>::default() };
-            let mask = (QpMask::STATE | QpMask::PORT | QpMask::PKEY_INDEX | QpMask::ACCESS).bits();
-            let init =
-                QpModify { qp: handle, mask, attributes, ..<_>::default() }.serve(irql, provider);
-            init.or_else(|status| provider.destroy(irql, handle).and(Err(status)))?;
+            move_to_init(irql, provider, handle, &self)?;
         }
         Ok(QpCreated { handle, number, reserved: 0 })
     }
+}
+
+/// Destroys the queue pair if that fails.
+#[inline(never)]
+fn move_to_init<P: Platform>(
+    irql: &Passive,
+    provider: &Provider<P>,
+    qp: Handle,
+    create: &QpCreate,
+) -> Result<Nothing, Status> {
+    let (state, port, pkey_index) = (QpState::Init as u8, create.init_port, create.pkey_index);
+    let attributes = QpAttributes { state, port, pkey_index, ..<_>::default() };
+    let mask = (QpMask::STATE | QpMask::PORT | QpMask::PKEY_INDEX | QpMask::ACCESS).bits();
+    let moved = QpModify { qp, mask, attributes, ..<_>::default() }.serve(irql, provider);
+    moved.or_else(|status| provider.destroy(irql, qp).and(Err(status)))
 }
 
 impl<P: Platform> Serve<P> for QpModify {
