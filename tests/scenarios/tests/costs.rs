@@ -111,6 +111,7 @@ fn unreliable_work_allocates_nothing(kind: QpKind) {
 }
 
 const MANY: usize = 1000;
+const RINGS_IN_A_BLOCK: isize = 32;
 
 /// The mean of what `make` leaves on the heap, with the tables that it fills.
 fn bytes_of_each<T>(make: impl FnOnce() -> Vec<T>) -> isize {
@@ -134,7 +135,7 @@ fn bytes_of_a_queue_pair(depth: usize) -> isize {
     bytes_of_each(|| (0..MANY / 2).flat_map(used_pair).collect())
 }
 
-/// Of the request that keeps a queue pair's rings locked.
+/// Of the request that keeps a block of rings locked.
 fn bytes_of_a_pin() -> isize {
     static PAGE: [u8; 64] = [0; _];
     let (file, hello) = (File::open().unwrap(), Hello { version: VERSION, ..Hello::default() });
@@ -150,11 +151,14 @@ fn bytes_of_a_pin() -> isize {
     bytes_of_each(|| (1..=MANY as u64).map(pin).collect())
 }
 
-/// Its rings are their two headers, all that grows with their depth, and their pin.
+/// Its rings are their two headers, all that grows with their depth, and their share of a pin.
 fn an_idle_queue_pair_is_small() {
-    let ([shallow, deeper], pin) = ([2, 4].map(bytes_of_a_queue_pair), bytes_of_a_pin());
+    let ([shallow, deeper], pin) =
+        ([2, 4].map(bytes_of_a_queue_pair), 2 * bytes_of_a_pin() / RINGS_IN_A_BLOCK);
     let bytes = 2 * shallow - deeper - 2 * HEADER_BYTES as isize - pin;
-    println!("an idle queue pair takes {bytes} bytes beside its rings, whose pin takes {pin}");
+    println!(
+        "an idle queue pair takes {bytes} bytes beside its rings, whose share of a pin is {pin}"
+    );
     assert!((1..2048).contains(&bytes));
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use winverbs_abi::RingPlace;
-use winverbs_abi::ring::{Ring, Shape};
+use winverbs_abi::ring::{Header, Ring, Shape};
 
 use super::pages::{Pages, sized};
 use super::session::Session;
@@ -41,7 +41,6 @@ pub(crate) struct RingMemory {
     /// Invariant: it lies in `block`.
     ring: Ring<'static>,
     block: Arc<Block>,
-    offset: usize,
 }
 
 impl RingPool {
@@ -64,7 +63,7 @@ impl RingPool {
         };
         let ring = sized(Ring::new(sized(block.pages.span().part(offset, bytes)), shape));
         // SAFETY: the result keeps the pages, and lends the ring for no longer than it lives.
-        Ok(RingMemory { ring: unsafe { ring.detach() }, block, offset })
+        Ok(RingMemory { ring: unsafe { ring.detach() }, block })
     }
 
     fn take(
@@ -99,6 +98,10 @@ impl RingMemory {
         &self.ring
     }
 
+    fn offset(&self) -> usize {
+        std::ptr::from_ref::<Header>(&self.ring).addr() - self.block.pages.start().addr().get()
+    }
+
     fn shape(&self) -> Shape {
         Shape { entries: self.ring.depth(), entry_bytes: self.ring.entry(0).length() as u32 }
     }
@@ -107,7 +110,7 @@ impl RingMemory {
         let Shape { entries, entry_bytes } = self.shape();
         RingPlace {
             pin: self.block.pages.pin_id(),
-            offset: self.offset as u64,
+            offset: self.offset() as u64,
             entries,
             entry_bytes,
         }
@@ -127,7 +130,7 @@ impl Drop for RingMemory {
         let (mut sizes, pin) = (pool.0.lock(), self.block.pages.pin_id());
         let Blocks { with_room, empty } = sizes.entry(self.shape().bytes() as usize).or_default();
         let (_, free) = with_room.entry(pin).or_insert_with(|| (self.block.clone(), Vec::new()));
-        free.push(self.offset);
+        free.push(self.offset());
         match free.len() {
             RINGS_IN_A_BLOCK if *empty == EMPTY_BLOCKS_KEPT => drop(with_room.remove(&pin)),
             RINGS_IN_A_BLOCK => *empty += 1,

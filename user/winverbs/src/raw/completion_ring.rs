@@ -1,15 +1,16 @@
 //! The polling end of a completion ring. Polling is what frees the entries of work rings.
 
 use std::mem::offset_of;
-use std::num::NonZeroU32;
+
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use parking_lot::Mutex;
 use winverbs_abi::ring::{CompletionEntry, CompletionKind, Ring, Shape, WorkStatus};
 use winverbs_abi::{CqCreate, CqResize, Handle, Status};
 
+use super::work_ring::Retired;
 use crate::host::pages::sized;
 use crate::host::ring_memory::{RingMemory, indexes};
 use crate::host::session::Object;
@@ -37,9 +38,7 @@ pub(crate) struct WorkQueue<T> {
     pub(crate) qp: Handle,
     /// The application's, for its completions.
     pub(crate) context: u64,
-    pub(crate) retired: Arc<AtomicU32>,
-    /// `None` for a shared queue, where a completion frees one entry and not all before it.
-    pub(crate) depth: Option<NonZeroU32>,
+    pub(crate) retired: Arc<Retired>,
     pub(crate) owner: T,
 }
 
@@ -136,14 +135,14 @@ impl<T> CompletionRing<T> {
             next = next.wrapping_add(1);
             // A queue pair that has been dropped or reset has withdrawn its completions.
             let Some(queue) = queue_of(queues, found) else { continue };
-            let (oldest, index) = (queue.retired.load(Relaxed), found.index);
-            if queue.depth.is_some_and(|depth| index.wrapping_sub(oldest) >= depth.get()) {
+            let (oldest, index) = (queue.retired.count.load(Relaxed), found.index);
+            if queue.retired.depth.is_some_and(|depth| index.wrapping_sub(oldest) >= depth.get()) {
                 continue;
             }
             each(count, found, (&queue.owner, queue.context, oldest));
-            match queue.depth {
-                Some(_) => queue.retired.store(index.wrapping_add(1), Release),
-                None => drop(queue.retired.fetch_add(1, Release)),
+            match queue.retired.depth {
+                Some(_) => queue.retired.count.store(index.wrapping_add(1), Release),
+                None => drop(queue.retired.count.fetch_add(1, Release)),
             }
             count += 1;
         }
@@ -175,8 +174,8 @@ impl<T> CompletionRing<T> {
     /// so that their completions are skipped. `each` gets the oldest index that is freed.
     pub(crate) fn withdraw_own(&self, place: u32, posted: u32, each: impl FnOnce(u32)) {
         if let Some(queue) = &self.consumer.lock().queues[place as usize] {
-            each(queue.retired.load(Relaxed));
-            queue.retired.store(posted, Release);
+            each(queue.retired.count.load(Relaxed));
+            queue.retired.count.store(posted, Release);
         }
     }
 
@@ -191,7 +190,7 @@ impl<T> CompletionRing<T> {
             {
                 sized(bytes.write(offset_of!(CompletionEntry, qp), &Handle::NONE));
                 each(&entry, &queue.owner);
-                queue.retired.fetch_add(1, Release);
+                queue.retired.count.fetch_add(1, Release);
             }
         }
     }

@@ -19,7 +19,7 @@
 
 pub(crate) mod completion_ring;
 mod shared_ring;
-mod work_ring;
+pub(crate) mod work_ring;
 
 use std::ptr::NonNull;
 

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use winverbs_abi::ring::{ReceiveEntry, Shape};
 use winverbs_abi::{QpState, SrqCreate, SrqResize, Status};
 
-use super::WorkRing;
+use super::work_ring::{Retired, WorkRing};
 use crate::host::ring_memory::RingMemory;
 use crate::host::session::Object;
 use crate::{Error, ProtectionDomain, Result};
@@ -41,7 +41,8 @@ impl SharedRing {
     pub(crate) fn new(pd: &ProtectionDomain, depth: usize, segments: usize) -> Result<Self> {
         const ACTION: &str = "create a shared receive queue";
         let Object { session, handle } = pd.object();
-        let ring = WorkRing::new(allocate(pd, ACTION, depth, segments)?, segments, 0);
+        let mut ring = WorkRing::new(allocate(pd, ACTION, depth, segments)?, segments, 0);
+        ring.retired = Retired { count: 0.into(), depth: None }.into();
 
         let (place, max_segments) = (ring.memory.place(), segments as u16);
         let create = SrqCreate { pd: *handle, ring: place, max_segments, ..<_>::default() };

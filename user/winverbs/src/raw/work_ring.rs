@@ -1,6 +1,7 @@
 //! The posting end of a send or receive ring.
 
 use std::marker::PhantomData;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
@@ -8,6 +9,7 @@ use std::sync::atomic::{AtomicU32, fence};
 use winverbs_abi::ring::{MULTICAST_QP, ReceiveEntry, Segment, SendEntry, SendOpcode};
 use winverbs_abi::{QpKind, QpState};
 
+use super::SharedRing;
 use crate::host::Doorbell;
 use crate::host::pages::sized;
 use crate::host::ring_memory::RingMemory;
@@ -88,17 +90,25 @@ impl Refusal {
 pub struct WorkRings {
     /// The send ring.
     pub sends: WorkRing<SendEntry>,
-    pub(crate) receives: Option<WorkRing<ReceiveEntry>>,
+    pub(crate) receives: Receives,
     pub(crate) kind: QpKind,
     pub(crate) number: u32,
     pub(crate) doorbell: Doorbell,
+}
+
+pub(crate) enum Receives {
+    Own(WorkRing<ReceiveEntry>),
+    Shared { _ring: Arc<SharedRing> },
 }
 
 impl WorkRings {
     /// The receive ring.
     #[inline(always)]
     pub fn receives(&self) -> Result<&WorkRing<ReceiveEntry>, Refusal> {
-        self.receives.as_ref().ok_or(Refusal::SharedReceives)
+        match &self.receives {
+            Receives::Own(ring) => Ok(ring),
+            Receives::Shared { .. } => Refusal::SharedReceives.fail(),
+        }
     }
 
     /// Checks that this kind of queue pair can do the work. A datagram has the number of the
@@ -130,11 +140,17 @@ pub struct WorkRing<H> {
     pub(crate) memory: RingMemory,
     /// The count of entries written, which [`publish`](Self::publish) shows to the driver.
     posted: AtomicU32,
-    /// The count of entries that polling has freed.
-    pub(crate) retired: Arc<AtomicU32>,
+    pub(crate) retired: Arc<Retired>,
     pub(super) max_segments: u16,
     max_inline: u16,
     header: PhantomData<H>,
+}
+
+/// What polling has freed of a work ring.
+pub(crate) struct Retired {
+    pub(crate) count: AtomicU32,
+    /// The ring's. `None` for a shared one, where a completion frees one entry and not all before.
+    pub(crate) depth: Option<NonZeroU32>,
 }
 
 /// The next entry of a ring, which the driver cannot see yet.
@@ -148,7 +164,8 @@ impl<H: Header> WorkRing<H> {
     pub(crate) fn new(memory: RingMemory, max_segments: usize, max_inline: usize) -> Self {
         let tail = max_inline.max(max_segments * size_of::<Segment>());
         sized(memory.ring().entry(0).part(size_of::<H>(), tail));
-        let (posted, retired, header) = Default::default();
+        let (posted, count, header) = Default::default();
+        let retired = Arc::new(Retired { count, depth: NonZeroU32::new(memory.ring().depth()) });
         let (max_segments, max_inline) = (max_segments as u16, max_inline as u16);
         Self { memory, posted, retired, max_segments, max_inline, header }
     }
@@ -163,7 +180,7 @@ impl<H: Header> WorkRing<H> {
 
     /// The work that is posted and not yet polled.
     pub(crate) fn outstanding(&self) -> u32 {
-        let retired = self.retired.load(Acquire);
+        let retired = self.retired.count.load(Acquire);
         self.posted().wrapping_sub(retired)
     }
 
@@ -179,7 +196,7 @@ impl<H: Header> WorkRing<H> {
         if ring.state.load(Acquire) < H::FIRST_STATE as u32 {
             return Refusal::State(self.state()).fail();
         }
-        if index.wrapping_sub(self.retired.load(Acquire)) >= ring.depth() {
+        if index.wrapping_sub(self.retired.count.load(Acquire)) >= ring.depth() {
             return Refusal::Full.fail();
         }
         ring.prefetch_after(index);

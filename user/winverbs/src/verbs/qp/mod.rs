@@ -5,7 +5,6 @@ mod config;
 mod multicast;
 mod post;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use winverbs_abi::ring::Shape;
@@ -15,7 +14,8 @@ use winverbs_abi::{
 
 use crate::host::session::Object;
 use crate::raw::completion_ring::driver_context;
-use crate::raw::{SharedRing, WorkRing, WorkRings};
+use crate::raw::work_ring::Receives;
+use crate::raw::{WorkRing, WorkRings};
 use crate::{Counters, Error, ErrorKind, Pending, ProtectionDomain, Result};
 pub use change::{QpAttributes, QpChange};
 pub use config::QpConfig;
@@ -28,10 +28,8 @@ use post::Queue;
 /// its work at once, drops that work's memory, and withdraws its unpolled completions.
 pub struct QueuePair {
     object: Object,
+    /// Dropped before `receives`, which keeps the memory that is posted to a shared ring.
     rings: WorkRings,
-
-    /// Dropped before `receives`, which keeps the memory that is posted there.
-    _srq: Option<Arc<SharedRing>>,
     sends: Queue,
     receives: Queue,
     pd: ProtectionDomain,
@@ -86,25 +84,27 @@ impl QueuePair {
             ..QpCreate::default()
         };
         (create.init_port, create.pkey_index) = init.unwrap_or_default();
-        let mut receive_ring = None;
-        if let Some(srq) = config.srq {
+        let receive_ring = if let Some(srq) = config.srq {
             create.srq = srq.object().handle;
+            Receives::Shared { _ring: srq.ring.clone() }
         } else {
             create.max_receive_segments = max_receive_segments as u16;
             let shape = Shape::receives(entries(config.receive_depth), create.max_receive_segments);
             let ring = WorkRing::new(allocate(shape)?, max_receive_segments, 0);
-            create.receive_ring = receive_ring.insert(ring).memory.place();
-        }
+            create.receive_ring = ring.memory.place();
+            Receives::Own(ring)
+        };
 
         let created = session.call(ACTION, create)?;
         let (qp, object) = (created.handle, session.own(created.handle));
         let doorbell = session.host.doorbell(qp).map_err(|status| Error::driver(ACTION, status))?;
         sends.attach_own(qp, config, &send_ring);
-        receive_ring.iter().for_each(|ring| receives.attach_own(qp, config, ring));
+
         config.srq.inspect(|srq| receives.attach_shared(qp, config, srq));
-        let (number, _srq) = (created.number, config.srq.map(|srq| srq.ring.clone()));
+        let number = created.number;
         let rings = WorkRings { sends: send_ring, receives: receive_ring, kind, number, doorbell };
-        Ok(Self { object, rings, _srq, sends, receives, pd: pd.clone() })
+        rings.receives().iter().for_each(|ring| receives.attach_own(qp, config, ring));
+        Ok(Self { object, rings, sends, receives, pd: pd.clone() })
     }
 
     /// The number by which the peer names it.
@@ -134,7 +134,7 @@ impl QueuePair {
 
     /// The granted depth of its own receive queue; 0 if it shares one.
     pub fn receive_depth(&self) -> usize {
-        self.rings.receives.as_ref().map_or(0, |ring| ring.depth() as usize)
+        self.rings.receives().map_or(0, |ring| ring.depth() as usize)
     }
 
     /// Its state. This only reads memory.

@@ -40,9 +40,8 @@ impl Queue {
     ) {
         self.slots = (!config.posts_raw).then(|| Slots::new(ring.depth()));
         let owner = self.slots.clone().map_or_else(MemoryOwner::nobody, MemoryOwner::Queue);
-        let (context, retired, depth) =
-            (config.context, ring.retired.clone(), ring.depth().try_into().ok());
-        self.cq.0.attach(self.place, WorkQueue { qp, context, retired, depth, owner });
+        let (context, retired) = (config.context, ring.retired.clone());
+        self.cq.0.attach(self.place, WorkQueue { qp, context, retired, owner });
     }
 
     pub(super) fn attach_shared(
@@ -57,7 +56,7 @@ impl Queue {
             MemoryOwner::Shared(srq.slots.clone())
         };
         let (context, retired) = (config.context, srq.ring.ring.lock().retired.clone());
-        self.cq.0.attach(self.place, WorkQueue { qp, context, retired, depth: None, owner });
+        self.cq.0.attach(self.place, WorkQueue { qp, context, retired, owner });
     }
 
     /// # Safety
@@ -164,7 +163,7 @@ impl QueuePair {
         // SAFETY: we hold both posting locks.
         unsafe {
             self.rings.sends.publish();
-            self.rings.receives.as_ref().map(|ring| ring.publish());
+            self.rings.receives().ok().map(|ring| ring.publish());
         }
         locks
     }
@@ -176,7 +175,7 @@ impl QueuePair {
     pub(super) unsafe fn withdraw(&self) {
         // SAFETY: as the caller promises.
         unsafe { self.sends.withdraw_own(self.rings.sends.posted()) };
-        match &self.rings.receives {
+        match self.rings.receives().ok() {
             // SAFETY: as above.
             Some(ring) => unsafe { self.receives.withdraw_own(ring.posted()) },
             None => self.receives.cq.0.withdraw_shared(self.receives.place, |entry, owner| {
