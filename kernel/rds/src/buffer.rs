@@ -1,7 +1,6 @@
 //! The memory of messages. A node keeps a few long buffers for its next messages, since an
 //! allocator gives such memory back to the system, and then takes a page fault for each page again.
 
-use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 use core::ops::{Deref, DerefMut};
 
@@ -27,22 +26,29 @@ pub struct Buffer {
 pub(crate) struct BufferPool(Shared<TryLock<Spares>>);
 
 struct Spares {
-    /// Oldest first.
-    all: VecDeque<(Vec<u8>, Charge)>,
+    /// Filled in a circle, so that a drop allocates nothing and replaces the oldest.
+    places: Vec<Option<(Vec<u8>, Charge)>>,
+    next: usize,
     quota: Quota,
 }
 
 impl BufferPool {
     pub(crate) fn new(quota: Quota) -> Result<Self, Status> {
-        heap::share(TryLock::new(Spares { all: VecDeque::new(), quota })).map(Self)
+        let mut places = Vec::new();
+        (0..MOST_SPARES).try_for_each(|_| heap::push(&mut places, None))?;
+        heap::share(TryLock::new(Spares { places, next: 0, quota })).map(Self)
     }
 
     /// An empty buffer with room for `length` bytes, and for at most an eighth more.
     pub(crate) fn take(&self, length: usize) -> Result<Buffer, Status> {
         let pool = (length > FRAGMENT_BYTES).then(|| self.clone());
         let spare = pool.as_ref().and_then(|pool| {
-            let (all, fit) = (&mut pool.0.try_lock()?.all, length..=length + length / 8);
-            all.remove(all.iter().rposition(|(bytes, _)| fit.contains(&bytes.capacity()))?)
+            let Spares { places, next, .. } = &mut *pool.0.try_lock()?;
+            let (newer, older) = places.split_at_mut_checked(*next)?;
+            let fit = length..=length + length / 8;
+            let mut newest_first = older.iter_mut().chain(newer).rev();
+            newest_first
+                .find_map(|place| place.take_if(|(bytes, _)| fit.contains(&bytes.capacity())))
         });
         let mut bytes = spare.map(|(bytes, _)| bytes).unwrap_or_default();
         bytes.try_reserve_exact(length).map_err(heap::exhausted)?;
@@ -55,15 +61,14 @@ impl Drop for Buffer {
         let Some(mut spares) = self.pool.as_ref().and_then(|pool| pool.0.try_lock()) else {
             return;
         };
-        let charge = spares.quota.charge(self.bytes.capacity());
-        if charge.is_err() || spares.all.len() == MOST_SPARES {
-            spares.all.pop_front();
-        }
-        if let Ok(charge) = charge {
+        let Spares { places, next, quota } = &mut *spares;
+        if let Some(place) = places.get_mut(*next) {
+            *place = None;
             self.bytes.clear();
-            // If the list cannot grow, the buffer is freed.
-            let _ = heap::push_back(&mut spares.all, (core::mem::take(&mut self.bytes), charge));
+            let charge = quota.charge(self.bytes.capacity()).ok();
+            *place = charge.map(|charge| (core::mem::take(&mut self.bytes), charge));
         }
+        *next = (*next + 1) % MOST_SPARES;
     }
 }
 
@@ -92,11 +97,10 @@ mod tests {
         assert_eq!(pool.take(7000).unwrap().capacity(), 7000);
         let again = pool.take(8500).unwrap();
         assert_eq!((again.len(), again.capacity()), (0, 9000));
-        for length in [5000, 100_000] {
+        for (length, kept) in [(5000, MOST_SPARES..=MOST_SPARES), (100_000, 1..=10)] {
             drop((0..200).map(|_| pool.take(length).unwrap()).collect::<Vec<_>>());
             let spares = pool.0.try_lock().unwrap();
-            let bytes: usize = spares.all.iter().map(|(bytes, _)| bytes.capacity()).sum();
-            assert!(spares.all.len() <= MOST_SPARES && (length..=1 << 20).contains(&bytes));
+            assert!(kept.contains(&spares.places.iter().flatten().count()));
         }
     }
 }
