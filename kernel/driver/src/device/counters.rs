@@ -29,6 +29,26 @@ impl Counters {
     }
 }
 
+/// What can happen to a queue pair, beside sending and receiving.
+const RARE: [Counter; 13] = {
+    use Counter::*;
+    [
+        BadPkey,
+        Misdirected,
+        Retransmissions,
+        RnrNaksSent,
+        RnrNaksReceived,
+        NaksSent,
+        NaksReceived,
+        Timeouts,
+        Duplicates,
+        OutOfSequence,
+        NoReceive,
+        BadQkey,
+        Refused,
+    ]
+};
+
 /// A queue pair's counts, which its port's and the driver's include. Packets are counted in plain
 /// fields, and reach the shared counters only when somebody [asks](Self::report).
 pub(crate) struct QpCounters {
@@ -36,14 +56,14 @@ pub(crate) struct QpCounters {
     packets: [u64; 2],
     /// What the shared counters include of them.
     reported: [u64; 2],
-    others: [u64; Counter::COUNT],
+    rare: [u64; RARE.len()],
     port: Shared<Counters>,
     driver: Shared<Counters>,
 }
 
 impl QpCounters {
     pub(crate) fn new(port: Shared<Counters>, driver: Shared<Counters>) -> Self {
-        Self { packets: [0; _], others: [0; _], reported: [0; _], port, driver }
+        Self { packets: [0; _], rare: [0; _], reported: [0; _], port, driver }
     }
 
     #[inline]
@@ -59,7 +79,8 @@ impl QpCounters {
     /// For what is rare.
     #[cold]
     pub(crate) fn add(&mut self, counter: Counter, amount: u64) {
-        if let Some(value) = self.others.get_mut(counter as usize) {
+        if let Some((_, value)) = RARE.iter().zip(&mut self.rare).find(|(own, _)| **own == counter)
+        {
             *value += amount;
         }
         self.port.add(counter, amount);
@@ -67,10 +88,12 @@ impl QpCounters {
     }
 
     pub(crate) fn values(&self) -> [u64; Counter::COUNT] {
-        const { assert!(Counter::PacketsSent as u8 == 0 && Counter::PacketsReceived as u8 == 1) };
-        let mut values = self.others;
-        [values[0], values[1]] = self.packets;
-        values
+        let packets =
+            [Counter::PacketsSent, Counter::PacketsReceived].into_iter().zip(self.packets);
+        let all = packets.chain(RARE.into_iter().zip(self.rare));
+        core::array::from_fn(|index| {
+            all.clone().find(|(own, _)| *own as usize == index).map_or(0, |it| it.1)
+        })
     }
 
     /// The driver counts what it receives by itself, as a multicast goes to many queue pairs.

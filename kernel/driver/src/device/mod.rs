@@ -29,9 +29,11 @@ pub(crate) struct Devices<P: Platform> {
 }
 
 impl<P: Platform> Devices<P> {
-    pub(crate) fn new(host: P, first_pkeys: Vec<u16>) -> Result<Self, Status> {
+    /// On the heap, or each room that wraps the host would copy it on the kernel's stack.
+    #[inline(never)]
+    pub(crate) fn new(host: P, first_pkeys: Vec<u16>) -> Result<heap::Owned<Self>, Status> {
         let (adapters, counters) = (Lock::new(Vec::new()), heap::share(Counters::default())?);
-        Ok(Self { host, adapters, timers: Timers::default(), counters, first_pkeys })
+        heap::own(Self { host, adapters, timers: Timers::default(), counters, first_pkeys })
     }
 
     /// Brings the adapters in line with all of the machine's interfaces.

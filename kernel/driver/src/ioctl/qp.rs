@@ -17,7 +17,7 @@ use super::objects::Object;
 use super::provider::Provider;
 use crate::device::adapter::PORT;
 use crate::path::address_handle::AddressHandle;
-use crate::qp::{CONTROLLED_QKEY, ProviderOwner, Qp, RingQueues, Rings};
+use crate::qp::{CONTROLLED_QKEY, ProviderOwner, Qp, RingQueues};
 use crate::queue::waiters::Waiters;
 
 /// Does what [`QpDoorbell`] does for one queue pair, for a host in the caller's own process.
@@ -77,15 +77,17 @@ impl<P: Platform> Serve<P> for QpCreate {
             addresses: provider.addresses.clone(),
             _charge: provider.session.charge(Resource::Memory, Qp::<P>::heap_bytes(depth))?,
         };
-        let (memory, counters) = (provider.memory.clone(), engine.new_counters(&adapter));
-        let rings =
-            Rings::new((&self, kind), (sends, receives), owner.queues.clone(), memory, counters)?;
-        // Borrowed, or each closure on the way would hold a copy on the stack.
-        let (mut number, mut parts) = (0, Some((owner, rings)));
+        let qp = Qp::for_provider(
+            (&self, kind),
+            (sends, receives),
+            owner,
+            provider.memory.clone(),
+            engine,
+        )?;
+        let mut number = 0;
         let handle =
             objects.insert([self.pd, self.send_cq, self.receive_cq, self.srq], |handle| {
-                let (owner, rings) = parts.take().ok_or(Status::INTERNAL_ERROR)?;
-                let qp = engine.create_qp((handle, adapter, kind), owner, rings)?;
+                let qp = engine.register(qp, handle)?;
                 number = qp.number;
                 Ok(Object::Qp(qp))
             })?;

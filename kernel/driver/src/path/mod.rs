@@ -12,6 +12,7 @@ use alloc::vec::Vec;
 use core::ops::Deref;
 
 use winverbs_abi::Status;
+use winverbs_framework::heap::Owned;
 use winverbs_framework::network::MAX_BATCH_BYTES;
 use winverbs_framework::{Lock, Platform, TryLock, heap};
 
@@ -27,11 +28,11 @@ pub(crate) struct Paths<P: Platform> {
     pub(crate) groups: Lock<P, Groups<P>>,
     senders: Lock<P, SenderCount>,
     batch_buffers: Vec<TryLock<Vec<u8>>>,
-    devices: Devices<P>,
+    devices: Owned<Devices<P>>,
 }
 
 impl<P: Platform> Paths<P> {
-    pub(crate) fn new(devices: Devices<P>) -> Result<Self, Status> {
+    pub(crate) fn new(devices: Owned<Devices<P>>) -> Result<Self, Status> {
         let (host, mut batch_buffers) = (&devices.host, Vec::new());
         for _ in 0..(host.processors() + 1).min(MAX_BATCH_BUFFERS) {
             heap::push(&mut batch_buffers, TryLock::new(heap::filled(0, MAX_BATCH_BYTES)?))?;

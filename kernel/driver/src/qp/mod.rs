@@ -15,23 +15,25 @@ mod unreliable;
 use core::net::IpAddr;
 use core::ops::Deref;
 
-use winverbs_abi::{Handle, QpAttributes, QpEvents, QpKind, QpState, Status, limits};
+use winverbs_abi::{Handle, QpAttributes, QpCreate, QpEvents, QpKind, QpState, Status, limits};
 use winverbs_framework::heap::{self, Owned};
 use winverbs_framework::network::Network;
-use winverbs_framework::{Charge, Lock, Passive, Platform, Shared, SlotTable, Timer};
+use winverbs_framework::{Charge, Lock, Passive, PinnedRing, Platform, Shared, SlotTable, Timer};
 use winverbs_rds::LinkId;
 use winverbs_roce::rc::{SendWork, Transport};
 
 use crate::device::adapter::Adapter;
 use crate::device::counters::QpCounters;
 use crate::device::timer::TimerOwner;
+use crate::memory::Memory;
 use crate::path::Paths;
 use crate::path::address_handle::AddressHandles;
 use crate::path::destination::Lease;
 use crate::queue::rds::RdsQueues;
 use crate::queue::waiters::Waiters;
 use rds_queues::RdsWork;
-pub(crate) use rings::{RingQueues, Rings};
+pub(crate) use rings::RingQueues;
+use rings::Rings;
 use segments::Ticket;
 use source::Source;
 pub(crate) use unreliable::CONTROLLED_QKEY;
@@ -129,16 +131,8 @@ impl<P: Platform> QueuePairs<P> {
         }
     }
 
-    pub(crate) fn create_qp(
-        &self,
-        (handle, adapter, kind): (Handle, Shared<Adapter<P>>, QpKind),
-        owner: ProviderOwner<P>,
-        rings: Rings<P>,
-    ) -> Result<Shared<Qp<P>>, Status> {
-        self.add((handle, adapter, kind), Owner::Provider(owner), Source::Rings(rings))
-    }
-
     /// A reliable queue pair for a link of an RDS node, which must [`destroy`](Qp::destroy) it.
+    #[inline(never)]
     pub(crate) fn create_rds_qp(
         &self,
         adapter: &Shared<Adapter<P>>,
@@ -146,20 +140,22 @@ impl<P: Platform> QueuePairs<P> {
         link: LinkId,
     ) -> Result<Shared<Qp<P>>, Status> {
         let work = RdsWork { counters: self.new_counters(adapter), queues: queues.clone(), link };
-        let identity = (Handle::NONE, adapter.clone(), QpKind::Reliable);
-        self.add(identity, Owner::Rds(queues.clone()), Source::Rds(work))
+        let owner = Owner::Rds(queues.clone());
+        self.register(
+            Qp::new(adapter.clone(), QpKind::Reliable, owner, Source::Rds(work))?,
+            Handle::NONE,
+        )
     }
 
-    pub(crate) fn new_counters(&self, adapter: &Adapter<P>) -> QpCounters {
+    fn new_counters(&self, adapter: &Adapter<P>) -> QpCounters {
         QpCounters::new(adapter.counters.clone(), self.counters.clone())
     }
 
-    /// Makes a queue pair, with its number and its timer.
-    fn add(
+    /// Gives a new queue pair its handle, its number and its timer.
+    pub(crate) fn register(
         &self,
-        (handle, adapter, kind): (Handle, Shared<Adapter<P>>, QpKind),
-        owner: Owner<P>,
-        mut source: Source<P>,
+        mut qp: Owned<Qp<P>>,
+        handle: Handle,
     ) -> Result<Shared<Qp<P>>, Status> {
         const RESERVED: u16 = (0x1_0000 - limits::QUEUE_PAIRS) as u16;
         let QpTable { by_number, last } = &mut *self.table.lock();
@@ -172,23 +168,12 @@ impl<P: Platform> QueuePairs<P> {
             instance | u32::from(*last)
         });
         let make = |number| {
-            source.rings().into_iter().for_each(|rings| rings.name(handle, number));
-            let inner = Lock::new(Inner {
-                state: QpState::Reset,
-                attributes: QpAttributes::default(),
-                source,
-                reliable: None,
-                unreliable: None,
-                reported: QpEvents::empty(),
-                timer: Timer::UNREGISTERED,
-                is_transmitting: false,
-                wants_another_look: false,
-                is_destroyed: false,
-                awaiting_first_packet: None,
-            });
-            let qp = heap::share(Qp { number, handle, adapter, kind, owner, inner })?;
-            qp.inner.lock().timer = self.timers.create(TimerOwner::Qp { number })?;
-            Ok(qp)
+            (qp.handle, qp.number) = (handle, number);
+            let mut inner = qp.inner.lock();
+            inner.source.rings().into_iter().for_each(|rings| rings.name(handle, number));
+            inner.timer = self.timers.create(TimerOwner::Qp { number })?;
+            drop(inner);
+            Ok(qp.shareable())
         };
         by_number.insert(numbers, make).cloned()
     }
@@ -203,6 +188,50 @@ impl<P: Platform> Deref for QueuePairs<P> {
 }
 
 impl<P: Platform> Qp<P> {
+    /// It has yet to be [registered](QueuePairs::register). It is made on the heap, as each move of it
+    /// would cost a kilobyte of the kernel's stack.
+    #[inline(never)]
+    pub(crate) fn for_provider(
+        (create, kind): (&QpCreate, QpKind),
+        (sends, receives): (PinnedRing, Option<PinnedRing>),
+        owner: ProviderOwner<P>,
+        memory: Shared<Memory<P>>,
+        qps: &QueuePairs<P>,
+    ) -> Result<Owned<Self>, Status> {
+        let (adapter, queues) = (owner.queues.send_cq.adapter.clone(), owner.queues.clone());
+        let rings = Rings::new(
+            (create, kind),
+            (sends, receives),
+            queues,
+            memory,
+            qps.new_counters(&adapter),
+        )?;
+        Self::new(adapter, kind, Owner::Provider(owner), Source::Rings(rings))
+    }
+
+    #[inline(always)]
+    fn new(
+        adapter: Shared<Adapter<P>>,
+        kind: QpKind,
+        owner: Owner<P>,
+        source: Source<P>,
+    ) -> Result<Owned<Self>, Status> {
+        let inner = Lock::new(Inner {
+            state: QpState::Reset,
+            attributes: QpAttributes::default(),
+            source,
+            reliable: None,
+            unreliable: None,
+            reported: QpEvents::empty(),
+            timer: Timer::UNREGISTERED,
+            is_transmitting: false,
+            wants_another_look: false,
+            is_destroyed: false,
+            awaiting_first_packet: None,
+        });
+        heap::own(Self { number: 0, handle: Handle::NONE, adapter, kind, owner, inner })
+    }
+
     /// The most that a queue pair with a send ring of this depth takes from the heap in use. Its
     /// transport keeps a record of each send in progress.
     pub(crate) const fn heap_bytes(send_depth: u32) -> u64 {

@@ -27,7 +27,7 @@ use crate::queue::srq::Srq;
 /// Entries of each ring flushed in one hold of the lock.
 const FLUSH_BATCH: usize = 128;
 
-pub(crate) struct Rings<P: Platform> {
+pub(super) struct Rings<P: Platform> {
     queues: RingQueues<P>,
     memory: Shared<Memory<P>>,
     pub(super) state: RingState,
@@ -92,7 +92,8 @@ impl<P: Platform> Clone for RingQueues<P> {
 }
 
 impl<P: Platform> Rings<P> {
-    pub(crate) fn new(
+    #[inline(always)]
+    pub(super) fn new(
         (create, kind): (&QpCreate, QpKind),
         (sends, receives): (PinnedRing, Option<PinnedRing>),
         queues: RingQueues<P>,
