@@ -1,7 +1,7 @@
 //! The ABI between the WinVerbs library and its driver: ioctls for control, rings for data.
 //!
 //! Every structure has fixed-width fields and no implicit padding, so 32-bit and 64-bit callers
-//! share one layout. A released code or layout never changes; `tests/layout.rs` pins them.
+//! share one layout. `tests/layout.rs` pins them: a change to one needs a new [`VERSION`].
 
 #![no_std]
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::indexing_slicing, clippy::panic)]
@@ -72,8 +72,8 @@ pub use messages::*;
 pub use span::{OutOfBounds, Span, prefetch};
 pub use status::Status;
 
-/// The version that a library announces in [`Hello`]. A driver serves every version up to its own.
-pub const VERSION: u32 = 1;
+/// The version that a library announces in [`Hello`]. A driver serves only its own.
+pub const VERSION: u32 = 2;
 
 /// The class of the installed driver's device interface: `{6f1c3a52-9d47-4b8e-a6d3-57e0c2b4f791}`.
 pub const DEVICE_INTERFACE: u128 = 0x6f1c3a52_9d47_4b8e_a6d3_57e0c2b4f791;

@@ -32,7 +32,7 @@ statuses! {
     INVALID_DEVICE_REQUEST = 0xC000_0010, "the driver does not know this request";
     ACCESS_DENIED = 0xC000_0022, "the object is in use, or the caller lacks the right";
     BUFFER_TOO_SMALL = 0xC000_0023, "the output buffer is too small";
-    REVISION_MISMATCH = 0xC000_0059, "the driver is older than the library";
+    REVISION_MISMATCH = 0xC000_0059, "the driver and the library are different versions; install them together";
     INSUFFICIENT_RESOURCES = 0xC000_009A, "out of memory or another system resource";
     IO_TIMEOUT = 0xC000_00B5, "the peer did not answer in time";
     NOT_SUPPORTED = 0xC000_00BB, "the object's state does not allow this";

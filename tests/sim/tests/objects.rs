@@ -20,7 +20,7 @@ fn nothing_works_before_a_hello_with_a_known_version() {
     let client = Client::silent(&World::new(1).add_node(), false);
     let hello =
         |version| client.call(Hello { version, ..Hello::default() }).map(|reply| reply.version);
-    assert_eq!([hello(0), hello(VERSION + 1)], [Err(Status::REVISION_MISMATCH); 2]);
+    assert_eq!([hello(VERSION - 1), hello(VERSION + 1)], [Err(Status::REVISION_MISMATCH); 2]);
     assert_eq!(client.list(DeviceList::default()), Err(Status::REVISION_MISMATCH));
     assert_eq!(hello(VERSION), Ok(VERSION));
     let set =

@@ -147,7 +147,7 @@ impl<P: Platform> Provider<P> {
 
 impl<P: Platform> Serve<P> for Hello {
     fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<HelloReply, Status> {
-        if !(1..=winverbs_abi::VERSION).contains(&self.version) {
+        if self.version != winverbs_abi::VERSION {
             return Err(Status::REVISION_MISMATCH);
         }
         provider.has_greeted.store(true, Relaxed);

@@ -87,7 +87,7 @@ impl Machine {
 
     pub(crate) fn open_for(&self, app: &Arc<App>) -> Result<Handle, Status> {
         let handle = twice_if_short(|| self.open_silently(app, ""))?;
-        handle.call(Hello { version: 1, ..Default::default() }).map(|_| handle)
+        handle.call(Hello { version: winverbs_abi::VERSION, ..Default::default() }).map(|_| handle)
     }
 
     pub(crate) fn unload(&mut self) -> Vec<Violation> {

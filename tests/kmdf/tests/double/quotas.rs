@@ -10,7 +10,8 @@ use crate::machine::{LOOPBACK, Machine};
 fn a_process_is_held_to_its_share_of_the_machine() {
     let machine = Machine::with_driver();
     let side = Side::new(&machine, LOOPBACK).unwrap();
-    let limits = side.handle.call(Hello { version: 1, ..Default::default() }).unwrap();
+    let limits =
+        side.handle.call(Hello { version: winverbs_abi::VERSION, ..Default::default() }).unwrap();
     let shares = [limits.max_locked_bytes, limits.max_driver_bytes];
     assert_eq!(shares, [MACHINE_BYTES / 4, MACHINE_BYTES / 32]);
     let (address, length) = (side.buffer.address(), limits.max_locked_bytes);

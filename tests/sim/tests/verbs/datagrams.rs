@@ -138,7 +138,7 @@ fn a_faulty_send_stops_the_send_queue_alone_until_it_is_restarted() {
 #[test]
 fn only_the_privileged_may_own_a_key_that_could_forge_the_cms_messages() {
     let client = Client::silent(&World::new(1).add_node(), false);
-    client.call(Hello { version: 1, ..Hello::default() }).unwrap();
+    client.call(Hello { version: winverbs_abi::VERSION, ..Hello::default() }).unwrap();
     let side = Side::of_kind(&Arc::new(client), QpKind::Datagram);
     let init = |qkey| side.move_to(QpState::Init, QpAttributes { qkey, ..Terms::default().0 });
     assert_eq!([init(0x8001_0000), init(1)], [Err(Status::ACCESS_DENIED), Ok(())]);

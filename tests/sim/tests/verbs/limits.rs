@@ -29,7 +29,7 @@ fn assert_works(side: &Side) {
 }
 
 fn hello(side: &Side) -> HelloReply {
-    side.client.call(Hello { version: 1, ..Hello::default() }).unwrap()
+    side.client.call(Hello { version: winverbs_abi::VERSION, ..Hello::default() }).unwrap()
 }
 
 /// What was made before the first refusal, and that.
