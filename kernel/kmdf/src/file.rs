@@ -7,7 +7,7 @@ use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Ordering
 
 use wdk_sys::{
     _TOKEN_INFORMATION_CLASS, TOKEN_USER, WDFFILEOBJECT, WDFOBJECT, WDFQUEUE, WDFREQUEST,
-    WDFWORKITEM, WDFWORKITEM__, call_unsafe_wdf_function_binding as wdf, ntddk,
+    WDFWORKITEM, call_unsafe_wdf_function_binding as wdf, ntddk,
 };
 use winverbs_abi::Status;
 use winverbs_driver::{Driver, Provider};
@@ -93,29 +93,6 @@ struct WorkerContext {
 context_type!(unsafe WorkerContext, c"Worker");
 
 impl OpenFile {
-    /// Not inlined, so that its large frame is gone if the file has to be closed again.
-    #[inline(never)]
-    fn new(
-        irql: &Passive,
-        driver: &Shared<Driver<Kernel>>,
-        deferred: &Shared<DeferredDelete>,
-        workers: Vec<Handle<WDFWORKITEM__>>,
-    ) -> Result<Shared<Self>, Status> {
-        // Room first: a provider that has opened must be closed, so it cannot be lost to a failure.
-        let mut room = triomphe::UniqueArc::<Self>::try_new_uninit().map_err(heap::exhausted)?;
-        let (opener, deferred) = (find_opener(irql)?, deferred.clone());
-        let session =
-            Session { opener, deferred, on_cancel: cancelled, workers: Lock::new(workers) };
-        room.write(Self {
-            provider: Provider::open(driver, session, is_administrator(irql))?,
-            owner: current_process(),
-            refusal: AtomicU32::new(0),
-            closers: AtomicUsize::new(0),
-        });
-        // SAFETY: it has just been written.
-        Ok(unsafe { triomphe::UniqueArc::assume_init(room) }.shareable())
-    }
-
     /// # Safety
     /// The file object must be alive, and not yet past its cleanup callback.
     unsafe fn of(object: WDFOBJECT) -> Option<Shared<Self>> {
@@ -217,7 +194,18 @@ pub(crate) unsafe fn open(
         context.number.store(number, SeqCst);
         heap::push(&mut workers, Handle(item))?;
     }
-    let file = OpenFile::new(irql, driver, deferred, workers)?;
+    // Room first: a provider that has opened must be closed, so it cannot be lost to a failure.
+    let mut room = triomphe::UniqueArc::<OpenFile>::try_new_uninit().map_err(heap::exhausted)?;
+    let (opener, deferred) = (find_opener(irql)?, deferred.clone());
+    let session = Session { opener, deferred, on_cancel: cancelled, workers: Lock::new(workers) };
+    room.write(OpenFile {
+        provider: Provider::open(driver, session, is_administrator(irql))?,
+        owner: current_process(),
+        refusal: AtomicU32::new(0),
+        closers: AtomicUsize::new(0),
+    });
+    // SAFETY: it has just been written.
+    let file = unsafe { triomphe::UniqueArc::assume_init(room) }.shareable();
     files.add(&file).inspect_err(|status| file.close(irql, *status))?;
     // SAFETY: every file object has this context.
     let context = unsafe { context::<FileContext>(object.cast()) };
