@@ -63,7 +63,7 @@ fn connect_times_every_step() {
     for options in ["", "--in-flight 1"] {
         let result = bench("connect", options);
         assert_rate(&result, "connections_per_second", "connections");
-        assert!(number(&result, "ioctls_per_connection") >= 1.0, "{result}");
+        assert!(number(&result, "ioctls_per_connection") < 11.0, "{result}");
         assert_eq!(number(&result, "ioctls_saved_by_pkey_cache"), 1.0);
         for step in
             ["resolve", "create", "register", "transitions", "cm_exchange", "disconnect", "destroy"]
