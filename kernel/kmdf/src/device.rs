@@ -188,7 +188,14 @@ unsafe extern "C" fn create_file(device: WDFDEVICE, request: WDFREQUEST, object:
     let (started, irql) = unsafe { (Started::of(device), &Passive::assume()) };
     let opened = started.ok_or(Status::DEVICE_REMOVED).and_then(|it| {
         // SAFETY: the object is new, and `finish` waits for the files to go.
-        unsafe { file::open(irql, object, &it.files, &it.driver, &it.deferred) }
+        unsafe {
+            file::attach(
+                irql,
+                object,
+                &it.files,
+                file::open(irql, object, &it.driver, &it.deferred)?,
+            )
+        }
     });
     // SAFETY: the request is ours.
     unsafe { wdf!(WdfRequestCompleteWithInformation, request, nt_status(opened), 0) };

@@ -169,15 +169,17 @@ fn find_opener(_: &Passive) -> Result<Opener, Status> {
     Ok(opener)
 }
 
+/// Not inlined, so that its large frame is gone if [`attach`] has to close the file again.
+///
 /// # Safety
-/// The file object must be new, and `files` must outlive it.
+/// The file object must be new.
+#[inline(never)]
 pub(crate) unsafe fn open(
     irql: &Passive,
     object: WDFFILEOBJECT,
-    files: &OpenFiles,
     driver: &Shared<Driver<Kernel>>,
     deferred: &Shared<DeferredDelete>,
-) -> Result<(), Status> {
+) -> Result<Shared<OpenFile>, Status> {
     // SAFETY: the file object is alive.
     let name = unsafe { wdf!(WdfFileObjectGetFileName, object).as_ref() };
     if name.is_some_and(|name| name.Length != 0) {
@@ -205,7 +207,17 @@ pub(crate) unsafe fn open(
         closers: AtomicUsize::new(0),
     });
     // SAFETY: it has just been written.
-    let file = unsafe { triomphe::UniqueArc::assume_init(room) }.shareable();
+    Ok(unsafe { triomphe::UniqueArc::assume_init(room) }.shareable())
+}
+
+/// # Safety
+/// `file` must have been opened for this file object, and `files` must outlive that.
+pub(crate) unsafe fn attach(
+    irql: &Passive,
+    object: WDFFILEOBJECT,
+    files: &OpenFiles,
+    file: Shared<OpenFile>,
+) -> Result<(), Status> {
     files.add(&file).inspect_err(|status| file.close(irql, *status))?;
     // SAFETY: every file object has this context.
     let context = unsafe { context::<FileContext>(object.cast()) };
