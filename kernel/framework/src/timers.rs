@@ -46,9 +46,16 @@ impl<P: Platform, Key: Copy> Timers<P, Key> {
     }
 
     /// Makes the timer fire no later than `due`.
-    #[inline]
+    #[inline(always)]
     pub fn set(&self, host: &P, timer: &mut Timer, due: Instant) {
-        if let Some(slot) = timer.slot.filter(|_| due < timer.due) {
+        if due < timer.due {
+            self.bring_forward(host, timer, due);
+        }
+    }
+
+    #[inline(never)]
+    fn bring_forward(&self, host: &P, timer: &mut Timer, due: Instant) {
+        if let Some(slot) = timer.slot {
             timer.due = due;
             self.change(|heap| heap.schedule(slot, due));
             host.wake_engine(due);

@@ -28,7 +28,7 @@ pub(crate) enum Refusal {
 
 impl Message {
     /// Takes the next packet, and returns what is then unfinished.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(
         self,
         packet: &Incoming<'_>,
@@ -64,6 +64,7 @@ impl Message {
 }
 
 /// An empty range needs the queue pair's right, but no key.
+#[inline(always)]
 pub(crate) fn check(
     range: Reth,
     right: Access,
@@ -80,7 +81,7 @@ pub(crate) fn check(
 }
 
 /// Puts bytes in the receive that has begun, and returns where they end.
-#[inline]
+#[inline(always)]
 pub(crate) fn place(
     offset: u32,
     bytes: Span<'_>,
@@ -98,7 +99,7 @@ pub(crate) fn place(
     })
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn receive(
     packet: &Incoming<'_>,
     offset: u32,
@@ -117,7 +118,7 @@ pub(crate) fn receive(
     Ok(Message::None)
 }
 
-#[inline]
+#[inline(always)]
 fn write(
     packet: &Incoming<'_>,
     range: Reth,

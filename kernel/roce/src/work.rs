@@ -17,6 +17,9 @@ pub trait WorkQueues {
     /// No send is posted, and the next post will have the transport polled. False is always safe.
     fn has_nothing_to_send(&self) -> bool;
 
+    /// A ring or a completion queue has failed, so the queue pair must.
+    fn is_broken(&self) -> bool;
+
     fn next_send(&mut self) -> Option<SendWork<Self::Ticket>>;
 
     fn gather(&mut self, work: &Self::Ticket, offset: u32, into: Span<'_>) -> WorkResult;
@@ -24,7 +27,7 @@ pub trait WorkQueues {
     /// Places the response to a read or an atomic.
     fn scatter(&mut self, work: &Self::Ticket, offset: u32, from: Span<'_>) -> WorkResult;
 
-    fn complete_send(&mut self, work: SendWork<Self::Ticket>, status: WorkStatus);
+    fn complete_send(&mut self, work: &SendWork<Self::Ticket>, status: WorkStatus);
 
     /// Does [local](SendOpcode::is_local) work.
     fn work_locally(&mut self, work: &SendWork<Self::Ticket>) -> WorkResult;
@@ -78,15 +81,24 @@ pub struct SendWork<Ticket> {
 }
 
 impl<Ticket> SendWork<Ticket> {
-    /// The headers of one packet, whose `length` bytes lie at `offset` in the message.
+    /// Where a packet with `length` bytes at `offset` stands in the message.
     #[inline]
+    pub(crate) fn position(&self, (offset, length): (u32, u32)) -> Position {
+        let fetches = self.opcode.fetches();
+        Position::new(fetches || offset == 0, fetches || offset + length == self.length)
+    }
+
+    /// The headers of one packet, whose `length` bytes lie at `offset` in the message. `opcode` is
+    /// the work's own, which a caller may know as a constant.
+    #[inline(always)]
     pub(crate) fn headers(
         &self,
         (transport, path): (Transport, &Path),
         psn: Psn,
+        (opcode, position): (SendOpcode, Position),
         (offset, length): (u32, u32),
     ) -> Headers {
-        let (operation, trailer) = match self.opcode {
+        let (operation, trailer) = match opcode {
             SendOpcode::SendImmediate => (Operation::Send, Trailer::Immediate),
             SendOpcode::SendInvalidate => (Operation::Send, Trailer::Invalidate),
             SendOpcode::Write => (Operation::Write, Trailer::None),
@@ -96,9 +108,7 @@ impl<Ticket> SendWork<Ticket> {
             SendOpcode::FetchAdd => (Operation::FetchAdd, Trailer::None),
             _ => (Operation::Send, Trailer::None),
         };
-        let fetches = self.opcode.fetches();
-        let position =
-            Position::new(fetches || offset == 0, fetches || offset + length == self.length);
+        let fetches = opcode.fetches();
         let mut headers = path.headers(Opcode { transport, operation, position, trailer }, psn);
         let takes_receive = operation == Operation::Send || trailer == Trailer::Immediate;
         headers.solicited =
@@ -138,6 +148,7 @@ pub struct Path {
 }
 
 impl Path {
+    #[inline(always)]
     pub(crate) fn headers(&self, opcode: Opcode, psn: Psn) -> Headers {
         Headers::new(opcode, self.pkey, self.peer_qp, psn)
     }

@@ -17,7 +17,7 @@ pub fn run(data: &[u8]) {
         assert_eq!(enclosed(header, packet), data);
         routing_header((header.source, header.destination), packet.len() as u16, packet.len());
     }
-    if let Ok(packet) = Incoming::parse(data.into(), true) {
+    if let Ok(packet) = Incoming::parse(data.into(), true, None) {
         assert!(packet.payload.length() < data.len());
     }
     #[cfg(fuzzing)]

@@ -189,7 +189,7 @@ impl Network for Model {
         Ok(())
     }
 
-    fn receive(&self, _: &Passive, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+    fn receive(&self, _: &Passive, deliver: &mut impl FnMut(Arrival<'_>)) -> bool {
         let Some((flow, bytes)) = self.wire.lock().datagrams.pop_front() else { return false };
         deliver(Arrival::Datagrams { flow, bytes: &bytes, segment_bytes: bytes.len() });
         true

@@ -158,7 +158,7 @@ impl Network for Sim {
         Ok(())
     }
 
-    fn receive(&self, _: &Passive, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+    fn receive(&self, _: &Passive, deliver: &mut impl FnMut(Arrival<'_>)) -> bool {
         let _host = enter_host();
         let next = || self.wire.lock().take_arrived(&self.addresses);
         let arrived: Vec<_> = std::iter::from_fn(next).take(DATAGRAMS_PER_RECEIVE).collect();

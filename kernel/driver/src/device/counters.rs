@@ -72,8 +72,8 @@ impl QpCounters {
     }
 
     #[inline]
-    pub(crate) fn add_received(&mut self) {
-        self.packets[1] += 1;
+    pub(crate) fn add_received(&mut self, packets: u32) {
+        self.packets[1] += u64::from(packets);
     }
 
     /// For what is rare.

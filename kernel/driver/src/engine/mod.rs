@@ -5,7 +5,7 @@ mod routing;
 use core::ops::Deref;
 
 use winverbs_abi::Status;
-use winverbs_framework::network::{Arrival, Network};
+use winverbs_framework::network::Network;
 use winverbs_framework::{Instant, Passive, Platform, TryLock};
 
 use crate::cm::{self, ConnectionManager};
@@ -31,25 +31,7 @@ impl<P: Platform> Engine<P> {
     pub(crate) fn receive(&self, irql: &Passive) -> bool {
         let Some(receiving) = self.receiving.try_lock() else { return false };
         let mut router = Router::new(irql, self);
-        let worked = self.host.network().receive(irql, &mut |arrival| match arrival {
-            Arrival::Datagrams { ref flow, bytes, segment_bytes } => {
-                router.route(flow, (bytes.into(), Some(bytes)), segment_bytes);
-            }
-            Arrival::Shared { flow, batch, segment_bytes } => {
-                router.route(flow, (batch, None), segment_bytes)
-            }
-            Arrival::Undelivered { flow, bytes, cause } => {
-                if cause == Status::PORT_UNREACHABLE {
-                    self.destinations.handle_closed_port(&flow);
-                }
-                cm::handle_undelivered(irql, self, &flow, bytes, cause);
-            }
-            Arrival::Departed { flow } => {
-                router.finish();
-                self.destinations.handle_closed_port(&flow);
-                cm::handle_departure(irql, self, &flow);
-            }
-        });
+        let worked = self.host.network().receive(irql, &mut |arrival| router.take(arrival));
         if router.has_proof {
             cm::release_held(irql, self);
         }

@@ -1,8 +1,8 @@
 //! Taking each packet that arrives to its queue pair, its group or the connection manager.
 
 use winverbs_abi::ring::MULTICAST_QP;
-use winverbs_abi::{Counter, Span};
-use winverbs_framework::network::{AddressHeader, Flow, PacingMessage};
+use winverbs_abi::{Counter, Span, Status};
+use winverbs_framework::network::{AddressHeader, Arrival, Flow, PacingMessage};
 use winverbs_framework::{Instant, Passive, Platform, Shared};
 use winverbs_roce::cm::{Mad, is_management};
 
@@ -26,14 +26,32 @@ impl<'a, P: Platform> Router<'a, P> {
         Self { irql, manager, unserved: None, has_proof: false }
     }
 
+    #[inline(always)]
+    pub(super) fn take(&mut self, arrival: Arrival<'_>) {
+        match arrival {
+            Arrival::Datagrams { flow, bytes, segment_bytes } => {
+                self.route(&flow, (bytes.into(), Some(bytes)), segment_bytes)
+            }
+            Arrival::Shared { flow, batch, segment_bytes } => {
+                self.route(flow, (batch, None), segment_bytes)
+            }
+            Arrival::Undelivered { flow, bytes, cause } => {
+                if cause == Status::PORT_UNREACHABLE {
+                    self.manager.destinations.handle_closed_port(&flow);
+                }
+                cm::handle_undelivered(self.irql, self.manager, &flow, bytes, cause);
+            }
+            Arrival::Departed { flow } => {
+                self.finish();
+                self.manager.destinations.handle_closed_port(&flow);
+                cm::handle_departure(self.irql, self.manager, &flow);
+            }
+        }
+    }
+
     /// A batch from a socket comes with its bytes, whose ICRCs are to be checked.
     #[inline(never)]
-    pub(super) fn route(
-        &mut self,
-        flow: &Flow,
-        batch: (Span<'_>, Option<&[u8]>),
-        segment_bytes: usize,
-    ) {
+    fn route(&mut self, flow: &Flow, batch: (Span<'_>, Option<&[u8]>), segment_bytes: usize) {
         let (manager, now) = (self.manager, self.manager.host.now());
         if let Some(message) = PacingMessage::parse(batch.0) {
             return self.take_pacing(now, flow, message);
@@ -82,7 +100,7 @@ impl<'a, P: Platform> Router<'a, P> {
     fn take_other(&mut self, arrivals: &mut Arrivals<'_>) -> Result<(), Counter> {
         let mut mad: Mad = [0; _];
         let pkey = crate::apart(|| {
-            let arrived = arrivals.take::<P>()?;
+            let arrived = arrivals.take::<P>(None)?;
             let (addresses, packet) = (arrived.addresses(arrivals.flow)?, &arrived.packet);
             match packet.headers.destination_qp {
                 MULTICAST_QP => self.take_multicast(arrivals, addresses, &arrived).map(|()| None),
@@ -109,7 +127,7 @@ impl<'a, P: Platform> Router<'a, P> {
         let members =
             (0..).map_while(|index| manager.groups.read().member(destination, source, index));
         for qp in members.filter_map(|number| manager.find_qp(number)) {
-            qp.receive_multicast(manager, arrivals.now, arrivals.flow, arrived);
+            qp.receive_multicast(manager, arrivals.flow, arrived);
             qp.serve(self.irql, manager);
             result = Ok(());
         }

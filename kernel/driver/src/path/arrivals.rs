@@ -4,7 +4,7 @@ use winverbs_abi::ring::MULTICAST_QP;
 use winverbs_abi::{Counter, Span};
 use winverbs_framework::network::{AddressHeader, Flow};
 use winverbs_framework::{Instant, Platform};
-use winverbs_roce::wire::{Incoming, icrc};
+use winverbs_roce::wire::{Incoming, Opcode, icrc};
 
 pub(crate) struct Arrivals<'a> {
     pub(crate) now: Instant,
@@ -18,7 +18,6 @@ pub(crate) struct Arrivals<'a> {
 }
 
 /// A packet that is well-formed, and whose ICRC is right.
-#[derive(Clone, Copy)]
 pub(crate) struct Arrived<'a> {
     pub(crate) packet: Incoming<'a>,
     /// Its real addresses, if they are not those of the flow.
@@ -50,24 +49,37 @@ impl<'a> Arrivals<'a> {
         Incoming::peek_destination(self.open(self.rest).1)
     }
 
-    /// Takes the next packet. The error is the counter of the reason for dropping it.
+    /// The first byte of the next packet, if that is for this queue pair and has no address header.
     #[inline(always)]
-    pub(crate) fn take<P: Platform>(&mut self) -> Result<Arrived<'a>, Counter> {
-        let (length, left) = (self.segment_bytes.min(self.rest.length()), self.rest.length());
-        let (whole, rest) = self.rest.split_at(length);
+    pub(crate) fn peek_opcode(&self, qp: u32) -> Option<u8> {
+        let opcode = self.rest.read(0).ok().filter(|byte| *byte != AddressHeader::MARK[0]);
+        opcode.filter(|_| Incoming::peek_destination(self.rest) == Some(qp))
+    }
+
+    /// Takes the next packet, whose opcode may be [`known`](Incoming::parse). The error is the counter
+    /// of the reason for dropping it.
+    #[inline(always)]
+    pub(crate) fn take<P: Platform>(
+        &mut self,
+        known: Option<Opcode>,
+    ) -> Result<Arrived<'a>, Counter> {
+        let (whole, rest) = self.rest.split_at(self.segment_bytes);
         (self.rest, self.taken) = (rest, self.taken + 1);
-        let (enclosure, bytes) = self.open(whole);
-        let packet =
-            Incoming::parse(bytes, self.datagrams.is_none()).map_err(|_| Counter::Malformed)?;
+        let (enclosure, bytes) = if known.is_some() { (None, whole) } else { self.open(whole) };
+        let packet = Incoming::parse(bytes, self.datagrams.is_none(), known)
+            .map_err(|_| Counter::Malformed)?;
         let mut identification = 0;
         if let Some(all) = self.datagrams {
-            let end = all.len() - left + length;
-            let bytes = all.get(end - bytes.length()..end).unwrap_or_default();
-            let likely = (self.taken - 1) as u16;
-            identification =
-                icrc::verify(P::crc32, self.flow, likely, bytes).ok_or(Counter::BadIcrc)?;
+            identification = self.verify::<P>(all, bytes.length()).ok_or(Counter::BadIcrc)?;
         }
         Ok(Arrived { packet, enclosure, identification, bytes: bytes.length() })
+    }
+
+    /// Checks the ICRC of the packet that was just taken, and returns its IPv4 identification.
+    #[inline(never)]
+    fn verify<P: Platform>(&self, all: &[u8], length: usize) -> Option<u16> {
+        let end = all.len() - self.rest.length();
+        icrc::verify(P::crc32, self.flow, (self.taken - 1) as u16, all.get(end - length..end)?)
     }
 
     /// Splits off the address header, if there is one. Only another instance on this machine may

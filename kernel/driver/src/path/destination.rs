@@ -38,13 +38,13 @@ impl<P: Platform> Destination<P> {
         self.is_gone.load(Relaxed)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_source_of(&self, flow: &Flow) -> bool {
         (flow.source, flow.destination) == (self.route.flow.destination, self.route.flow.source)
     }
 
     /// A queue pair passes those that wait only when it is its turn.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn allowance(&self, has_turn: bool) -> Allowance {
         let window = self.window.load(Relaxed);
         let may_send = has_turn || self.waiter_count.load(Relaxed) == 0;
@@ -53,7 +53,7 @@ impl<P: Platform> Destination<P> {
     }
 
     /// Replaces what a queue pair was `charged` with what it has in flight now.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn charge(&self, charged: &mut u32, in_flight: u32) {
         let change = in_flight.wrapping_sub(*charged);
         if change != 0 {
@@ -62,9 +62,12 @@ impl<P: Platform> Destination<P> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn adapt(&self, feedback: Feedback, mtu: Mtu) {
         let (old, most) = (self.window.load(Relaxed), self.route.window.bytes);
+        if old == most && !feedback.lost {
+            return;
+        }
         let new = match feedback.lost {
             true => {
                 (old / 2).max(MIN_WINDOW_PACKETS * self.route.window.cost(mtu.bytes(), mtu.bytes()))
@@ -84,7 +87,7 @@ impl<P: Platform> Destination<P> {
     }
 
     /// Waits for a quarter of the window, so that turns are worth a batch.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn has_turn_to_give(&self) -> bool {
         self.waiter_count.load(SeqCst) != 0
             && self.in_flight.load(SeqCst) <= self.window.load(Relaxed) / 4 * 3

@@ -4,7 +4,7 @@ use winverbs_abi::{QpEvents, QpState};
 use winverbs_framework::{Passive, Platform, Shared};
 use winverbs_roce::wire::Headers;
 
-use super::source::Visit;
+use super::source::{Source, visit};
 use super::transmit::give_turns;
 use super::unreliable::Unreliable;
 use super::{Inner, Qp, QueuePairs};
@@ -71,7 +71,9 @@ impl<P: Platform> Inner<P> {
         }
         self.enter(QpState::Error);
         if let Some(reliable) = self.reliable.as_deref_mut() {
-            reliable.transport.halt(&mut self.source.visit());
+            let transport = &mut reliable.transport;
+            visit!(&mut self.source, |queues| transport.halt(queues));
+            reliable.charge();
         }
     }
 
@@ -79,12 +81,13 @@ impl<P: Platform> Inner<P> {
     #[cold]
     pub(super) fn flush(&mut self) -> bool {
         let receives_too = self.state == QpState::Error;
-        let Visit::Rings(mut visit) = self.source.visit() else { return false };
-        if let Some(Unreliable { sender: Some(sender), .. }) = self.unreliable.as_deref_mut() {
-            sender.flush(&mut visit);
-        }
-        let (has_more, shares_receives) = (visit.flush(receives_too), visit.shares_receives());
-        drop(visit);
+        let Some(rings) = self.source.rings() else { return false };
+        let (has_more, shares_receives) = rings.visit(|visit| {
+            if let Some(Unreliable { sender: Some(sender), .. }) = self.unreliable.as_deref_mut() {
+                sender.flush(visit);
+            }
+            (visit.flush(receives_too), visit.shares_receives())
+        });
         if receives_too && !has_more && shares_receives {
             self.report_once(QpEvents::LAST_RECEIVE);
         }
@@ -97,17 +100,15 @@ impl<P: Platform> Inner<P> {
         }
         (self.attributes, self.awaiting_first_packet) = (<_>::default(), None);
         (self.unreliable, self.reported) = (None, QpEvents::empty());
-        if let Visit::Rings(mut visit) = self.source.visit() {
-            visit.reset();
-        }
+        self.source.rings().into_iter().for_each(|rings| rings.visit(|visit| visit.reset()));
         self.enter(QpState::Reset);
     }
 
     pub(super) fn enter(&mut self, state: QpState) {
         self.state = state;
-        match self.source.visit() {
-            Visit::Rings(mut visit) => visit.configure(state, &self.attributes),
-            Visit::Rds(work) => work.configure(state),
+        match &mut self.source {
+            Source::Rings(rings) => rings.visit(|visit| visit.configure(state, &self.attributes)),
+            Source::Rds(work) => work.configure(state),
         }
     }
 

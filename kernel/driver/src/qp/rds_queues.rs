@@ -66,7 +66,7 @@ impl<P: Platform> WorkQueues for RdsWork<P> {
             .ok_or(REFUSED)
     }
 
-    fn complete_send(&mut self, work: SendWork<Ticket>, status: WorkStatus) {
+    fn complete_send(&mut self, work: &SendWork<Ticket>, status: WorkStatus) {
         if let Ok(ticket) = own(&work.ticket) {
             self.queues.state.lock().protocol.complete(self.link, ticket, status);
         }
@@ -94,6 +94,10 @@ impl<P: Platform> WorkQueues for RdsWork<P> {
     }
 
     fn has_nothing_to_send(&self) -> bool {
+        false
+    }
+
+    fn is_broken(&self) -> bool {
         false
     }
 

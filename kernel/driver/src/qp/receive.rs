@@ -1,13 +1,22 @@
 //! Packets that arrive for a queue pair, taken under one hold of its lock.
 
 use winverbs_abi::{Counter, QpEvents, QpKind, QpState};
+use winverbs_framework::Platform;
 use winverbs_framework::network::Flow;
-use winverbs_framework::{Instant, Platform};
-use winverbs_roce::rc::WorkQueues;
-use winverbs_roce::wire::Transport;
+use winverbs_roce::rc::{self, WorkQueues};
+use winverbs_roce::wire::{Opcode, Transport};
 
+use super::segments::Ticket;
+use super::source::{Source, visit};
 use super::{Inner, Qp, QueuePairs};
 use crate::path::arrivals::{Arrivals, Arrived};
+
+// The commonest packets. The transport's code for each is compiled with its opcode known.
+const SEND_ONLY: u8 = 0x04;
+const WRITE_ONLY: u8 = 0x0A;
+const ACKNOWLEDGE: u8 = 0x11;
+/// No opcode, so the packet's own is looked up.
+const ANY: u8 = 0xFF;
 
 /// What the caller must do for a queue pair that has taken packets.
 pub(crate) struct FollowUp {
@@ -17,21 +26,98 @@ pub(crate) struct FollowUp {
     pub(crate) first_packet_of: Option<u32>,
 }
 
+/// What some packets have done.
+#[derive(Clone, Copy, Default)]
+struct Outcome {
+    /// They were well-formed, and so count as the queue pair's.
+    packets: u32,
+    has_taken: bool,
+    has_failed: bool,
+    may_have_sends: bool,
+}
+
+impl Outcome {
+    /// `taken` tells whether the queue pair must fail, or why the packet was dropped.
+    #[inline(always)]
+    fn note(&mut self, taken: Result<bool, Counter>, queues: &mut impl WorkQueues) {
+        self.packets += 1;
+        match taken {
+            Ok(is_fatal) => (self.has_taken, self.has_failed) = (true, is_fatal),
+            Err(reason) => queues.count(reason),
+        }
+    }
+}
+
+/// A reliable connection, while it takes the packets of one batch.
+struct Reception<'a, 'b, P: Platform> {
+    qps: &'a QueuePairs<P>,
+    qp: &'a Qp<P>,
+    pkey_index: u16,
+    transport: &'a mut rc::Transport<Ticket>,
+    arrivals: &'a mut Arrivals<'b>,
+    outcome: Outcome,
+}
+
+impl<P: Platform> Reception<'_, '_, P> {
+    #[inline(always)]
+    fn take_all(mut self, queues: &mut impl WorkQueues<Ticket = Ticket>) -> Outcome {
+        let mut opcode = self.arrivals.peek_opcode(self.qp.number);
+        loop {
+            match opcode {
+                Some(SEND_ONLY) => self.take::<SEND_ONLY>(queues),
+                Some(ACKNOWLEDGE) => self.take::<ACKNOWLEDGE>(queues),
+                Some(WRITE_ONLY) => self.take::<WRITE_ONLY>(queues),
+                _ => self.take::<ANY>(queues),
+            }
+            opcode = self.arrivals.peek_opcode(self.qp.number);
+            if opcode.is_none() || self.outcome.has_failed || queues.is_broken() {
+                return Outcome { may_have_sends: !queues.has_nothing_to_send(), ..self.outcome };
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn take<const OPCODE: u8>(&mut self, queues: &mut impl WorkQueues<Ticket = Ticket>) {
+        let packet = match self.arrivals.take::<P>(const { Opcode::meaning_of(OPCODE) }) {
+            Ok(arrived) => arrived.packet,
+            Err(reason) => return self.qps.count_drop(self.arrivals.flow, reason),
+        };
+        let checked = match packet.headers.opcode.transport {
+            Transport::Reliable => self.qp.adapter.check_pkey(self.pkey_index, packet.headers.pkey),
+            _ => Err(Counter::Misdirected),
+        };
+        let taken = match checked {
+            Ok(()) => Ok(self.transport.handle_packet(self.arrivals.now, &packet, queues).is_err()),
+            Err(reason) => Err(reason),
+        };
+        self.outcome.note(taken, queues);
+    }
+}
+
 impl<P: Platform> Qp<P> {
     /// Takes the next packet, and those after it that name this queue pair too.
     #[inline(never)]
     pub(crate) fn receive(&self, qps: &QueuePairs<P>, arrivals: &mut Arrivals<'_>) -> FollowUp {
-        let (now, flow, first) = (arrivals.now, arrivals.flow, arrivals.taken);
-        let next = || {
-            while arrivals.taken == first || arrivals.peek_destination() == Some(self.number) {
-                match arrivals.take::<P>() {
-                    Ok(arrived) => return Some(arrived),
-                    Err(reason) => qps.count_drop(flow, reason),
+        let inner = &mut *self.inner.lock();
+        let outcome = match inner.reliable.as_deref_mut() {
+            Some(it)
+                if inner.state != QpState::Error && it.destination.is_source_of(arrivals.flow) =>
+            {
+                let (pkey_index, transport, outcome) =
+                    (inner.attributes.pkey_index, &mut it.transport, Outcome::default());
+                visit!(&mut inner.source, |queues| Reception {
+                    qps,
+                    qp: self,
+                    pkey_index,
+                    transport,
+                    arrivals,
+                    outcome
                 }
+                .take_all(queues))
             }
-            None
+            _ => self.receive_others(qps, inner, arrivals),
         };
-        self.receive_each(qps, now, flow, next)
+        self.conclude(qps, inner, outcome)
     }
 
     /// Takes a datagram for a group. The caller must serve the queue pair afterwards.
@@ -39,69 +125,77 @@ impl<P: Platform> Qp<P> {
     pub(crate) fn receive_multicast(
         &self,
         qps: &QueuePairs<P>,
-        now: Instant,
         flow: &Flow,
         arrived: &Arrived<'_>,
     ) {
-        let mut once = Some(*arrived);
-        self.receive_each(qps, now, flow, || once.take());
+        let (inner, mut outcome) = (&mut *self.inner.lock(), Outcome::default());
+        self.receive_unreliable(inner, &mut outcome, |take| _ = take(flow, arrived));
+        self.conclude(qps, inner, outcome);
+    }
+
+    /// For an unreliable queue pair, or a reliable one that must drop what comes from this sender.
+    #[inline(never)]
+    fn receive_others(
+        &self,
+        qps: &QueuePairs<P>,
+        inner: &mut Inner<P>,
+        arrivals: &mut Arrivals<'_>,
+    ) -> Outcome {
+        let mut outcome = Outcome::default();
+        self.receive_unreliable(inner, &mut outcome, |take| {
+            loop {
+                let may_go_on =
+                    arrivals.take::<P>(None).map(|arrived| take(arrivals.flow, &arrived));
+                let may_go_on =
+                    may_go_on.inspect_err(|reason| qps.count_drop(arrivals.flow, *reason));
+                if may_go_on == Ok(false) || arrivals.peek_destination() != Some(self.number) {
+                    break;
+                }
+            }
+        });
+        // A reliable one may have been left unserved by the packets before these.
+        Outcome { may_have_sends: true, ..outcome }
+    }
+
+    /// Lends `each` a function that takes one packet, and tells whether more may follow.
+    #[inline(always)]
+    fn receive_unreliable(
+        &self,
+        inner: &mut Inner<P>,
+        outcome: &mut Outcome,
+        each: impl FnOnce(&mut dyn FnMut(&Flow, &Arrived<'_>) -> bool),
+    ) {
+        let Inner { state, attributes, source, unreliable, .. } = inner;
+        match (unreliable.as_deref_mut().filter(|_| *state != QpState::Error), source) {
+            (Some(unreliable), Source::Rings(rings)) => rings.visit(|visit| {
+                each(&mut |flow, arrived| {
+                    outcome.note(
+                        unreliable.receive(&self.adapter, attributes, (flow, arrived), visit),
+                        visit,
+                    );
+                    !outcome.has_failed && !visit.is_broken()
+                });
+            }),
+            (_, source) => each(&mut |_, _| {
+                outcome.packets += 1;
+                source.counters().add(Counter::Misdirected, 1);
+                true
+            }),
+        }
     }
 
     #[inline(always)]
-    fn receive_each<'a>(
-        &self,
-        qps: &QueuePairs<P>,
-        now: Instant,
-        flow: &Flow,
-        mut next: impl FnMut() -> Option<Arrived<'a>>,
-    ) -> FollowUp {
-        let inner = &mut *self.inner.lock();
-        let Inner { state, attributes, source, reliable, unreliable, .. } = inner;
-        let is_working = *state != QpState::Error;
-        let mut reliable =
-            reliable.as_deref_mut().filter(|it| is_working && it.destination.is_source_of(flow));
-        let (mut visit, mut has_taken, mut has_failed) = (source.visit(), false, false);
-        while !(has_failed || (is_working && visit.is_broken()))
-            && let Some(arrived) = next()
+    fn conclude(&self, qps: &QueuePairs<P>, inner: &mut Inner<P>, outcome: Outcome) -> FollowUp {
+        inner.source.counters().add_received(outcome.packets);
+        if inner.state == QpState::ReadyToReceive
+            && outcome.has_taken
+            && self.kind != QpKind::Datagram
         {
-            visit.counters().add_received();
-            let packet = &arrived.packet;
-            let taken = match (&mut reliable, packet.headers.opcode.transport) {
-                (Some(reliable), Transport::Reliable) => self
-                    .adapter
-                    .check_pkey(attributes.pkey_index, packet.headers.pkey)
-                    .map(|()| reliable.transport.handle_packet(now, packet, &mut visit).is_err()),
-                _ => match unreliable.as_deref_mut().filter(|_| is_working) {
-                    Some(it) => it.receive(&self.adapter, attributes, (flow, &arrived), &mut visit),
-                    None => Err(Counter::Misdirected),
-                },
-            };
-            match taken {
-                Ok(is_fatal) => (has_taken, has_failed) = (true, is_fatal),
-                Err(reason) => visit.counters().add(reason, 1),
-            }
-        }
-        let has_nothing_to_send = visit.has_nothing_to_send();
-        drop(visit);
-        if has_taken && inner.state == QpState::ReadyToReceive && self.kind != QpKind::Datagram {
             inner.report_once(QpEvents::ESTABLISHED);
         }
-        inner.fail_if(has_failed);
-        let mut needs_service = inner.state == QpState::Error
-            || inner.attributes.is_draining != 0
-            || inner.source.rings().is_none_or(|rings| rings.state.is_raised);
-        if let Some(reliable) = inner.reliable.as_deref_mut() {
-            reliable.account(inner.source.counters());
-            needs_service |= !has_nothing_to_send
-                || !reliable.transport.is_quiet()
-                || reliable.destination.has_turn_to_give();
-            if !needs_service {
-                qps.timers.set(&qps.host, &mut inner.timer, reliable.transport.deadline());
-            }
-        }
         FollowUp {
-            needs_service,
-            first_packet_of: inner.awaiting_first_packet.take_if(|_| has_taken),
+            needs_service: inner.settle(qps, outcome.has_failed, outcome.may_have_sends),
+            first_packet_of: inner.awaiting_first_packet.take_if(|_| outcome.has_taken),
         }
     }
 }

@@ -12,6 +12,7 @@ use winverbs_abi::{
     limits,
 };
 use winverbs_framework::{PinnedRing, Platform, Shared, heap};
+use winverbs_roce::Mtu;
 use winverbs_roce::rc::{Received, SendWork, WorkQueues, WorkResult};
 use winverbs_roce::wire::{Reth, Trailer};
 
@@ -48,7 +49,8 @@ pub(super) struct RingState {
     /// A ring or a completion queue has failed, so the queue pair must.
     pub(super) is_broken: bool,
     pub(super) domain: Domain,
-    kind: QpKind,
+    /// A bit for each opcode that this kind of queue pair can do.
+    opcodes: u16,
     /// No send may begin.
     is_paused: bool,
     sends: WorkRing,
@@ -64,7 +66,7 @@ pub(super) struct RingState {
     receive_segments: Vec<Segment>,
 }
 
-/// The rings under one hold of the memory's lock. Its completions are published together.
+/// The rings, during a [visit](Rings::visit).
 pub(super) struct RingVisit<'a, P: Platform> {
     pub(super) state: &'a mut RingState,
     queues: &'a RingQueues<P>,
@@ -102,13 +104,14 @@ impl<P: Platform> Rings<P> {
     ) -> Result<Self, Status> {
         let segments =
             queues.srq.as_ref().map_or(create.max_receive_segments, |it| it.max_segments);
+        let suits = |code: &u8| SendOpcode::from_code(*code).is_some_and(|it| it.suits(kind));
         let mut state = RingState {
             counters,
             events: QpEvents::empty(),
             is_raised: false,
             is_broken: false,
             domain: Domain { pd: create.pd, qp: Handle::NONE },
-            kind,
+            opcodes: (0..16).filter(suits).fold(0, |bits, code| bits | 1 << code),
             is_paused: false,
             sends: WorkRing::new(sends),
             receives: receives.map(WorkRing::new),
@@ -128,10 +131,14 @@ impl<P: Platform> Rings<P> {
         self.state.domain.qp = handle;
     }
 
+    /// Runs `work` under one hold of the memory's lock, and publishes its completions together.
     #[inline(always)]
-    pub(super) fn visit(&mut self) -> RingVisit<'_, P> {
+    pub(super) fn visit<T>(&mut self, work: impl FnOnce(&mut RingVisit<'_, P>) -> T) -> T {
         let Self { queues, memory, state } = self;
-        RingVisit { state, queues, completions: None, hold: memory.read() }
+        let mut visit = RingVisit { state, queues, completions: None, hold: memory.read() };
+        let result = work(&mut visit);
+        visit.publish();
+        result
     }
 }
 
@@ -181,7 +188,7 @@ impl<'a, P: Platform> RingVisit<'a, P> {
     /// Completes some posted work as flushed, and tells whether there may be more.
     pub(super) fn flush(&mut self, receives_too: bool) -> bool {
         for _ in 0..FLUSH_BATCH {
-            let send = self.next_send().map(|work| self.complete_send(work, WorkStatus::Flushed));
+            let send = self.next_send().map(|work| self.complete_send(&work, WorkStatus::Flushed));
             let may_begin = self.state.receive.is_some() || !self.shares_receives();
             if receives_too && may_begin && self.begin_receive() {
                 self.complete_receive(Err(WorkStatus::Flushed));
@@ -221,29 +228,41 @@ impl<'a, P: Platform> RingVisit<'a, P> {
         if (opcode as u8, flags.bits()) != (entry.opcode, entry.flags)
             || entry.count > if is_inline { own.max_inline_bytes } else { own.max_send_segments }
             || (is_inline && opcode.fetches())
-            || !opcode.suits(own.kind)
+            || own.opcodes & 1 << opcode as u8 == 0
         {
             return Err(WorkStatus::LocalOperation);
         }
-        let rights = if opcode.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
-        let check = |Segment { address, length, key }| {
-            if length != 0 {
-                own.domain.lend(&self.hold, (key, address, length as usize), rights)?;
-            }
-            Ok(u64::from(length))
-        };
-        let (data, total) = match entry.count {
+        match entry.count {
             // It has no memory of its own, whatever the entry says.
-            _ if opcode.is_local() => (Data::Inline, 0),
-            bytes if is_inline => (Data::Inline, bytes.into()),
-            1 => (Data::One(first), check(first)?),
-            count => {
-                let lengths = self.listed(index, count).map(|segment| check(segment?));
-                (Data::List { count }, lengths.sum::<Result<_, _>>()?)
+            _ if opcode.is_local() => Ok((Data::Inline, 0)),
+            bytes if is_inline => Ok((Data::Inline, bytes)),
+            // This is one packet, and its key is checked as that is built.
+            1 if first.length <= Mtu::MIN.bytes() && !opcode.fetches() => {
+                Ok((Data::One(first), first.length))
             }
-        };
+            1 => Ok((Data::One(first), self.check([Ok(first)].into_iter(), opcode)?)),
+            count => Ok((Data::List { count }, self.check(self.listed(index, count), opcode)?)),
+        }
+    }
+
+    /// Returns the length of the segments.
+    #[inline(never)]
+    fn check(
+        &self,
+        segments: impl Iterator<Item = Result<Segment, WorkStatus>>,
+        opcode: SendOpcode,
+    ) -> Result<u32, WorkStatus> {
+        let (rights, mut total) =
+            (if opcode.fetches() { Access::LOCAL_WRITE } else { Access::empty() }, 0);
+        for segment in segments {
+            let Segment { address, length, key } = segment?;
+            if length != 0 {
+                self.lend((key, address, length as usize), rights)?;
+            }
+            total += u64::from(length);
+        }
         if total <= limits::MESSAGE_BYTES.into() {
-            Ok((data, total as u32))
+            Ok(total as u32)
         } else {
             Err(WorkStatus::LocalLength)
         }
@@ -269,10 +288,8 @@ impl<'a, P: Platform> RingVisit<'a, P> {
     ) -> WorkResult {
         let memory = (&self.state.domain, &self.hold);
         match (work.data, direction) {
-            (Data::One(one), _) => {
-                segments::copy(memory, [Ok(one)].into_iter(), offset, payload, direction)
-            }
-            (Data::List { count }, _) => crate::apart(|| {
+            (Data::One(one), _) => segments::copy_one(memory, one, offset, payload, direction),
+            (Data::List { count }, _) => crate::apart(move || {
                 segments::copy(memory, self.listed(work.index, count), offset, payload, direction)
             }),
             (Data::Inline, Direction::Gather) => {
@@ -316,13 +333,6 @@ impl<'a, P: Platform> RingVisit<'a, P> {
     }
 }
 
-impl<P: Platform> Drop for RingVisit<'_, P> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.publish();
-    }
-}
-
 impl<P: Platform> WorkQueues for RingVisit<'_, P> {
     type Ticket = Ticket;
 
@@ -334,6 +344,11 @@ impl<P: Platform> WorkQueues for RingVisit<'_, P> {
     #[inline(always)]
     fn has_nothing_to_send(&self) -> bool {
         self.state.sends.is_idle(&self.hold)
+    }
+
+    #[inline(always)]
+    fn is_broken(&self) -> bool {
+        self.state.is_broken
     }
 
     /// Inlined, the work is built where the transport keeps it. A copy would stall on its fields.
@@ -375,7 +390,7 @@ impl<P: Platform> WorkQueues for RingVisit<'_, P> {
     }
 
     #[inline(always)]
-    fn complete_send(&mut self, work: SendWork<Ticket>, status: WorkStatus) {
+    fn complete_send(&mut self, work: &SendWork<Ticket>, status: WorkStatus) {
         if status == WorkStatus::Success && !work.flags.contains(SendFlags::SIGNALLED) {
             return;
         }
@@ -427,8 +442,19 @@ impl<P: Platform> WorkQueues for RingVisit<'_, P> {
         let own = &*self.state;
         let list =
             own.receive.as_ref().and_then(|it| own.receive_segments.get(..it.count as usize));
-        let list = list.ok_or(WorkStatus::LocalOperation)?.iter().copied().map(Ok);
-        segments::copy((&own.domain, &self.hold), list, offset, from, Direction::Scatter)
+        let memory = (&own.domain, &self.hold);
+        match list.ok_or(WorkStatus::LocalOperation)? {
+            [one] => segments::copy_one(memory, *one, offset, from, Direction::Scatter),
+            list => crate::apart(move || {
+                segments::copy(
+                    memory,
+                    list.iter().copied().map(Ok),
+                    offset,
+                    from,
+                    Direction::Scatter,
+                )
+            }),
+        }
     }
 
     #[inline(always)]
@@ -462,12 +488,12 @@ impl<P: Platform> WorkQueues for RingVisit<'_, P> {
         self.state.peer_rights.contains(right)
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_remote(&mut self, Reth { address, key, length }: Reth, right: Access) -> WorkResult {
         self.lend((key, address, length as usize), right).map(drop)
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_remote(&mut self, address: u64, key: u32, from: Span<'_>) -> WorkResult {
         self.lend((key, address, from.length()), Access::REMOTE_WRITE)?
             .place_from(from)
@@ -496,6 +522,7 @@ impl<P: Platform> WorkQueues for RingVisit<'_, P> {
         self.change_keys(|domain, keys| domain.invalidate(keys, key, InvalidatedBy::Peer))
     }
 
+    #[cold]
     fn count(&mut self, counter: Counter) {
         self.state.counters.add(counter, 1);
     }

@@ -46,7 +46,7 @@ pub(super) enum Direction {
 /// Copies between a packet's payload and as many bytes at `offset` of a segment list.
 #[inline(always)]
 pub(super) fn copy<P: Platform>(
-    (domain, hold): (&Domain, &MemoryHold<'_, P>),
+    memory: (&Domain, &MemoryHold<'_, P>),
     mut segments: impl Iterator<Item = Result<Segment, WorkStatus>>,
     mut offset: u32,
     mut payload: Span<'_>,
@@ -59,17 +59,34 @@ pub(super) fn copy<P: Platform>(
             continue;
         }
         let (piece, rest) = payload.split_at((segment.length - offset) as usize);
-        let address =
-            segment.address.checked_add(offset.into()).ok_or(WorkStatus::LocalProtection)?;
-        let range = (segment.key, address, piece.length());
-        match direction {
-            Direction::Gather => piece.copy_from(domain.lend(hold, range, Access::empty())?),
-            Direction::Scatter => domain.lend(hold, range, Access::LOCAL_WRITE)?.place_from(piece),
-        }
-        .map_err(refused)?;
+        copy_one(memory, segment, offset, piece, direction)?;
         (payload, offset) = (rest, 0);
     }
     Ok(())
+}
+
+/// As [`copy`], for a list of one.
+#[inline(always)]
+pub(super) fn copy_one<P: Platform>(
+    (domain, hold): (&Domain, &MemoryHold<'_, P>),
+    segment: Segment,
+    offset: u32,
+    payload: Span<'_>,
+    direction: Direction,
+) -> WorkResult {
+    if payload.length() == 0 {
+        return Ok(());
+    }
+    if u64::from(offset) + payload.length() as u64 > segment.length.into() {
+        return Err(WorkStatus::LocalLength);
+    }
+    let address = segment.address.checked_add(offset.into()).ok_or(WorkStatus::LocalProtection)?;
+    let range = (segment.key, address, payload.length());
+    match direction {
+        Direction::Gather => payload.copy_from(domain.lend(hold, range, Access::empty())?),
+        Direction::Scatter => domain.lend(hold, range, Access::LOCAL_WRITE)?.place_from(payload),
+    }
+    .map_err(refused)
 }
 
 pub(super) fn refused(_: OutOfBounds) -> WorkStatus {

@@ -2,12 +2,13 @@
 
 use core::time::Duration;
 
-use winverbs_abi::{Counter, QpKind, QpState};
+use winverbs_abi::{QpKind, QpState};
 use winverbs_framework::{Instant, Passive, Platform, Shared};
-use winverbs_roce::rc::Pause;
+use winverbs_roce::rc::{Pause, WorkQueues};
 
+use super::source::visit;
 use super::{Inner, Qp, QueuePairs, Reliable, WindowTurn};
-use crate::device::counters::QpCounters;
+
 use crate::path::destination::Destination;
 use crate::path::output::Departure;
 
@@ -32,16 +33,20 @@ impl<P: Platform> Qp<P> {
 
     pub(crate) fn handle_timer(&self, irql: &Passive, qps: &QueuePairs<P>, now: Instant) {
         let mut guard = self.inner.lock();
-        let inner = &mut *guard;
+        let (inner, mut needs_service) = (&mut *guard, true);
         inner.timer.fired();
-        if let Some(reliable) = inner.reliable.as_deref_mut() {
-            let gone = reliable.destination.is_gone();
-            let result = reliable.transport.handle_timeout(now, gone, &mut inner.source.visit());
-            reliable.account(inner.source.counters());
-            inner.fail_if(result.is_err());
+        if let Some(Reliable { transport, destination, .. }) = inner.reliable.as_deref_mut() {
+            let gone = destination.is_gone();
+            let (result, is_idle) = visit!(&mut inner.source, |queues| (
+                transport.handle_timeout(now, gone, queues),
+                queues.has_nothing_to_send()
+            ));
+            needs_service = inner.settle(qps, result.is_err(), !is_idle);
         }
         drop(guard);
-        self.serve(irql, qps);
+        if needs_service {
+            self.serve(irql, qps);
+        }
     }
 
     pub(crate) fn hurry_ack(&self, irql: &Passive, qps: &QueuePairs<P>) {
@@ -105,15 +110,17 @@ impl<P: Platform> Qp<P> {
                 (qps.host.now(), destination.allowance(*turn == WindowTurn::Ours));
             transport.path.pkey = self.adapter.pkey(inner.attributes.pkey_index);
             let mut output = qps.output(&destination.route, self.number).ok_or(NoBuffer)?;
-            let (mut visit, mut batch) = (inner.source.visit(), output.batch());
-            let result = transport.poll_transmit(now, allowance, &mut visit, &mut batch);
-            let sizes = batch.sizes();
-            // Before the visit ends. Unlocking waits for the stores so far, and a reader that polls
-            // would take the line away between them and the last one.
-            departure = output.finish(sizes);
-            drop(visit);
-            inner.source.counters().add_sent(sizes.packets);
-            reliable.account(inner.source.counters());
+            let (result, packets);
+            (result, packets, departure) = visit!(&mut inner.source, |queues| {
+                let mut batch = output.batch();
+                let result = transport.poll_transmit(now, allowance, queues, &mut batch);
+                let sizes = batch.sizes();
+                // Before the visit ends. Unlocking waits for the stores so far, and a reader that polls
+                // would take the line away between them and the last one.
+                (result, sizes.packets, output.finish(sizes))
+            });
+            inner.source.counters().add_sent(packets);
+            reliable.charge();
             pause = result.unwrap_or(Pause::BatchFull);
             inner.fail_if(result.is_err());
         }
@@ -142,6 +149,37 @@ pub(super) fn give_turns<P: Platform>(
 }
 
 impl<P: Platform> Inner<P> {
+    /// After packets or a timeout. Tells whether the queue pair has to be served, and if not, does the
+    /// little that serving it would.
+    #[inline(always)]
+    pub(super) fn settle(
+        &mut self,
+        qps: &QueuePairs<P>,
+        has_failed: bool,
+        may_have_sends: bool,
+    ) -> bool {
+        if let Some(reliable) = self.reliable.as_deref_mut() {
+            reliable
+                .destination
+                .adapt(reliable.transport.take_feedback(), reliable.transport.path.mtu);
+            reliable.charge();
+        }
+        self.fail_if(has_failed);
+        let is_raised = self.source.rings().is_none_or(|rings| rings.state.is_raised);
+        if is_raised || self.state == QpState::Error || self.attributes.is_draining != 0 {
+            return true;
+        }
+        let Some(Reliable { transport, destination, .. }) = self.reliable.as_deref() else {
+            return false;
+        };
+        let needs_service =
+            may_have_sends || !transport.is_quiet() || destination.has_turn_to_give();
+        if !needs_service {
+            qps.timers.set(&qps.host, &mut self.timer, transport.deadline());
+        }
+        needs_service
+    }
+
     /// Nothing more can be sent now. Returns when to look again.
     #[inline(always)]
     fn come_to_rest(&mut self, qps: &QueuePairs<P>, number: u32, pause: Pause) -> Instant {
@@ -156,21 +194,19 @@ impl<P: Platform> Inner<P> {
                 }
                 reliable.turn = WindowTurn::Awaited;
             }
-            self.source.rings().into_iter().for_each(|rings| rings.visit().silence_doorbell());
+            self.source
+                .rings()
+                .into_iter()
+                .for_each(|rings| rings.visit(|it| it.silence_doorbell()));
         }
         reliable.transport.deadline()
     }
 }
 
 impl<P: Platform> Reliable<P> {
-    /// Tells the destination what the transport has done to its window.
+    /// Has the destination's window count what is in flight now.
     #[inline(always)]
-    pub(super) fn account(&mut self, counters: &mut QpCounters) {
-        let feedback = self.transport.take_feedback();
-        self.destination.adapt(feedback, self.transport.path.mtu);
+    pub(super) fn charge(&mut self) {
         self.destination.charge(&mut self.charged, self.transport.in_flight());
-        if feedback.retransmitted != 0 {
-            counters.add(Counter::Retransmissions, feedback.retransmitted.into());
-        }
     }
 }

@@ -11,8 +11,9 @@ use winverbs_roce::unreliable::{Dropped, Receiver, Sender, Stop, Target, receive
 use winverbs_roce::wire::{Deth, Transport, routing_header};
 use winverbs_roce::{Mtu, Psn};
 
+use super::rings::RingVisit;
 use super::segments::Ticket;
-use super::source::Visit;
+
 use super::transmit::{BATCH_BUDGET, NoBuffer};
 use super::{Inner, Owner, Qp, QueuePairs};
 use crate::device::Socket;
@@ -72,7 +73,7 @@ impl<P: Platform> Unreliable<P> {
         adapter: &Adapter<P>,
         attributes: &QpAttributes,
         (flow, arrived): (&Flow, &Arrived<'_>),
-        visit: &mut Visit<'_, P>,
+        visit: &mut RingVisit<'_, P>,
     ) -> Result<bool, Counter> {
         let (packet, AddressHeader { source, destination }) =
             (&arrived.packet, arrived.addresses(flow)?);
@@ -177,10 +178,10 @@ impl<P: Platform> Qp<P> {
             return again_if(false);
         };
         // The work says which ring to take, and that has to be taken before the memory.
-        let mut visit = rings.visit();
-        sender.note_sent(&mut visit);
-        let first = sender.current(&mut visit).map(|work| addressee(work));
-        drop(visit);
+        let first = rings.visit(|visit| {
+            sender.note_sent(visit);
+            sender.current(visit).map(|work| addressee(work))
+        });
         let Some(first @ (handle, instance)) = first else {
             return again_if(rings.state.is_broken);
         };
@@ -209,7 +210,7 @@ impl<P: Platform> Qp<P> {
             if room == 0 {
                 let (question, again_at) = pacer.wait(now, self.number);
                 drop(pacer);
-                rings.visit().silence_doorbell();
+                rings.visit(|visit| visit.silence_doorbell());
                 return Ok(match question {
                     Some(_) => Next::Send { path, departure: None, question },
                     None => Next::RestUntil(again_at),
@@ -226,27 +227,29 @@ impl<P: Platform> Qp<P> {
             deth: None,
         };
         let mut output = qps.output(&destination.route, self.number).ok_or(NoBuffer)?;
-        let (mut visit, mut batch, mut spent, mut stop) = (rings.visit(), output.batch(), 0, None);
-        while let Some(work) = sender.current(&mut visit).filter(|_| spent < room && stop.is_none())
-        {
-            if self.kind == QpKind::Datagram {
-                if addressee(work) != first {
-                    break;
+        let (mut spent, mut stop) = (0, None);
+        let (packets, departure) = rings.visit(|visit| {
+            let mut batch = output.batch();
+            while let Some(work) = sender.current(visit).filter(|_| spent < room && stop.is_none())
+            {
+                if self.kind == QpKind::Datagram {
+                    if addressee(work) != first {
+                        break;
+                    }
+                    let wants_own = work.remote_key & CONTROLLED_QKEY != 0;
+                    let qkey = if wants_own { attributes.qkey } else { work.remote_key };
+                    target.path.peer_qp = work.compare as u32;
+                    target.deth = Some(Deth { qkey, source_qp: self.number });
                 }
-                let wants_own = work.remote_key & CONTROLLED_QKEY != 0;
-                let qkey = if wants_own { attributes.qkey } else { work.remote_key };
-                target.path.peer_qp = work.compare as u32;
-                target.deth = Some(Deth { qkey, source_qp: self.number });
+                match sender.push(&target, visit, &mut batch) {
+                    Ok(bytes) => spent += Pacer::cost(&destination.route.window, bytes),
+                    Err(why) => stop = Some(why),
+                }
             }
-            match sender.push(&target, &mut visit, &mut batch) {
-                Ok(bytes) => spent += Pacer::cost(&destination.route.window, bytes),
-                Err(why) => stop = Some(why),
-            }
-        }
-        let sizes = batch.sizes();
-        let departure = output.finish(sizes);
-        drop(visit);
-        rings.state.counters.add_sent(sizes.packets);
+            let sizes = batch.sizes();
+            (sizes.packets, output.finish(sizes))
+        });
+        rings.state.counters.add_sent(packets);
         if stop == Some(Stop::Failed) {
             inner.enter(QpState::SendError);
         }
@@ -280,8 +283,9 @@ impl<P: Platform> Inner<P> {
     fn fault_current_send(&mut self) {
         if let Some(Unreliable { sender: Some(sender), .. }) = self.unreliable.as_deref_mut()
             && sender.is_busy()
+            && let Some(rings) = self.source.rings()
         {
-            sender.fail(WorkStatus::LocalOperation, &mut self.source.visit());
+            rings.visit(|visit| sender.fail(WorkStatus::LocalOperation, visit));
             self.enter(QpState::SendError);
         }
     }

@@ -26,6 +26,8 @@ struct Producer {
     /// The ring whose entries are in use, which is another one after a resize.
     entries: PinnedRing,
     produced: u32,
+    /// `produced` can reach this without another look at what the caller has consumed.
+    limit: u32,
     /// Which waits the completions that are not published yet would end.
     wakes: Arm,
     /// What has stopped the queue for good.
@@ -42,8 +44,14 @@ pub(crate) struct CqWriter<'a, P: Platform> {
 impl<P: Platform> Cq<P> {
     pub(crate) fn new(adapter: Shared<Adapter<P>>, ring: PinnedRing, waiters: Waiters<P>) -> Self {
         let (header, entries) = (ring.clone(), ring);
-        let producer =
-            Producer { header, entries, produced: 0, wakes: Arm::empty(), health: Ok(()) };
+        let producer = Producer {
+            header,
+            entries,
+            produced: 0,
+            limit: 0,
+            wakes: Arm::empty(),
+            health: Ok(()),
+        };
         Self { adapter, waiters, producer: Lock::new(producer) }
     }
 
@@ -61,7 +69,7 @@ impl<P: Platform> Cq<P> {
         if producer.produced.wrapping_sub(consumed) > ring.depth() {
             return Err(Status::QUEUE_TOO_SMALL);
         }
-        producer.entries = ring;
+        (producer.entries, producer.limit) = (ring, producer.produced);
         Ok(producer.produced)
     }
 
@@ -84,6 +92,28 @@ impl<P: Platform> Cq<P> {
     }
 }
 
+impl Producer {
+    #[inline(never)]
+    fn find_room<P: Platform>(&mut self, hold: &MemoryHold<'_, P>) -> Result<(), Status> {
+        self.health?;
+        let Some(header) = self.header.get(hold) else { return self.stop(Status::RING_CORRUPT) };
+        let (consumed, depth) = (header.consumer.load(Acquire), self.entries.depth());
+        self.limit = consumed.wrapping_add(depth);
+        match self.produced.wrapping_sub(consumed) {
+            waiting if waiting < depth => Ok(()),
+            waiting => {
+                self.stop(if waiting == depth { Status::CQ_OVERRUN } else { Status::RING_CORRUPT })
+            }
+        }
+    }
+
+    #[cold]
+    fn stop(&mut self, status: Status) -> Result<(), Status> {
+        (self.limit, self.health) = (self.produced, Err(status));
+        self.health
+    }
+}
+
 impl<P: Platform> CqWriter<'_, P> {
     /// Fails if the queue has stopped, in which case the queue pair must stop too.
     #[inline(always)]
@@ -93,23 +123,18 @@ impl<P: Platform> CqWriter<'_, P> {
         entry: &CompletionEntry,
         solicited: bool,
     ) -> Result<(), Status> {
-        let Producer { header, entries, produced, wakes, health } = &mut *self.producer;
-        (*health)?;
-        let mut write = || {
-            let (header, entries) =
-                header.get(hold).zip(entries.get(hold)).ok_or(Status::RING_CORRUPT)?;
-            match produced.wrapping_sub(header.consumer.load(Acquire)) {
-                waiting if waiting < entries.depth() => {}
-                waiting if waiting == entries.depth() => return Err(Status::CQ_OVERRUN),
-                _ => return Err(Status::RING_CORRUPT),
-            }
-            entries.entry(*produced).write(0, entry).map_err(|_| Status::RING_CORRUPT)?;
-            *produced = produced.wrapping_add(1);
-            let is_urgent = solicited || entry.status != WorkStatus::Success as u32;
-            *wakes |= if is_urgent { Arm::all() } else { Arm::ANY };
-            Ok(())
-        };
-        write().inspect_err(|status| *health = Err(*status))
+        let producer = &mut *self.producer;
+        if producer.produced == producer.limit {
+            producer.find_room(hold)?;
+        }
+        let slot = producer.entries.get(hold).map(|ring| ring.entry(producer.produced));
+        if slot.is_none_or(|slot| slot.write(0, entry).is_err()) {
+            return producer.stop(Status::RING_CORRUPT);
+        }
+        producer.produced = producer.produced.wrapping_add(1);
+        let is_urgent = solicited || entry.status != WorkStatus::Success as u32;
+        producer.wakes |= if is_urgent { Arm::all() } else { Arm::ANY };
+        Ok(())
     }
 
     /// Tells whether this has raised an event, which [`Cq::deliver`] must then deliver.
@@ -117,7 +142,6 @@ impl<P: Platform> CqWriter<'_, P> {
     pub(crate) fn publish(mut self, hold: &MemoryHold<'_, P>) -> bool {
         let wakes = core::mem::take(&mut self.producer.wakes);
         let (ring, mut is_raised) = (self.producer.header.get(hold), false);
-        // A revoked ring has no reader.
         if let Some(ring) = ring {
             ring.producer.store(self.producer.produced, Release);
             fence(SeqCst);
@@ -126,6 +150,8 @@ impl<P: Platform> CqWriter<'_, P> {
                 ring.signal.store(0, SeqCst);
                 self.cq.waiters.raise();
             }
+        } else {
+            let _ = self.producer.stop(Status::RING_CORRUPT);
         }
         // After the completions, since a reader that sees this expects no more of them.
         if let Err(status) = self.producer.health {

@@ -107,7 +107,7 @@ pub trait Network: Send + Sync + 'static {
 
     /// Delivers a bounded amount of what has arrived, without waiting, and tells whether there
     /// was any. The driver makes one such call at a time.
-    fn receive(&self, irql: &Passive, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool;
+    fn receive(&self, irql: &Passive, deliver: &mut impl FnMut(Arrival<'_>)) -> bool;
 }
 
 /// The place of one batch in memory that the peer reads. Other senders wait while it exists.

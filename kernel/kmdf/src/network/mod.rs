@@ -160,7 +160,7 @@ impl network::Network for Network {
         }
     }
 
-    fn receive(&self, _: &Passive, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+    fn receive(&self, _: &Passive, deliver: &mut impl FnMut(Arrival<'_>)) -> bool {
         self.inbox.drain(deliver)
     }
 }

@@ -151,11 +151,7 @@ impl Answers {
                 0 => Ok(()),
                 _ => queues.read_remote(remaining.address, remaining.key, into),
             };
-            match batch.push(
-                (&[], &headers(Operation::ReadResponse, position)),
-                length as usize,
-                fill,
-            ) {
+            match batch.push((&[], &headers(Operation::ReadResponse, position)), length, fill) {
                 Ok(false) => return Ok(Pause::BatchFull),
                 Ok(true) if position.is_last() => drop(self.waiting.pop_front()),
                 Ok(true) => {

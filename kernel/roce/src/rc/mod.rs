@@ -40,7 +40,7 @@ pub struct Terms {
 pub struct Feedback {
     /// In the link's bytes.
     pub acknowledged: u32,
-    pub retransmitted: u32,
+
     pub lost: bool,
 }
 
@@ -83,7 +83,7 @@ impl<Ticket> Transport<Ticket> {
         (self.responder.expected(), self.requester.as_ref().map(Requester::next_new))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn handle_packet(
         &mut self,
         now: Instant,
@@ -108,7 +108,7 @@ impl<Ticket> Transport<Ticket> {
         self.requester.as_mut().map_or(Ok(()), |sending| sending.handle_timeout(now, gone, queues))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn poll_transmit(
         &mut self,
         now: Instant,
@@ -117,10 +117,13 @@ impl<Ticket> Transport<Ticket> {
         batch: &mut Batch<'_>,
     ) -> Result<Pause, Failed> {
         let Self { path, responder, requester, requests_first } = self;
-        *requests_first = !*requests_first;
-        let mut pause = responder.poll_overdue_ack(path, batch);
-        if !*requests_first {
-            pause = pause.max(responder.poll_answers(path, queues, batch)?);
+        let (mut pause, has_backlog) = (Pause::Idle, responder.has_backlog());
+        if has_backlog {
+            *requests_first = !*requests_first;
+            pause = responder.poll_overdue_ack(path, batch);
+            if !*requests_first {
+                pause = pause.max(responder.poll_answers(path, queues, batch)?);
+            }
         }
         if let Some(requester) = requester {
             let before = batch.sizes().packets;
@@ -129,14 +132,14 @@ impl<Ticket> Transport<Ticket> {
                 responder.note_own_request(now);
             }
         }
-        if *requests_first {
+        if has_backlog && *requests_first {
             pause = pause.max(responder.poll_answers(path, queues, batch)?);
         }
         Ok(pause.max(responder.poll_ack(now, path, batch)))
     }
 
     /// Nothing can leave before new work, a packet or a [timeout](Self::handle_timeout) comes.
-    #[inline]
+    #[inline(always)]
     pub fn is_quiet(&self) -> bool {
         self.responder.is_quiet() && self.requester.as_ref().is_none_or(Requester::has_sent_all)
     }
@@ -152,7 +155,7 @@ impl<Ticket> Transport<Ticket> {
         self.requester.as_mut().map(Requester::take_feedback).unwrap_or_default()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn deadline(&self) -> Instant {
         let retry = self.requester.as_ref().map_or(Instant::NEVER, Requester::deadline);
         retry.min(self.responder.deadline())

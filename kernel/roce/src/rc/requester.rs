@@ -5,13 +5,13 @@
 use alloc::collections::VecDeque;
 
 use winverbs_abi::ring::{PREFETCH_DISTANCE, SendFlags, SendOpcode, WorkStatus};
-use winverbs_abi::{Counter, Span, Status, limits, prefetch};
+use winverbs_abi::{Counter, Status, limits, prefetch};
 use winverbs_framework::network::Window;
 use winverbs_framework::{Instant, heap};
 
 use super::retry::{Expiry, Retry};
 use super::{Allowance, Failed, Feedback, Path, Pause, SendWork, Terms, WorkQueues};
-use crate::wire::{Batch, Incoming, Nak, Operation, Syndrome, Transport};
+use crate::wire::{Batch, Incoming, Nak, Operation, Position, Syndrome, Transport};
 use crate::{Mtu, Psn};
 
 /// Local work takes no room in the window, so this bounds how much of it one call does, and how
@@ -23,6 +23,8 @@ pub(super) struct Requester<Ticket> {
     /// Work taken from the ring and not completed. The queue's depth bounds it.
     active: VecDeque<Active<Ticket>>,
     cursor: usize,
+    /// How many of them are reads and atomics.
+    fetches: u32,
     /// The oldest packet that is not acknowledged.
     oldest: u64,
     next: u64,
@@ -57,6 +59,8 @@ struct Active<Ticket> {
     end: u64,
     /// What each of its packets costs in the window.
     cost: u32,
+    /// A send or a write that nothing but the window can hold back.
+    is_plain: bool,
 }
 
 impl<Ticket> Active<Ticket> {
@@ -69,6 +73,13 @@ impl<Ticket> Active<Ticket> {
         let offset = (packet - self.start) as u32 * mtu.bytes();
         (offset, (self.work.length - offset).min(count.saturating_mul(mtu.bytes())))
     }
+}
+
+/// Why the work at the cursor sends no packet now.
+enum Held {
+    /// It is done or has changed, so look again.
+    Next,
+    Until(Pause),
 }
 
 fn psn_of(packet: u64) -> Psn {
@@ -88,6 +99,7 @@ impl<Ticket> Requester<Ticket> {
         Ok(Self {
             active,
             cursor: 0,
+            fetches: 0,
             oldest: first,
             next: first,
             frontier: first,
@@ -115,11 +127,13 @@ impl<Ticket> Requester<Ticket> {
         !self.active.is_empty()
     }
 
+    #[inline(always)]
     pub(super) fn has_sent_all(&self) -> bool {
         self.cursor == self.active.len()
     }
 
     /// A probe does not count, so that connections to a dead peer cannot fill the window.
+    #[inline(always)]
     pub(super) fn in_flight(&self) -> u32 {
         if self.is_probing { 0 } else { self.in_flight }
     }
@@ -128,11 +142,12 @@ impl<Ticket> Requester<Ticket> {
         core::mem::take(&mut self.feedback)
     }
 
+    #[inline(always)]
     pub(super) fn deadline(&self) -> Instant {
         self.retry.deadline()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll_transmit(
         &mut self,
         now: Instant,
@@ -147,126 +162,202 @@ impl<Ticket> Requester<Ticket> {
             {
                 return Ok(Pause::Idle);
             }
-            if self.cursor == self.active.len() {
-                self.take_work(path.mtu, queues);
-            }
-            let is_crowded = self.active.len() > LOCAL_WORK_AT_ONCE;
-            let Some(active) = self.active.get_mut(self.cursor) else { return Ok(Pause::Idle) };
-            if active.start == active.end {
-                self.cursor += 1;
-                continue;
-            }
-            match active.work.fault {
-                Some(status) if self.cursor == 0 => return Err(self.fail(status, queues)),
-                Some(_) => return Ok(Pause::Idle),
-                None => {}
-            }
-            let is_fenced =
-                self.next == active.start && active.work.flags.contains(SendFlags::FENCE);
-            if (is_fenced && !self.reads.is_empty())
-                || (active.fetches() && self.reads.len() >= self.initiator_depth.into())
+            if self.has_sent_all()
+                && (queues.has_nothing_to_send() || !self.take_work(path.mtu, queues))
             {
                 return Ok(Pause::Idle);
             }
-            if active.work.opcode.is_local() {
-                local_work += 1;
-                if is_crowded || local_work > LOCAL_WORK_AT_ONCE {
-                    return Ok(if is_crowded { Pause::Idle } else { Pause::BatchFull });
+            let Some(active) = self.active.get(self.cursor) else { return Ok(Pause::Idle) };
+            let (opcode, is_single) =
+                (active.work.opcode, active.is_plain && active.end - active.start == 1);
+            if !active.is_plain {
+                match self.hold(&mut local_work, queues)? {
+                    Some(Held::Next) => continue,
+                    Some(Held::Until(pause)) => return Ok(pause),
+                    None => {}
                 }
-                match queues.work_locally(&active.work) {
-                    Ok(()) => active.end = active.start,
-                    Err(status) => active.work.fault = Some(status),
-                }
-                self.complete_through(self.oldest, queues);
-                continue;
             }
             if allowance.bytes == 0 && !self.is_probing {
                 return Ok(Pause::WindowClosed);
             }
-
-            // The pieces of a read have fixed ends, since a repeat must lie within its original.
-            // So do large packets, so that a repeat is all new to the peer or all old.
-            let (fetches, end) = (active.fetches(), active.end);
-            let mut count = (end - self.next) as u32;
-            if count > 1 {
-                let whole = match (fetches, self.is_probing) {
-                    (true, _) => self.read_packets,
-                    (false, true) => 1,
-                    (false, false) => batch.numbers_per_packet(path.mtu),
-                };
-                count = count.min(whole - (self.next - active.start) as u32 % whole);
-            }
-            let (cost, is_awaited) =
-                (count * active.cost, active.work.flags.contains(SendFlags::SIGNALLED));
-            let (offset, length) = active.bytes_at(self.next, count, path.mtu);
-            let way = (Transport::Reliable, path);
-            let mut headers = active.work.headers(way, psn_of(self.next), (offset, length));
-            headers.ack_request = (headers.opcode.position.is_last()
-                && (is_awaited || !self.peer_acks_unasked))
-                || self.is_probing
-                || allowance.bytes <= cost
-                || self.since_ack_request + cost >= allowance.ack_every;
-            let payload_bytes = if fetches { 0 } else { length as usize };
-            let fill = |into: Span<'_>| queues.gather(&active.work.ticket, offset, into);
-            match batch.push((&[], &headers), payload_bytes, fill) {
-                Ok(true) => {}
-                Ok(false) => return Ok(Pause::BatchFull),
-                Err(status) => {
-                    active.work.fault = Some(status);
-                    continue;
+            // Most work is one of these two, so they are compiled for what is then known.
+            let (allowance, way) = (&mut allowance, (now, path));
+            let has_fitted = match opcode {
+                SendOpcode::Send if is_single => {
+                    self.send(Some(SendOpcode::Send), way, allowance, queues, batch)
                 }
+                SendOpcode::Write if is_single => {
+                    self.send(Some(SendOpcode::Write), way, allowance, queues, batch)
+                }
+                _ => self.send_any(way, allowance, queues, batch),
+            };
+            if !has_fitted {
+                return Ok(Pause::BatchFull);
             }
-            allowance.bytes = allowance.bytes.saturating_sub(cost);
-            self.note_sent(now, (count, cost), headers.ack_request);
-            if fetches {
-                // The depth, checked above, is within the capacity.
-                let _ = self.reads.push_back(psn_of(self.next));
-            }
-            self.cursor += usize::from(self.next == end);
         }
     }
 
-    #[inline]
-    fn take_work(&mut self, mtu: Mtu, queues: &mut impl WorkQueues<Ticket = Ticket>) {
-        let grows_in_vain =
-            || self.active.len() == self.active.capacity() && queues.has_nothing_to_send();
-        if self.active.len() >= queues.send_depth()
-            || grows_in_vain()
-            || self.active.try_reserve(1).is_err()
+    /// Sees to all that can keep the work at the cursor from sending its next packet, but the window.
+    #[inline(never)]
+    fn hold(
+        &mut self,
+        local_work: &mut usize,
+        queues: &mut impl WorkQueues<Ticket = Ticket>,
+    ) -> Result<Option<Held>, Failed> {
+        const IDLE: Result<Option<Held>, Failed> = Ok(Some(Held::Until(Pause::Idle)));
+        let is_crowded = self.active.len() > LOCAL_WORK_AT_ONCE;
+        let Some(active) = self.active.get_mut(self.cursor) else { return IDLE };
+        if active.start == active.end {
+            self.cursor += 1;
+            return Ok(Some(Held::Next));
+        }
+        match active.work.fault {
+            Some(status) if self.cursor == 0 => return Err(self.fail(status, queues)),
+            Some(_) => return IDLE,
+            None => {}
+        }
+        let is_fenced = self.next == active.start && active.work.flags.contains(SendFlags::FENCE);
+        if (is_fenced && !self.reads.is_empty())
+            || (active.fetches() && self.reads.len() >= self.initiator_depth.into())
         {
-            return;
+            return IDLE;
         }
-        let Some(mut work) = queues.next_send() else { return };
-        if work.opcode.fetches() && self.initiator_depth == 0 {
-            work.fault = work.fault.or(Some(WorkStatus::LocalOperation));
+        if !active.work.opcode.is_local() {
+            return Ok(None);
         }
-        if work.opcode.is_atomic() && work.length as usize != size_of::<u64>() {
-            work.fault = work.fault.or(Some(WorkStatus::LocalLength));
+        *local_work += 1;
+        if is_crowded || *local_work > LOCAL_WORK_AT_ONCE {
+            return if is_crowded { IDLE } else { Ok(Some(Held::Until(Pause::BatchFull))) };
+        }
+        match queues.work_locally(&active.work) {
+            Ok(()) => active.end = active.start,
+            Err(status) => active.work.fault = Some(status),
+        }
+        self.complete_through(self.oldest, queues);
+        Ok(Some(Held::Next))
+    }
+
+    #[inline(never)]
+    fn send_any(
+        &mut self,
+        way: (Instant, &Path),
+        allowance: &mut Allowance,
+        queues: &mut impl WorkQueues<Ticket = Ticket>,
+        batch: &mut Batch<'_>,
+    ) -> bool {
+        self.send(None, way, allowance, queues, batch)
+    }
+
+    /// Adds the next packet of the work at the cursor, or gives that work a fault. False if the batch
+    /// is full. `single` is the work's opcode, if it is known to be a send or write of one packet.
+    #[inline(always)]
+    fn send(
+        &mut self,
+        single: Option<SendOpcode>,
+        (now, path): (Instant, &Path),
+        allowance: &mut Allowance,
+        queues: &mut impl WorkQueues<Ticket = Ticket>,
+        batch: &mut Batch<'_>,
+    ) -> bool {
+        let Some(active) = self.active.get_mut(self.cursor) else { return true };
+        let (work, end) = (&active.work, active.end);
+        let (opcode, mut count, mut bytes, mut position) =
+            (single.unwrap_or(work.opcode), 1, (0, work.length), Position::Only);
+        if single.is_none() {
+            // The pieces of a read have fixed ends, since a repeat must lie within its original.
+            // So do large packets, so that a repeat is all new to the peer or all old.
+            let whole = match (opcode.fetches(), self.is_probing) {
+                (true, _) => self.read_packets,
+                (false, true) => 1,
+                (false, false) => batch.numbers_per_packet(path.mtu),
+            };
+            count =
+                (whole - (self.next - active.start) as u32 % whole).min((end - self.next) as u32);
+            bytes = active.bytes_at(self.next, count, path.mtu);
+            position = work.position(bytes);
+        }
+        let (cost, is_awaited) = (count * active.cost, work.flags.contains(SendFlags::SIGNALLED));
+        let mut headers =
+            work.headers((Transport::Reliable, path), psn_of(self.next), (opcode, position), bytes);
+        headers.ack_request = (position.is_last()
+            && (is_awaited || opcode.fetches() || !self.peer_acks_unasked))
+            || self.is_probing
+            || allowance.bytes <= cost
+            || self.since_ack_request + cost >= allowance.ack_every;
+        let payload_bytes = if opcode.fetches() { 0 } else { bytes.1 };
+        match batch.push(
+            (&[], &headers),
+            payload_bytes,
+            #[inline(always)]
+            |into| queues.gather(&work.ticket, bytes.0, into),
+        ) {
+            Ok(true) => {}
+            Ok(false) => return false,
+            Err(status) => {
+                (active.work.fault, active.is_plain) = (Some(status), false);
+                return true;
+            }
+        }
+        allowance.bytes = allowance.bytes.saturating_sub(cost);
+        if self.next < self.frontier {
+            queues.count(Counter::Retransmissions);
+        }
+        self.note_sent(now, (count, cost), headers.ack_request);
+        if opcode.fetches() {
+            // The depth, which `hold` checks, is within the capacity.
+            let _ = self.reads.push_back(psn_of(self.next));
+        }
+        self.cursor += usize::from(self.next == end);
+        true
+    }
+
+    /// Tells whether there was any.
+    #[inline(always)]
+    fn take_work(&mut self, mtu: Mtu, queues: &mut impl WorkQueues<Ticket = Ticket>) -> bool {
+        if self.active.len() >= queues.send_depth() || self.active.try_reserve(1).is_err() {
+            return false;
+        }
+        let Some(mut work) = queues.next_send() else { return false };
+        let mut is_plain = work.fault.is_none()
+            && !work.flags.contains(SendFlags::FENCE)
+            && !work.opcode.is_local();
+        if work.opcode.fetches() {
+            (self.fetches, is_plain) = (self.fetches + 1, false);
+            if self.initiator_depth == 0 {
+                work.fault = work.fault.or(Some(WorkStatus::LocalOperation));
+            }
+            if work.opcode.is_atomic() && work.length as usize != size_of::<u64>() {
+                work.fault = work.fault.or(Some(WorkStatus::LocalLength));
+            }
         }
         let (start, end) = (self.next, self.next + u64::from(mtu.packets_for(work.length)));
         let cost = self.window.cost(work.length.min(mtu.bytes()), mtu.bytes());
         #[expect(clippy::disallowed_methods, reason = "the room is reserved")]
-        let taken =
-            core::ptr::from_mut(self.active.push_back_mut(Active { work, start, end, cost }));
-        let ahead = taken.wrapping_add(PREFETCH_DISTANCE as usize);
+        let taken = self.active.push_back_mut(Active { work, start, end, cost, is_plain });
+        let ahead = core::ptr::from_mut(taken).wrapping_add(PREFETCH_DISTANCE as usize);
         prefetch(ahead);
         prefetch(ahead.wrapping_byte_add(64));
+        true
     }
 
-    #[inline]
+    #[inline(always)]
     fn note_sent(&mut self, now: Instant, (count, cost): (u32, u32), ack_request: bool) {
         self.in_flight += cost;
         self.since_ack_request = if ack_request { 0 } else { self.since_ack_request + cost };
-        if ack_request && self.timed.is_none() && self.next >= self.ambiguous_below {
+        if ack_request
+            && self.retry.wants_round_trip(now)
+            && self.timed.is_none()
+            && self.next >= self.ambiguous_below
+        {
             self.timed = Some((self.next, now));
         }
-        self.feedback.retransmitted += u32::from(self.next < self.frontier);
+
         self.next += u64::from(count);
         self.frontier = self.frontier.max(self.next);
         self.retry.note_sent(now);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn handle_response(
         &mut self,
         now: Instant,
@@ -346,7 +437,7 @@ impl<Ticket> Requester<Ticket> {
 
     /// Takes every packet below `end` as delivered. Only its own responses can acknowledge a
     /// read or an atomic, so this stops at one, and tells whether it got through.
-    #[inline]
+    #[inline(always)]
     fn acknowledge(
         &mut self,
         now: Instant,
@@ -354,14 +445,16 @@ impl<Ticket> Requester<Ticket> {
         queues: &mut impl WorkQueues<Ticket = Ticket>,
     ) -> bool {
         let mut covered = self.active.iter().take_while(|active| active.start < end);
-        let reached = covered.find(|active| active.fetches()).map_or(end, |read| read.start);
+        let first_fetch =
+            if self.fetches == 0 { None } else { covered.find(|active| active.fetches()) };
+        let reached = first_fetch.map_or(end, |read| read.start);
         if reached > self.oldest {
             self.advance(now, reached, queues);
         }
         self.oldest == end
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, now: Instant, to: u64, queues: &mut impl WorkQueues<Ticket = Ticket>) {
         let freed = if to < self.next { self.cost_before(to) } else { self.in_flight };
         self.in_flight -= freed;
@@ -379,21 +472,24 @@ impl<Ticket> Requester<Ticket> {
     }
 
     /// What the packets from `oldest` to `end` cost in the window.
-    #[inline]
+    #[inline(never)]
     fn cost_before(&self, end: u64) -> u32 {
         let covered = self.active.iter().take_while(|active| active.start < end);
         let packets = |active: &Active<_>| active.end.min(end) - active.start.max(self.oldest);
         covered.map(|active| packets(active) as u32 * active.cost).sum()
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete_through(&mut self, end: u64, queues: &mut impl WorkQueues<Ticket = Ticket>) {
-        while let Some(done) = self.active.pop_front_if(|active| active.end <= end) {
+        while let Some(done) = self.active.front().filter(|active| active.end <= end) {
             self.cursor = self.cursor.saturating_sub(1);
-            queues.complete_send(done.work, WorkStatus::Success);
+            self.fetches -= u32::from(done.fetches());
+            queues.complete_send(&done.work, WorkStatus::Success);
+            self.active.pop_front();
         }
     }
 
+    #[cold]
     fn handle_loss(&mut self, now: Instant) {
         (self.feedback.lost, self.is_probing) = (true, false);
         self.retry.note_nak(now);
@@ -429,20 +525,21 @@ impl<Ticket> Requester<Ticket> {
     }
 
     /// The caller must then [`flush`](Self::flush), as the invariant no longer holds.
+    #[cold]
     fn fail(
         &mut self,
         status: WorkStatus,
         queues: &mut impl WorkQueues<Ticket = Ticket>,
     ) -> Failed {
         if let Some(failed) = self.active.pop_front() {
-            queues.complete_send(failed.work, status);
+            queues.complete_send(&failed.work, status);
         }
         Failed
     }
 
     pub(super) fn flush(self, queues: &mut impl WorkQueues<Ticket = Ticket>) {
         for active in self.active {
-            queues.complete_send(active.work, WorkStatus::Flushed);
+            queues.complete_send(&active.work, WorkStatus::Flushed);
         }
     }
 }

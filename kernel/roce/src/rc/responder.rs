@@ -54,7 +54,7 @@ impl Responder {
         self.expected
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn handle_request(
         &mut self,
         now: Instant,
@@ -73,6 +73,7 @@ impl Responder {
         Ok(())
     }
 
+    #[cold]
     fn refuse(&mut self, refusal: Refusal, queues: &mut impl WorkQueues) -> Result<(), Failed> {
         let (nak, event) = match refusal {
             Refusal::NotReady => {
@@ -98,6 +99,7 @@ impl Responder {
 
     /// One NAK for each pass of the requester: if the numbers fall back and the gap is still
     /// there, the retransmission was lost too, and waiting for a timeout would be slow.
+    #[cold]
     fn report_gap(&mut self, psn: Psn, queues: &mut impl WorkQueues) {
         queues.count(Counter::OutOfSequence);
         match self.gap {
@@ -108,6 +110,7 @@ impl Responder {
         self.gap = Gap::Reported { newest: psn };
     }
 
+    #[inline(always)]
     fn handle_duplicate(&mut self, headers: &Headers, mtu: Mtu, queues: &mut impl WorkQueues) {
         queues.count(Counter::Duplicates);
         let (psn, range) = (headers.psn, headers.reth);
@@ -123,7 +126,7 @@ impl Responder {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn execute(
         &mut self,
         now: Instant,
@@ -173,16 +176,13 @@ impl Responder {
         Ok(())
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn poll_answers(
         &mut self,
         path: &Path,
         queues: &mut impl WorkQueues,
         batch: &mut Batch<'_>,
     ) -> Result<Pause, Failed> {
-        if self.answers.is_empty() {
-            return Ok(Pause::Idle);
-        }
         self.answers.poll_transmit(path, self.completed_messages, queues, batch).map_err(|psn| {
             self.expected = psn;
             self.nak(Nak::RemoteAccess, queues);
@@ -191,22 +191,30 @@ impl Responder {
         })
     }
 
-    #[inline]
+    /// Whether anything but the usual ACK waits to leave.
+    #[inline(always)]
+    pub(super) fn has_backlog(&self) -> bool {
+        self.ack_is_overdue || !self.answers.is_empty()
+    }
+
+    #[inline(never)]
     pub(super) fn poll_overdue_ack(&mut self, path: &Path, batch: &mut Batch<'_>) -> Pause {
         if self.ack_is_overdue { self.poll_ack(Instant::NEVER, path, batch) } else { Pause::Idle }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll_ack(&mut self, now: Instant, path: &Path, batch: &mut Batch<'_>) -> Pause {
         // An ACK that overtook the answer to a read or an atomic would say that it was lost.
         let due = self.acknowledger.due(now).filter(|_| self.answers.is_empty());
-        self.ack_is_overdue = due.is_some_and(|due| !batch.push_bytes(&self.ack(path, due), &[]));
+        let Some(due) = due else {
+            self.ack_is_overdue = false;
+            return Pause::Idle;
+        };
+        self.ack_is_overdue = !batch.push_bytes(&self.ack(path, due), &[]);
         if self.ack_is_overdue {
             return Pause::BatchFull;
         }
-        if due.is_some() {
-            self.acknowledger.settle();
-        }
+        self.acknowledger.settle();
         Pause::Idle
     }
 
@@ -216,6 +224,7 @@ impl Responder {
         Some(self.ack(path, owed))
     }
 
+    #[inline(always)]
     fn ack(&self, path: &Path, syndrome: Syndrome) -> Headers {
         let psn = if syndrome == Syndrome::Ack { self.expected.previous() } else { self.expected };
         let mut headers =
@@ -224,6 +233,7 @@ impl Responder {
         headers
     }
 
+    #[inline(always)]
     pub(super) fn note_own_request(&mut self, now: Instant) {
         self.acknowledger.note_own_request(now);
     }
@@ -232,15 +242,16 @@ impl Responder {
         self.acknowledger.handle_timeout(now);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_quiet(&self) -> bool {
-        self.answers.is_empty() && !self.acknowledger.is_urgent() && !self.ack_is_overdue
+        !self.has_backlog() && !self.acknowledger.is_urgent()
     }
 
     pub(super) fn hurry(&mut self) {
         self.acknowledger.hurry();
     }
 
+    #[inline(always)]
     pub(super) fn deadline(&self) -> Instant {
         self.acknowledger.deadline()
     }

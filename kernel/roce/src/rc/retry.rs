@@ -43,6 +43,10 @@ pub(super) struct Retry {
     /// This and the round trip are in nanoseconds.
     timeout: u64,
     round_trip: Option<u64>,
+    /// It follows from the round trip and the two counts below.
+    probe_interval: u64,
+    /// On a healthy path, a few round trips in each probe interval are enough to time.
+    sample_at: Instant,
     probe_doublings: u8,
     lossy_round_trips_left: u8,
     probe_at: Instant,
@@ -61,6 +65,8 @@ impl Retry {
             timeouts: 0,
             not_ready_naks: 0,
             round_trip: None,
+            probe_interval: 3 * ROUND_TRIP_GUESS,
+            sample_at: Instant(0),
             probe_doublings: 0,
             lossy_round_trips_left: 0,
             probe_at: Instant::NEVER,
@@ -69,40 +75,51 @@ impl Retry {
         }
     }
 
+    #[inline(always)]
     pub(super) fn is_waiting_for_receiver(&self) -> bool {
         self.resume_at != Instant::NEVER
     }
 
+    #[inline(always)]
     pub(super) fn deadline(&self) -> Instant {
         self.probe_at.min(self.timeout_at).min(self.resume_at)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn note_sent(&mut self, now: Instant) {
         if self.probe_at == Instant::NEVER {
             self.restart(now);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn note_progress(&mut self, now: Instant, still_waiting: bool) {
         (self.timeouts, self.not_ready_naks, self.resume_at) = (0, 0, Instant::NEVER);
         if still_waiting { self.restart(now) } else { self.stop() }
     }
 
-    #[inline]
+    #[inline(always)]
+    pub(super) fn wants_round_trip(&self, now: Instant) -> bool {
+        self.sample_at <= now
+    }
+
     pub(super) fn note_round_trip(&mut self, sent: Instant, now: Instant) {
         let sample = now.0.saturating_sub(sent.0).min(PROBE_CEILING);
         self.round_trip = Some(self.round_trip.map_or(sample, |mean| (mean * 7 + sample) / 8));
         self.probe_doublings = 0;
         self.lossy_round_trips_left = self.lossy_round_trips_left.saturating_sub(1);
+        self.update_probe_interval();
+        if self.lossy_round_trips_left == 0 {
+            self.sample_at = now.after(PROBE_FLOOR / 4);
+        }
     }
 
     /// A NAK shows that the peer is alive and that the silence was loss, not a long round trip.
     pub(super) fn note_nak(&mut self, now: Instant) {
         (self.probe_doublings, self.lossy_round_trips_left) = (0, ROUND_TRIPS_TO_FORGET_LOSS);
+        self.update_probe_interval();
         if !self.is_waiting_for_receiver() {
-            self.probe_at = now.after(self.probe_interval());
+            self.probe_at = now.after(self.probe_interval);
         }
     }
 
@@ -132,28 +149,30 @@ impl Retry {
             self.restart(now);
         } else if self.probe_at <= now {
             self.probe_doublings = (self.probe_doublings + 1).min(16);
-            self.probe_at = now.after(self.probe_interval());
+            self.update_probe_interval();
+            self.probe_at = now.after(self.probe_interval);
         } else {
             return None;
         }
         Some(Expiry::Probe)
     }
 
-    #[inline]
+    #[inline(always)]
     fn restart(&mut self, now: Instant) {
-        self.probe_at = now.after(self.probe_interval());
+        self.probe_at = now.after(self.probe_interval);
         self.timeout_at = now.after(self.timeout);
     }
 
+    #[inline(always)]
     fn stop(&mut self) {
         (self.probe_at, self.timeout_at) = (Instant::NEVER, Instant::NEVER);
     }
 
-    #[inline]
-    fn probe_interval(&self) -> u64 {
+    fn update_probe_interval(&mut self) {
         let floor = if self.lossy_round_trips_left > 0 { LOSSY_PROBE_FLOOR } else { PROBE_FLOOR };
         let base = (self.round_trip.unwrap_or(ROUND_TRIP_GUESS) * 3).max(floor);
-        (base << self.probe_doublings).min(PROBE_CEILING)
+        (self.probe_interval, self.sample_at) =
+            ((base << self.probe_doublings).min(PROBE_CEILING), Instant(0));
     }
 }
 

@@ -60,7 +60,7 @@ impl<Ticket> Sender<Ticket> {
     /// The last batch has left.
     #[inline]
     pub fn note_sent(&mut self, queues: &mut impl WorkQueues<Ticket = Ticket>) {
-        self.leaving.drain(..).for_each(|work| queues.complete_send(work, WorkStatus::Success));
+        self.leaving.drain(..).for_each(|work| queues.complete_send(&work, WorkStatus::Success));
     }
 
     /// The work that the next packet belongs to. The caller may give it a fault.
@@ -93,10 +93,12 @@ impl<Ticket> Sender<Ticket> {
             None if work.opcode.is_local() => queues.work_locally(work).map(|()| true),
             None => {
                 let transport = deth.map_or(Transport::Unreliable, |_| Transport::Datagram);
-                let mut headers = work.headers((transport, path), self.next, (*offset, length));
+                let (bytes, kind) =
+                    ((*offset, length), (work.opcode, work.position((*offset, length))));
+                let mut headers = work.headers((transport, path), self.next, kind, bytes);
                 headers.deth = deth.unwrap_or_default();
                 let fill = |into: Span<'_>| queues.gather(&work.ticket, *offset, into);
-                let pushed = batch.push((prefix, &headers), length as usize, fill);
+                let pushed = batch.push((prefix, &headers), length, fill);
                 self.next = self.next.after((pushed == Ok(true)).into());
                 pushed
             }
@@ -120,7 +122,7 @@ impl<Ticket> Sender<Ticket> {
     ) -> Stop {
         match self.current.take_if(|_| self.leaving.is_empty()) {
             Some((work, _)) => {
-                queues.complete_send(work, status);
+                queues.complete_send(&work, status);
                 Stop::Failed
             }
             None => {
@@ -133,7 +135,7 @@ impl<Ticket> Sender<Ticket> {
     pub fn flush(&mut self, queues: &mut impl WorkQueues<Ticket = Ticket>) {
         self.note_sent(queues);
         if let Some((work, _)) = self.current.take() {
-            queues.complete_send(work, WorkStatus::Flushed);
+            queues.complete_send(&work, WorkStatus::Flushed);
         }
     }
 }

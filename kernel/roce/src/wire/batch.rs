@@ -62,23 +62,18 @@ impl<'a> Batch<'a> {
     pub fn push<E>(
         &mut self,
         (prefix, headers): (&[u8], &Headers),
-        payload_bytes: usize,
+        payload_bytes: u32,
         fill: impl FnOnce(Span<'_>) -> Result<(), E>,
     ) -> Result<bool, E> {
-        let (start, pad) = (prefix.len() + headers.length(), payload_bytes.wrapping_neg() % 4);
-        let length = start + payload_bytes + pad + icrc::BYTES;
+        let payload_bytes = payload_bytes as usize;
+        let pad = payload_bytes.wrapping_neg() % 4;
+        let length = prefix.len() + headers.length() + payload_bytes + pad + icrc::BYTES;
         if self.sizes.packets == self.max_packets || length > self.max_bytes {
             return Ok(false);
         }
-        let frame = || -> Result<_, OutOfBounds> {
-            let packet = self.memory.part(self.sizes.bytes, length)?;
-            packet.copy_in(0, prefix)?;
-            headers.emit(pad, packet.after(prefix.len())?)?;
-            // The padding, which the ICRC always follows.
-            packet.write(start + payload_bytes, &[0_u8; 4])?;
-            packet.part(start, payload_bytes)
+        let Ok(payload) = self.frame((prefix, headers), payload_bytes, pad, length) else {
+            return Ok(false);
         };
-        let Ok(payload) = frame() else { return Ok(false) };
         fill(payload)?;
         if self.sizes.packets == 0 {
             (self.sizes.segment_bytes, self.sizes.prefix_bytes) = (length, prefix.len());
@@ -89,10 +84,28 @@ impl<'a> Batch<'a> {
         Ok(true)
     }
 
+    /// Writes all of the next packet but its payload, and returns the place of that.
+    #[inline(always)]
+    fn frame(
+        &self,
+        (prefix, headers): (&[u8], &Headers),
+        payload_bytes: usize,
+        pad: usize,
+        length: usize,
+    ) -> Result<Span<'a>, OutOfBounds> {
+        let (packet, start) =
+            (self.memory.part(self.sizes.bytes, length)?, prefix.len() + headers.length());
+        packet.copy_in(0, prefix)?;
+        headers.emit(pad, packet.after(prefix.len())?)?;
+        // The padding, which the ICRC always follows.
+        packet.write(start + payload_bytes, &[0_u8; 4])?;
+        packet.part(start, payload_bytes)
+    }
+
     /// Adds a packet with a payload at hand, and tells whether it fitted.
     #[inline(always)]
     pub fn push_bytes(&mut self, headers: &Headers, payload: &[u8]) -> bool {
-        self.push((&[], headers), payload.len(), |room| room.copy_in(0, payload)) == Ok(true)
+        self.push((&[], headers), payload.len() as u32, |room| room.copy_in(0, payload)) == Ok(true)
     }
 }
 

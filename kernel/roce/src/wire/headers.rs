@@ -84,7 +84,6 @@ pub struct Packet<'a> {
 
 /// A packet as the transports take it. The peer may still be changing its payload, so that is only
 /// ever copied, and just once.
-#[derive(Clone, Copy)]
 pub struct Incoming<'a> {
     pub headers: Headers,
     pub payload: Span<'a>,
@@ -93,7 +92,7 @@ pub struct Incoming<'a> {
 }
 
 impl Syndrome {
-    #[inline]
+    #[inline(always)]
     fn parse(byte: u8) -> Result<Self, WireError> {
         Ok(match byte & 0x7F {
             0x00..=0x1F => Self::Ack,
@@ -106,6 +105,7 @@ impl Syndrome {
         })
     }
 
+    #[inline(always)]
     fn byte(self) -> u8 {
         const NO_CREDIT_COUNT: u8 = 0x1F;
         match self {
@@ -117,7 +117,7 @@ impl Syndrome {
 }
 
 impl Headers {
-    #[inline]
+    #[inline(always)]
     pub fn new(opcode: Opcode, pkey: u16, destination_qp: u32, psn: Psn) -> Self {
         Self {
             opcode,
@@ -137,21 +137,22 @@ impl Headers {
 
     /// Parses the start of a packet, and returns the pad count and what follows the headers.
     pub fn parse(bytes: &[u8]) -> Result<(Self, usize, &[u8]), WireError> {
-        let (headers, pad, rest) = Self::read(bytes.into())?;
+        let (headers, pad, rest) = Self::read(bytes.into(), None)?;
         Ok((headers, pad, bytes.get(bytes.len() - rest.length()..).unwrap_or_default()))
     }
 
     /// As [`parse`](Self::parse). It reads no byte twice.
     #[inline(always)]
-    fn read(packet: Span<'_>) -> Result<(Self, usize, Span<'_>), WireError> {
+    fn read(packet: Span<'_>, known: Option<Opcode>) -> Result<(Self, usize, Span<'_>), WireError> {
         let mut reader = Reader(packet);
-        let [opcode, flags, pkey @ .., _, a, b, c, d, e, f, g] = reader.take::<BTH_BYTES>()?;
+        let (start, destination_qp, sequence) = (reader.u32()?, reader.u32()?, reader.u32()?);
+        let flags = (start >> 16) as u8;
         if flags & 0x0F != 0 {
             return Err(WireError::Version);
         }
-        let (opcode, sequence) = (Opcode::parse(opcode)?, u32::from_be_bytes([d, e, f, g]));
-        let (pkey, destination_qp) = (u16::from_be_bytes(pkey), u32::from_be_bytes([0, a, b, c]));
-        let mut headers = Self::new(opcode, pkey, destination_qp, Psn::new(sequence));
+        let opcode = known.map_or_else(|| Opcode::parse((start >> 24) as u8), Ok)?;
+        let mut headers =
+            Self::new(opcode, start as u16, destination_qp & 0xFF_FFFF, Psn::new(sequence));
         headers.solicited = flags & 0x80 != 0;
         headers.ack_request = sequence >> 31 != 0;
         match opcode.extension() {
@@ -229,7 +230,7 @@ impl Headers {
 impl<'a> Packet<'a> {
     /// Parses a UDP payload. The ICRC at its end is left to [`icrc::verify`].
     pub fn parse(bytes: &'a [u8]) -> Result<Self, WireError> {
-        let Incoming { headers, payload, .. } = Incoming::parse(bytes.into(), false)?;
+        let Incoming { headers, payload, .. } = Incoming::parse(bytes.into(), false, None)?;
         let payload = bytes.get(headers.length()..).and_then(|rest| rest.get(..payload.length()));
         Ok(Self { headers, payload: payload.ok_or(WireError::Truncated)? })
     }
@@ -237,10 +238,15 @@ impl<'a> Packet<'a> {
 
 impl<'a> Incoming<'a> {
     /// Parses a copy of the headers of a UDP payload, or of a packet in a
-    /// [shared](super::Batch::shared) batch.
+    /// [shared](super::Batch::shared) batch. A caller that has read the opcode passes it as `known`.
+    /// If that is a constant, all that depends on it is decided when the caller is compiled.
     #[inline(always)]
-    pub fn parse(packet: Span<'a>, is_shared: bool) -> Result<Self, WireError> {
-        let (headers, pad, rest) = Headers::read(packet)?;
+    pub fn parse(
+        packet: Span<'a>,
+        is_shared: bool,
+        known: Option<Opcode>,
+    ) -> Result<Self, WireError> {
+        let (headers, pad, rest) = Headers::read(packet, known)?;
         let payload = rest.length().checked_sub(pad + icrc::BYTES).map(|end| rest.part(0, end));
         let Some(Ok(payload)) = payload else { return Err(WireError::Truncated) };
         let may_be_large = is_shared && headers.opcode.transport == Transport::Reliable;

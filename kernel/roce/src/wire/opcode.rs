@@ -97,7 +97,8 @@ impl Opcode {
         MEANINGS.get(usize::from(byte)).copied().flatten().ok_or(WireError::Opcode)
     }
 
-    const fn meaning_of(byte: u8) -> Option<Self> {
+    /// As [`parse`](Self::parse), for a constant.
+    pub const fn meaning_of(byte: u8) -> Option<Self> {
         use Operation::*;
         use Position::*;
         let code = byte & 0x1F;
@@ -135,7 +136,7 @@ impl Opcode {
         Some(Self { transport, operation, position, trailer })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn byte(self) -> u8 {
         let immediate = u8::from(self.trailer == Trailer::Immediate);
         let within_message = match self.position {
@@ -161,6 +162,7 @@ impl Opcode {
     }
 
     /// Whether the requester, not the responder, takes this packet.
+    #[inline(always)]
     pub fn is_response(self) -> bool {
         use Operation::*;
         matches!(self.operation, ReadResponse | Acknowledge | AtomicAcknowledge)

@@ -323,13 +323,14 @@ impl network::Network for Network {
         let _ = self.sources.udp.slot.send((route.flow.destination, UDP_PORT).into(), &[], 0);
     }
 
-    #[inline]
-    fn receive(&self, _: &Passive, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
-        let receive =
-            |to: &mut dyn FnMut(Arrival<'_>)| self.receiver.lock().receive(&self.sources, to);
+    #[inline(always)]
+    fn receive(&self, _: &Passive, deliver: &mut impl FnMut(Arrival<'_>)) -> bool {
         if self.faults.is_active() {
+            let receive = |mut to: &mut dyn FnMut(Arrival<'_>)| {
+                self.receiver.lock().receive(&self.sources, &mut to)
+            };
             return self.faults.filter(receive, || self.sources.poller.interrupt(), deliver);
         }
-        receive(deliver)
+        self.receiver.lock().receive(&self.sources, deliver)
     }
 }

@@ -73,8 +73,12 @@ impl Receiver {
         }
     }
 
-    #[inline]
-    pub(crate) fn receive(&mut self, sources: &Sources, deliver: Deliver<'_>) -> bool {
+    #[inline(always)]
+    pub(crate) fn receive(
+        &mut self,
+        sources: &Sources,
+        deliver: &mut impl FnMut(Arrival<'_>),
+    ) -> bool {
         if sources.events.is_unread() {
             return self.read_everything(sources, deliver);
         }
@@ -106,7 +110,11 @@ impl Receiver {
     }
 
     #[inline(always)]
-    fn read_rings(&mut self, sources: &Sources, deliver: Deliver<'_>) -> bool {
+    fn read_rings(
+        &mut self,
+        sources: &Sources,
+        deliver: &mut (impl FnMut(Arrival<'_>) + ?Sized),
+    ) -> bool {
         let (mut found, turn_bytes) = (false, if self.are_rings_busy { BYTES_PER_TURN } else { 0 });
         for ring in &self.inbound_rings {
             let take = |batch: Span<'_>, segment_bytes| {

@@ -6,8 +6,9 @@
 //! old payload from passing for one.
 
 use std::io;
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::sync::atomic::{AtomicU64, fence};
 
 use winverbs_abi::Span;
 use winverbs_framework::network::{MAX_BATCH_BYTES, Window};
@@ -30,6 +31,7 @@ pub(crate) const RECORDS_AT: usize = 4096;
 pub(crate) const MEMORY_BYTES: usize = RECORDS_AT + CAPACITY + (1 << 16);
 const _: () = assert!(HEADER_BYTES + MAX_BATCH_BYTES <= 1 << 16);
 
+/// Invariant: `memory` is a mapping of `MEMORY_BYTES`.
 struct Ring {
     memory: SharedMemory,
     first_stamp: u64,
@@ -53,22 +55,30 @@ pub(crate) struct Reader {
 pub(crate) struct Corrupt;
 
 impl Ring {
-    #[inline]
+    #[inline(always)]
     fn double_word(&self, offset: usize) -> &AtomicU64 {
-        self.memory.span().double_word(offset).expect("the offset is aligned and inside")
+        assert!(offset.is_multiple_of(8) && offset < MEMORY_BYTES);
+        // SAFETY: the word is aligned, and by the invariant inside the memory.
+        unsafe { AtomicU64::from_ptr(self.start().add(offset).cast().as_ptr()) }
     }
 
-    #[inline]
-    fn wants_waking(&self) -> &AtomicU32 {
-        self.memory.span().word(WANTS_WAKING_AT).expect("the offset is aligned and inside")
+    #[inline(always)]
+    fn start(&self) -> NonNull<u8> {
+        NonNull::new(self.memory.span().as_ptr()).expect("a mapping is not null")
+    }
+
+    #[inline(always)]
+    fn wants_waking(&self) -> &AtomicU64 {
+        self.double_word(WANTS_WAKING_AT)
     }
 
     /// The stamp, the sizes, and room for the longest batch.
-    #[inline]
+    #[inline(always)]
     fn record(&self, position: u64) -> ([&AtomicU64; 2], Span<'_>) {
-        let offset = RECORDS_AT + position as usize % CAPACITY;
-        let room = self.memory.span().part(offset + HEADER_BYTES, MAX_BATCH_BYTES);
-        let room = room.expect("the memory goes on past the last record");
+        let offset = RECORDS_AT + ((position as usize % CAPACITY) & !(LINE - 1));
+        // SAFETY: by the invariant, as the memory goes on past the last record by a whole batch.
+        let room =
+            unsafe { Span::new(self.start().add(offset + HEADER_BYTES), MAX_BATCH_BYTES, true) };
         ([self.double_word(offset), self.double_word(offset + 8)], room)
     }
 
