@@ -48,7 +48,7 @@ impl<'a> Span<'a> {
         self.length
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn part(self, offset: usize, length: usize) -> Result<Self, OutOfBounds> {
         if offset > self.length || length > self.length - offset {
             return Err(OutOfBounds);
@@ -59,7 +59,7 @@ impl<'a> Span<'a> {
     }
 
     /// Up to `middle` bytes, and the rest.
-    #[inline]
+    #[inline(always)]
     pub fn split_at(self, middle: usize) -> (Self, Self) {
         let middle = middle.min(self.length);
         // SAFETY: `middle` is within the mapped range, or one past its end.
@@ -68,7 +68,7 @@ impl<'a> Span<'a> {
     }
 
     /// All from `offset` on.
-    #[inline]
+    #[inline(always)]
     pub fn after(self, offset: usize) -> Result<Self, OutOfBounds> {
         self.part(offset, self.length.checked_sub(offset).ok_or(OutOfBounds)?)
     }
@@ -80,7 +80,7 @@ impl<'a> Span<'a> {
         prefetch(self.start.as_ptr().wrapping_add(64));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn copy_out(self, offset: usize, into: &mut [u8]) -> Result<(), OutOfBounds> {
         let source = self.part(offset, into.len())?.start;
         // SAFETY: the source is mapped by the invariant, and `into` has the same length.
@@ -88,7 +88,7 @@ impl<'a> Span<'a> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn copy_in(self, offset: usize, from: &[u8]) -> Result<(), OutOfBounds> {
         let target = self.writable_part(offset, from.len())?;
         // SAFETY: the target is mapped and writable by the invariant, and has `from`'s length.
@@ -97,7 +97,7 @@ impl<'a> Span<'a> {
     }
 
     /// Copies in, and stores the last byte after all others: programs spin on that byte.
-    #[inline]
+    #[inline(always)]
     pub fn place(self, offset: usize, from: &[u8]) -> Result<(), OutOfBounds> {
         let target = self.part(offset, from.len())?;
         let Some((&last, body)) = from.split_last() else { return Ok(()) };
@@ -109,7 +109,7 @@ impl<'a> Span<'a> {
     }
 
     /// Copies all of another span to the start of this one.
-    #[inline]
+    #[inline(always)]
     pub fn copy_from(self, from: Span<'_>) -> Result<(), OutOfBounds> {
         let target = self.writable_part(0, from.length)?;
         #[cfg(target_arch = "x86_64")]
@@ -124,7 +124,7 @@ impl<'a> Span<'a> {
     }
 
     /// As [`copy_from`](Self::copy_from), and stores the last byte as [`place`](Self::place) does.
-    #[inline]
+    #[inline(always)]
     pub fn place_from(self, from: Span<'_>) -> Result<(), OutOfBounds> {
         let Some(body) = from.length.checked_sub(1) else { return Ok(()) };
         let (target, last) = (self.part(0, from.length)?, from.read::<u8>(body)?);
@@ -140,14 +140,14 @@ impl<'a> Span<'a> {
         Ok(unsafe { AtomicU8::from_ptr(byte.as_ptr()) }.load(Ordering::Acquire))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read<T: FromBytes + IntoBytes>(self, offset: usize) -> Result<T, OutOfBounds> {
         let mut value = T::new_zeroed();
         self.copy_out(offset, value.as_mut_bytes())?;
         Ok(value)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write<T>(self, offset: usize, value: &T) -> Result<(), OutOfBounds>
     where
         T: IntoBytes + Immutable + ?Sized,
@@ -180,7 +180,7 @@ impl<'a> Span<'a> {
         if place.is_aligned() { Ok(place) } else { Err(OutOfBounds) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn writable_part(
         self,
         offset: usize,

@@ -36,11 +36,11 @@ impl Message {
         queues: &mut impl WorkQueues,
     ) -> Result<Self, Refusal> {
         let (opcode, length) = (packet.headers.opcode, packet.payload.length() as u32);
-        let full = packet.numbers(mtu) * mtu.bytes();
+        let full = || packet.numbers(mtu) * mtu.bytes();
         let has_right_length = match opcode.position {
-            Position::First | Position::Middle => length == full,
-            Position::Last => (1..=full).contains(&length),
-            Position::Only => length <= full,
+            Position::First | Position::Middle => length == full(),
+            Position::Last => (1..=full()).contains(&length),
+            Position::Only => length <= mtu.bytes() || length <= full(),
         };
         if !has_right_length {
             return Err(Refusal::Invalid);

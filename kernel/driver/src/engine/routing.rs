@@ -5,9 +5,10 @@ use winverbs_abi::{Counter, Span, Status};
 use winverbs_framework::network::{AddressHeader, Arrival, Flow, PacingMessage};
 use winverbs_framework::{Instant, Passive, Platform, Shared};
 use winverbs_roce::cm::{Mad, is_management};
+use winverbs_roce::wire::Incoming;
 
 use crate::cm::{self, ConnectionManager};
-use crate::path::arrivals::{Arrivals, Arrived};
+use crate::path::arrivals::Arrivals;
 use crate::qp::Qp;
 
 /// Routes the batches of one step. A queue pair that has something to send is served once, after
@@ -35,18 +36,24 @@ impl<'a, P: Platform> Router<'a, P> {
             Arrival::Shared { flow, batch, segment_bytes } => {
                 self.route(flow, (batch, None), segment_bytes)
             }
-            Arrival::Undelivered { flow, bytes, cause } => {
-                if cause == Status::PORT_UNREACHABLE {
-                    self.manager.destinations.handle_closed_port(&flow);
-                }
-                cm::handle_undelivered(self.irql, self.manager, &flow, bytes, cause);
-            }
-            Arrival::Departed { flow } => {
-                self.finish();
-                self.manager.destinations.handle_closed_port(&flow);
-                cm::handle_departure(self.irql, self.manager, &flow);
-            }
+            Arrival::Undelivered { flow, bytes, cause } => self.take_report(&flow, bytes, cause),
+            Arrival::Departed { flow } => self.take_departure(&flow),
         }
+    }
+
+    #[inline(never)]
+    fn take_report(&self, flow: &Flow, bytes: &[u8], cause: Status) {
+        if cause == Status::PORT_UNREACHABLE {
+            self.manager.destinations.handle_closed_port(flow);
+        }
+        cm::handle_undelivered(self.irql, self.manager, flow, bytes, cause);
+    }
+
+    #[inline(never)]
+    fn take_departure(&mut self, flow: &Flow) {
+        self.finish();
+        self.manager.destinations.handle_closed_port(flow);
+        cm::handle_departure(self.irql, self.manager, flow);
     }
 
     /// A batch from a socket comes with its bytes, whose ICRCs are to be checked.
@@ -69,7 +76,7 @@ impl<'a, P: Platform> Router<'a, P> {
             };
             let follow_up = qp.receive(manager, &mut arrivals);
             if let Some(connection) = follow_up.first_packet_of {
-                cm::handle_first_packet(self.irql, manager, connection);
+                crate::apart(|| cm::handle_first_packet(self.irql, manager, connection));
             }
             // What made it need service before is still so, if it has not been served.
             self.unserved = follow_up.needs_service.then_some(qp);
@@ -96,32 +103,36 @@ impl<'a, P: Platform> Router<'a, P> {
 
     /// Takes a packet that names none of our queue pairs. The error is the counter of the reason
     /// for dropping it.
-    #[inline(never)]
+    #[inline(always)]
     fn take_other(&mut self, arrivals: &mut Arrivals<'_>) -> Result<(), Counter> {
+        if arrivals.peek_destination() == Some(MULTICAST_QP) {
+            self.take_multicast(arrivals)
+        } else {
+            self.take_management(arrivals)
+        }
+    }
+
+    #[inline(never)]
+    fn take_management(&mut self, arrivals: &mut Arrivals<'_>) -> Result<(), Counter> {
         let mut mad: Mad = [0; _];
         let pkey = crate::apart(|| {
             let arrived = arrivals.take::<P>(None)?;
-            let (addresses, packet) = (arrived.addresses(arrivals.flow)?, &arrived.packet);
-            match packet.headers.destination_qp {
-                MULTICAST_QP => self.take_multicast(arrivals, addresses, &arrived).map(|()| None),
-                _ if !is_management(&packet.headers) => Err(Counter::Misdirected),
-                _ if packet.payload.length() != mad.len() => Err(Counter::Malformed),
-                _ => Ok(packet.payload.copy_out(0, &mut mad).ok().map(|()| packet.headers.pkey)),
+            let Incoming { headers, payload, .. } = &arrived.packet;
+            arrived.addresses(arrivals.flow)?;
+            if !is_management(headers) {
+                return Err(Counter::Misdirected);
             }
+            let is_copied = payload.length() == mad.len() && payload.copy_out(0, &mut mad).is_ok();
+            is_copied.then_some(headers.pkey).ok_or(Counter::Malformed)
         })?;
-        if let Some(pkey) = pkey {
-            self.has_proof |=
-                cm::handle_message(self.irql, self.manager, (arrivals.flow, pkey), &mad)?;
-        }
+        self.has_proof |= cm::handle_message(self.irql, self.manager, (arrivals.flow, pkey), &mad)?;
         Ok(())
     }
 
-    fn take_multicast(
-        &self,
-        arrivals: &Arrivals<'_>,
-        AddressHeader { source, destination }: AddressHeader,
-        arrived: &Arrived<'_>,
-    ) -> Result<(), Counter> {
+    #[inline(never)]
+    fn take_multicast(&self, arrivals: &mut Arrivals<'_>) -> Result<(), Counter> {
+        let arrived = &crate::apart(|| arrivals.take::<P>(None))?;
+        let AddressHeader { source, destination } = arrived.addresses(arrivals.flow)?;
         let (manager, mut result) = (self.manager, Err(Counter::Misdirected));
         // No lock is held between members.
         let members =

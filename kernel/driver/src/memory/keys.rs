@@ -74,11 +74,14 @@ impl Domain {
         (key, address, length): (u32, u64, usize),
         rights: Access,
     ) -> Result<Span<'h>, WorkStatus> {
-        let region = hold.get(key).and_then(Keyed::memory).filter(|region| {
-            region.key == key && region.pd == self.pd && region.permits(rights, self.qp)
-        });
-        region
-            .and_then(|region| region.lend(hold, address, length))
-            .ok_or(WorkStatus::LocalProtection)
+        let lent = match hold.get(key).and_then(Keyed::memory) {
+            Some(region)
+                if region.key == key && region.pd == self.pd && region.permits(rights, self.qp) =>
+            {
+                region.lend(hold, address, length)
+            }
+            _ => None,
+        };
+        lent.ok_or(WorkStatus::LocalProtection)
     }
 }

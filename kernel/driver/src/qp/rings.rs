@@ -1,11 +1,12 @@
 //! A queue pair's rings, memory and completion queues, as the transport uses them.
 
 use alloc::vec::Vec;
+use core::mem::offset_of;
 use core::sync::atomic::Ordering::SeqCst;
 
 use winverbs_abi::ring::{
-    CompletionEntry, CompletionFlags, CompletionKind, Segment, SendEntry, SendFlags, SendOpcode,
-    WorkStatus,
+    Arm, CompletionEntry, CompletionFlags, CompletionKind, Segment, SendEntry, SendFlags,
+    SendOpcode, WorkStatus,
 };
 use winverbs_abi::{
     Access, Counter, Handle, QpAttributes, QpCreate, QpEvents, QpKind, QpState, Span, Status,
@@ -15,6 +16,7 @@ use winverbs_framework::{PinnedRing, Platform, Shared, heap};
 use winverbs_roce::Mtu;
 use winverbs_roce::rc::{Received, SendWork, WorkQueues, WorkResult};
 use winverbs_roce::wire::{Reth, Trailer};
+use zerocopy::{Immutable, IntoBytes};
 
 use super::segments::{self, Data, Direction, Ticket, refused, send_segment};
 use crate::device::counters::QpCounters;
@@ -73,6 +75,24 @@ pub(super) struct RingVisit<'a, P: Platform> {
     completions: Option<CqWriter<'a, P>>,
     hold: MemoryHold<'a, P>,
 }
+
+/// The start of a [`CompletionEntry`]: what differs in each.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct Ended {
+    id: u64,
+    status: u32,
+    kind: u32,
+    index: u32,
+    length: u32,
+}
+
+const _: () = assert!(
+    offset_of!(Ended, status) == offset_of!(CompletionEntry, status)
+        && offset_of!(Ended, kind) == offset_of!(CompletionEntry, kind)
+        && offset_of!(Ended, index) == offset_of!(CompletionEntry, index)
+        && offset_of!(Ended, length) == offset_of!(CompletionEntry, length)
+);
 
 impl<P: Platform> RingQueues<P> {
     /// Completes the requests that wait for their events. No lock may be held.
@@ -305,12 +325,27 @@ impl<'a, P: Platform> RingVisit<'a, P> {
 
     /// One completion queue is locked at a time, so no two queue pairs wait for each other.
     #[inline(always)]
-    fn push(&mut self, cq: &'a Cq<P>, entry: &CompletionEntry, solicited: bool) {
-        if self.completions.as_ref().is_some_and(|writer| !core::ptr::eq(writer.cq, cq)) {
-            self.publish();
+    fn push(&mut self, cq: &'a Cq<P>, ended: Ended, solicited: bool) -> Option<Span<'_>> {
+        let writer = match &mut self.completions {
+            Some(writer) if core::ptr::eq(writer.cq, cq) => writer,
+            other => {
+                if let Some(writer) = other.take() {
+                    self.state.is_raised |= writer.publish(&self.hold);
+                }
+                other.insert(cq.writer())
+            }
+        };
+        let is_urgent = solicited || ended.status != WorkStatus::Success as u32;
+        let slot = writer.push(
+            &self.hold,
+            &self.state.template,
+            if is_urgent { Arm::all() } else { Arm::ANY },
+        );
+        let slot = slot.ok().filter(|slot| slot.write(0, &ended).is_ok());
+        if slot.is_none() {
+            self.state.is_broken = true;
         }
-        let writer = self.completions.get_or_insert_with(|| cq.writer());
-        self.state.is_broken |= writer.push(&self.hold, entry, solicited).is_err();
+        slot
     }
 
     #[inline(always)]
@@ -403,15 +438,13 @@ impl<P: Platform> WorkQueues for RingVisit<'_, P> {
             SendOpcode::LocalInvalidate => CompletionKind::LocalInvalidate,
             _ => CompletionKind::Send,
         };
-        let entry = CompletionEntry {
-            id: work.ticket.id,
-            index: work.ticket.index,
-            kind: kind as u32,
-            status: status as u32,
-            length: if status == WorkStatus::Success { work.length } else { 0 },
-            ..self.state.template
-        };
-        self.push(&self.queues.send_cq, &entry, false);
+        let (Ticket { id, index, .. }, length) =
+            (work.ticket, if status == WorkStatus::Success { work.length } else { 0 });
+        self.push(
+            &self.queues.send_cq,
+            Ended { id, status: status as u32, kind: kind as u32, index, length },
+            false,
+        );
     }
 
     fn work_locally(&mut self, work: &SendWork<Ticket>) -> WorkResult {
@@ -431,8 +464,10 @@ impl<P: Platform> WorkQueues for RingVisit<'_, P> {
                 (None, Some(srq)) => srq.pop(&self.hold, receive_segments, is_raised),
                 (None, None) => Ok(None),
             };
-            *is_broken |= popped.is_err();
-            *receive = popped.ok().flatten();
+            match popped {
+                Ok(popped) => *receive = popped,
+                Err(_) => *is_broken = true,
+            }
         }
         receive.is_some()
     }
@@ -460,27 +495,30 @@ impl<P: Platform> WorkQueues for RingVisit<'_, P> {
     #[inline(always)]
     fn complete_receive(&mut self, outcome: Result<Received, WorkStatus>) {
         let Some(Receive { id, index, .. }) = self.state.receive.take() else { return };
-        let kind = CompletionKind::Receive as u32;
-        let mut entry = CompletionEntry { id, index, kind, ..self.state.template };
-        match &outcome {
-            Ok(received) => {
-                if received.by_write {
-                    entry.kind = CompletionKind::ReceiveWrite as u32;
-                }
-                let mut flags = match received.trailer {
-                    Trailer::None => CompletionFlags::empty(),
-                    Trailer::Immediate => CompletionFlags::IMMEDIATE,
-                    Trailer::Invalidate => CompletionFlags::INVALIDATED,
-                };
-                flags.set(CompletionFlags::ROUTING_HEADER, received.source_qp.is_some());
-                (entry.length, entry.flags) = (received.length, flags.bits());
-                entry.immediate = received.word;
-                entry.peer_qp = received.source_qp.unwrap_or(entry.peer_qp);
+        let (cq, kind) = (&self.queues.receive_cq, CompletionKind::Receive as u32);
+        let Received { length, trailer, word, source_qp, solicited, by_write } = match outcome {
+            Ok(received) => received,
+            Err(status) => {
+                self.push(cq, Ended { id, status: status as u32, kind, index, length: 0 }, false);
+                return;
             }
-            Err(status) => entry.status = *status as u32,
+        };
+        let kind = if by_write { CompletionKind::ReceiveWrite as u32 } else { kind };
+        let ended = Ended { id, status: WorkStatus::Success as u32, kind, index, length };
+        let Some(entry) = self.push(cq, ended, solicited) else { return };
+        let mut flags = match trailer {
+            Trailer::None => CompletionFlags::empty(),
+            Trailer::Immediate => CompletionFlags::IMMEDIATE,
+            Trailer::Invalidate => CompletionFlags::INVALIDATED,
+        };
+        // The fields lie within the entry.
+        let set = |offset, value: u32| _ = entry.write(offset, &value);
+        if let Some(source_qp) = source_qp {
+            flags |= CompletionFlags::ROUTING_HEADER;
+            set(offset_of!(CompletionEntry, peer_qp), source_qp);
         }
-        let solicited = outcome.is_ok_and(|received| received.solicited);
-        self.push(&self.queues.receive_cq, &entry, solicited);
+        set(offset_of!(CompletionEntry, immediate), word);
+        set(offset_of!(CompletionEntry, flags), flags.bits());
     }
 
     #[inline(always)]

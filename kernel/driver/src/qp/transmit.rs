@@ -71,7 +71,8 @@ impl<P: Platform> Qp<P> {
         }
         let mut resting_until = None;
         for _ in 0..BATCH_BUDGET {
-            let Ok((pause, departure)) = self.build_batch(qps, &mut inner) else { break };
+            let mut departure = None;
+            let Ok(pause) = self.build_batch(qps, &mut inner, &mut departure) else { break };
             if departure.is_some() || pause == Pause::BatchFull {
                 let destination = inner.reliable.as_ref().map(|it| Shared::clone(&it.destination));
                 (inner.is_transmitting, inner.wants_another_look) = (true, false);
@@ -102,23 +103,24 @@ impl<P: Platform> Qp<P> {
         &self,
         qps: &'a QueuePairs<P>,
         inner: &mut Inner<P>,
-    ) -> Result<(Pause, Option<Departure<'a>>), NoBuffer> {
-        let (mut pause, mut departure) = (Pause::Idle, None);
+        departure: &mut Option<Departure<'a>>,
+    ) -> Result<Pause, NoBuffer> {
+        let mut pause = Pause::Idle;
         if let Some(reliable) = inner.reliable.as_deref_mut() {
             let Reliable { transport, destination, turn, .. } = reliable;
-            let (now, allowance) =
-                (qps.host.now(), destination.allowance(*turn == WindowTurn::Ours));
+            let allowance = destination.allowance(*turn == WindowTurn::Ours);
             transport.path.pkey = self.adapter.pkey(inner.attributes.pkey_index);
             let mut output = qps.output(&destination.route, self.number).ok_or(NoBuffer)?;
-            let (result, packets);
-            (result, packets, departure) = visit!(&mut inner.source, |queues| {
+            let (result, packets) = visit!(&mut inner.source, |queues| {
                 let mut batch = output.batch();
-                let result = transport.poll_transmit(now, allowance, queues, &mut batch);
+                let result = transport.poll_transmit(allowance, queues, &mut batch);
                 let sizes = batch.sizes();
                 // Before the visit ends. Unlocking waits for the stores so far, and a reader that polls
                 // would take the line away between them and the last one.
-                (result, sizes.packets, output.finish(sizes))
+                *departure = output.finish(sizes);
+                (result, sizes.packets)
             });
+            reliable.transport.note_sent(qps.host.now());
             inner.source.counters().add_sent(packets);
             reliable.charge();
             pause = result.unwrap_or(Pause::BatchFull);
@@ -127,7 +129,7 @@ impl<P: Platform> Qp<P> {
         if inner.state == QpState::Error && inner.flush() {
             pause = Pause::BatchFull;
         }
-        Ok((pause, departure))
+        Ok(pause)
     }
 }
 

@@ -3,8 +3,8 @@
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::fence;
 
-use winverbs_abi::Status;
-use winverbs_abi::ring::{Arm, CompletionEntry, WorkStatus};
+use winverbs_abi::ring::{Arm, CompletionEntry};
+use winverbs_abi::{Span, Status};
 use winverbs_framework::{Guard, Lock, PinnedRing, Platform, Request, Shared};
 
 use super::waiters::Waiters;
@@ -96,45 +96,48 @@ impl Producer {
     #[inline(never)]
     fn find_room<P: Platform>(&mut self, hold: &MemoryHold<'_, P>) -> Result<(), Status> {
         self.health?;
-        let Some(header) = self.header.get(hold) else { return self.stop(Status::RING_CORRUPT) };
+        let Some(header) = self.header.get(hold) else {
+            return Err(self.stop(Status::RING_CORRUPT));
+        };
         let (consumed, depth) = (header.consumer.load(Acquire), self.entries.depth());
         self.limit = consumed.wrapping_add(depth);
         match self.produced.wrapping_sub(consumed) {
             waiting if waiting < depth => Ok(()),
-            waiting => {
-                self.stop(if waiting == depth { Status::CQ_OVERRUN } else { Status::RING_CORRUPT })
-            }
+            waiting if waiting == depth => Err(self.stop(Status::CQ_OVERRUN)),
+            _ => Err(self.stop(Status::RING_CORRUPT)),
         }
     }
 
     #[cold]
-    fn stop(&mut self, status: Status) -> Result<(), Status> {
-        (self.limit, self.health) = (self.produced, Err(status));
-        self.health
+    fn stop(&mut self, status: Status) -> Status {
+        (self.limit, self.health) = (self.produced, self.health.and(Err(status)));
+        status
     }
 }
 
 impl<P: Platform> CqWriter<'_, P> {
-    /// Fails if the queue has stopped, in which case the queue pair must stop too.
+    /// Adds a completion that is a copy of `template`, for the caller to fill in. It fails if the queue
+    /// has stopped, in which case the queue pair must stop too.
     #[inline(always)]
-    pub(crate) fn push(
+    pub(crate) fn push<'h>(
         &mut self,
-        hold: &MemoryHold<'_, P>,
-        entry: &CompletionEntry,
-        solicited: bool,
-    ) -> Result<(), Status> {
+        hold: &'h MemoryHold<'_, P>,
+        template: &CompletionEntry,
+        wakes: Arm,
+    ) -> Result<Span<'h>, Status> {
         let producer = &mut *self.producer;
         if producer.produced == producer.limit {
             producer.find_room(hold)?;
         }
-        let slot = producer.entries.get(hold).map(|ring| ring.entry(producer.produced));
-        if slot.is_none_or(|slot| slot.write(0, entry).is_err()) {
-            return producer.stop(Status::RING_CORRUPT);
-        }
-        producer.produced = producer.produced.wrapping_add(1);
-        let is_urgent = solicited || entry.status != WorkStatus::Success as u32;
-        producer.wakes |= if is_urgent { Arm::all() } else { Arm::ANY };
-        Ok(())
+        let slot = producer
+            .entries
+            .get(hold)
+            .map(|ring| ring.entry(producer.produced).part(0, size_of_val(template)));
+        let Some(Ok(slot)) = slot else { return Err(producer.stop(Status::RING_CORRUPT)) };
+        slot.write(0, template).map_err(|_| Status::RING_CORRUPT)?;
+        (producer.produced, producer.wakes) =
+            (producer.produced.wrapping_add(1), producer.wakes | wakes);
+        Ok(slot)
     }
 
     /// Tells whether this has raised an event, which [`Cq::deliver`] must then deliver.
@@ -151,7 +154,7 @@ impl<P: Platform> CqWriter<'_, P> {
                 self.cq.waiters.raise();
             }
         } else {
-            let _ = self.producer.stop(Status::RING_CORRUPT);
+            self.producer.stop(Status::RING_CORRUPT);
         }
         // After the completions, since a reader that sees this expects no more of them.
         if let Err(status) = self.producer.health {

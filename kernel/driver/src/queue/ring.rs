@@ -67,8 +67,14 @@ impl WorkRing {
     ) -> Result<Option<Receive>, OutOfBounds> {
         let Some((index, slot)) = self.pop(hold)? else { return Ok(None) };
         let ReceiveEntry { id, count, .. } = slot.read(0)?;
-        for (position, segment) in segments.iter_mut().take(count as usize).enumerate() {
-            *segment = slot.read(size_of::<ReceiveEntry>() + position * size_of::<Segment>())?;
+        let segment = |position: usize| {
+            slot.read(size_of::<ReceiveEntry>() + position * size_of::<Segment>())
+        };
+        match segments.get_mut(..count as usize) {
+            Some([only]) => *only = segment(0)?,
+            list => (0..)
+                .zip(list.unwrap_or_default())
+                .try_for_each(|(position, to)| segment(position).map(|it| *to = it))?,
         }
         Ok(Some(Receive { id, index, count }))
     }

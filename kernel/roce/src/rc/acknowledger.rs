@@ -59,7 +59,6 @@ impl Acknowledger {
             self.answered_in_a_row =
                 if in_time { self.answered_in_a_row.saturating_add(1) } else { 0 };
         }
-        self.hurry();
     }
 
     #[inline]
@@ -82,8 +81,8 @@ impl Acknowledger {
     }
 
     #[inline]
-    pub(super) fn due(&self, now: Instant) -> Option<Syndrome> {
-        self.owed.filter(|_| self.due <= now)
+    pub(super) fn due(&self) -> Option<Syndrome> {
+        self.owed.filter(|_| self.is_urgent())
     }
 
     #[inline]

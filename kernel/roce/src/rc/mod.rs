@@ -108,10 +108,10 @@ impl<Ticket> Transport<Ticket> {
         self.requester.as_mut().map_or(Ok(()), |sending| sending.handle_timeout(now, gone, queues))
     }
 
+    /// [`note_sent`](Self::note_sent) must follow.
     #[inline(always)]
     pub fn poll_transmit(
         &mut self,
-        now: Instant,
         allowance: Allowance,
         queues: &mut impl WorkQueues<Ticket = Ticket>,
         batch: &mut Batch<'_>,
@@ -126,16 +126,23 @@ impl<Ticket> Transport<Ticket> {
             }
         }
         if let Some(requester) = requester {
-            let before = batch.sizes().packets;
-            pause = pause.max(requester.poll_transmit(now, path, allowance, queues, batch)?);
-            if batch.sizes().packets > before {
-                responder.note_own_request(now);
+            pause = pause.max(requester.poll_transmit(path, allowance, queues, batch)?);
+            if requester.has_just_sent() {
+                responder.hurry();
             }
         }
         if has_backlog && *requests_first {
             pause = pause.max(responder.poll_answers(path, queues, batch)?);
         }
-        Ok(pause.max(responder.poll_ack(now, path, batch)))
+        Ok(pause.max(responder.poll_ack(path, batch)))
+    }
+
+    /// Starts the timers for what was polled. It is a call of its own so that no packet waits for the clock.
+    #[inline(always)]
+    pub fn note_sent(&mut self, now: Instant) {
+        if self.requester.as_mut().is_some_and(|requester| requester.start_timers(now)) {
+            self.responder.note_own_request(now);
+        }
     }
 
     /// Nothing can leave before new work, a packet or a [timeout](Self::handle_timeout) comes.

@@ -44,6 +44,10 @@ pub(super) struct Requester<Ticket> {
     /// Has gone back, so signs of the same loss are ignored until there is progress.
     is_recovering: bool,
     since_ack_request: u32,
+    /// Packets have left since the timers were last started.
+    has_just_sent: bool,
+    /// The last of them that asks for an ACK.
+    last_asking: Option<u64>,
     /// The packet whose round trip is being measured.
     timed: Option<(u64, Instant)>,
     /// An answer to a packet below this could be to either of its copies, so it is not timed.
@@ -112,6 +116,8 @@ impl<Ticket> Requester<Ticket> {
             is_probing: false,
             is_recovering: false,
             since_ack_request: 0,
+            has_just_sent: false,
+            last_asking: None,
             timed: None,
             ambiguous_below: 0,
             retry: Retry::new(retry),
@@ -150,7 +156,6 @@ impl<Ticket> Requester<Ticket> {
     #[inline(always)]
     pub(super) fn poll_transmit(
         &mut self,
-        now: Instant,
         path: &Path,
         mut allowance: Allowance,
         queues: &mut impl WorkQueues<Ticket = Ticket>,
@@ -181,15 +186,15 @@ impl<Ticket> Requester<Ticket> {
                 return Ok(Pause::WindowClosed);
             }
             // Most work is one of these two, so they are compiled for what is then known.
-            let (allowance, way) = (&mut allowance, (now, path));
+            let allowance = &mut allowance;
             let has_fitted = match opcode {
                 SendOpcode::Send if is_single => {
-                    self.send(Some(SendOpcode::Send), way, allowance, queues, batch)
+                    self.send(Some(SendOpcode::Send), path, allowance, queues, batch)
                 }
                 SendOpcode::Write if is_single => {
-                    self.send(Some(SendOpcode::Write), way, allowance, queues, batch)
+                    self.send(Some(SendOpcode::Write), path, allowance, queues, batch)
                 }
-                _ => self.send_any(way, allowance, queues, batch),
+                _ => self.send_any(path, allowance, queues, batch),
             };
             if !has_fitted {
                 return Ok(Pause::BatchFull);
@@ -240,12 +245,12 @@ impl<Ticket> Requester<Ticket> {
     #[inline(never)]
     fn send_any(
         &mut self,
-        way: (Instant, &Path),
+        path: &Path,
         allowance: &mut Allowance,
         queues: &mut impl WorkQueues<Ticket = Ticket>,
         batch: &mut Batch<'_>,
     ) -> bool {
-        self.send(None, way, allowance, queues, batch)
+        self.send(None, path, allowance, queues, batch)
     }
 
     /// Adds the next packet of the work at the cursor, or gives that work a fault. False if the batch
@@ -254,7 +259,7 @@ impl<Ticket> Requester<Ticket> {
     fn send(
         &mut self,
         single: Option<SendOpcode>,
-        (now, path): (Instant, &Path),
+        path: &Path,
         allowance: &mut Allowance,
         queues: &mut impl WorkQueues<Ticket = Ticket>,
         batch: &mut Batch<'_>,
@@ -302,7 +307,7 @@ impl<Ticket> Requester<Ticket> {
         if self.next < self.frontier {
             queues.count(Counter::Retransmissions);
         }
-        self.note_sent(now, (count, cost), headers.ack_request);
+        self.note_sent((count, cost), headers.ack_request);
         if opcode.fetches() {
             // The depth, which `hold` checks, is within the capacity.
             let _ = self.reads.push_back(psn_of(self.next));
@@ -341,20 +346,33 @@ impl<Ticket> Requester<Ticket> {
     }
 
     #[inline(always)]
-    fn note_sent(&mut self, now: Instant, (count, cost): (u32, u32), ack_request: bool) {
-        self.in_flight += cost;
-        self.since_ack_request = if ack_request { 0 } else { self.since_ack_request + cost };
-        if ack_request
-            && self.retry.wants_round_trip(now)
-            && self.timed.is_none()
-            && self.next >= self.ambiguous_below
-        {
-            self.timed = Some((self.next, now));
+    fn note_sent(&mut self, (count, cost): (u32, u32), ack_request: bool) {
+        (self.in_flight, self.since_ack_request) =
+            (self.in_flight + cost, self.since_ack_request + cost);
+        if ack_request {
+            (self.since_ack_request, self.last_asking) = (0, Some(self.next));
         }
-
         self.next += u64::from(count);
-        self.frontier = self.frontier.max(self.next);
-        self.retry.note_sent(now);
+        (self.frontier, self.has_just_sent) = (self.frontier.max(self.next), true);
+    }
+
+    #[inline(always)]
+    pub(super) fn has_just_sent(&self) -> bool {
+        self.has_just_sent
+    }
+
+    /// Tells whether packets have left since the last call.
+    #[inline(always)]
+    pub(super) fn start_timers(&mut self, now: Instant) -> bool {
+        if let Some(packet) = self.last_asking.take().filter(|_| self.retry.wants_round_trip(now))
+            && packet >= self.ambiguous_below
+        {
+            self.timed = self.timed.or(Some((packet, now)));
+        }
+        if self.has_just_sent {
+            self.retry.note_sent(now);
+        }
+        core::mem::take(&mut self.has_just_sent)
     }
 
     #[inline(always)]
@@ -444,14 +462,18 @@ impl<Ticket> Requester<Ticket> {
         end: u64,
         queues: &mut impl WorkQueues<Ticket = Ticket>,
     ) -> bool {
-        let mut covered = self.active.iter().take_while(|active| active.start < end);
-        let first_fetch =
-            if self.fetches == 0 { None } else { covered.find(|active| active.fetches()) };
-        let reached = first_fetch.map_or(end, |read| read.start);
+        let reached =
+            if self.fetches == 0 { end } else { self.first_fetch_before(end).unwrap_or(end) };
         if reached > self.oldest {
             self.advance(now, reached, queues);
         }
         self.oldest == end
+    }
+
+    #[inline(never)]
+    fn first_fetch_before(&self, end: u64) -> Option<u64> {
+        let mut covered = self.active.iter().take_while(|active| active.start < end);
+        covered.find(|active| active.fetches()).map(|read| read.start)
     }
 
     #[inline(always)]

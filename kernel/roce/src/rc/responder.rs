@@ -199,13 +199,13 @@ impl Responder {
 
     #[inline(never)]
     pub(super) fn poll_overdue_ack(&mut self, path: &Path, batch: &mut Batch<'_>) -> Pause {
-        if self.ack_is_overdue { self.poll_ack(Instant::NEVER, path, batch) } else { Pause::Idle }
+        if self.ack_is_overdue { self.poll_ack(path, batch) } else { Pause::Idle }
     }
 
     #[inline(always)]
-    pub(super) fn poll_ack(&mut self, now: Instant, path: &Path, batch: &mut Batch<'_>) -> Pause {
+    pub(super) fn poll_ack(&mut self, path: &Path, batch: &mut Batch<'_>) -> Pause {
         // An ACK that overtook the answer to a read or an atomic would say that it was lost.
-        let due = self.acknowledger.due(now).filter(|_| self.answers.is_empty());
+        let due = self.acknowledger.due().filter(|_| self.answers.is_empty());
         let Some(due) = due else {
             self.ack_is_overdue = false;
             return Pause::Idle;
@@ -247,6 +247,7 @@ impl Responder {
         !self.has_backlog() && !self.acknowledger.is_urgent()
     }
 
+    #[inline(always)]
     pub(super) fn hurry(&mut self) {
         self.acknowledger.hurry();
     }

@@ -68,7 +68,7 @@ impl<'a> Batch<'a> {
         let payload_bytes = payload_bytes as usize;
         let pad = payload_bytes.wrapping_neg() % 4;
         let length = prefix.len() + headers.length() + payload_bytes + pad + icrc::BYTES;
-        if self.sizes.packets == self.max_packets || length > self.max_bytes {
+        if length > self.max_bytes {
             return Ok(false);
         }
         let Ok(payload) = self.frame((prefix, headers), payload_bytes, pad, length) else {
@@ -78,9 +78,10 @@ impl<'a> Batch<'a> {
         if self.sizes.packets == 0 {
             (self.sizes.segment_bytes, self.sizes.prefix_bytes) = (length, prefix.len());
         }
-        self.max_bytes = if length == self.sizes.segment_bytes { length } else { 0 };
         self.sizes.bytes += length;
         self.sizes.packets += 1;
+        let is_last = length != self.sizes.segment_bytes || self.sizes.packets == self.max_packets;
+        self.max_bytes = if is_last { 0 } else { length };
         Ok(true)
     }
 

@@ -1,6 +1,7 @@
 //! The transport headers.
 
 use winverbs_abi::{OutOfBounds, Span};
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::opcode::Extension;
 use super::{Opcode, Operation, Transport, WireError, icrc};
@@ -145,7 +146,7 @@ impl Headers {
     #[inline(always)]
     fn read(packet: Span<'_>, known: Option<Opcode>) -> Result<(Self, usize, Span<'_>), WireError> {
         let mut reader = Reader(packet);
-        let (start, destination_qp, sequence) = (reader.u32()?, reader.u32()?, reader.u32()?);
+        let [start, destination_qp, sequence] = reader.take::<[u32; 3]>()?.map(u32::from_be);
         let flags = (start >> 16) as u8;
         if flags & 0x0F != 0 {
             return Err(WireError::Version);
@@ -277,8 +278,8 @@ struct Reader<'a>(Span<'a>);
 
 impl Reader<'_> {
     #[inline(always)]
-    fn take<const N: usize>(&mut self) -> Result<[u8; N], WireError> {
-        let taken = self.0.read(0).and_then(|taken| Ok((taken, self.0.after(N)?)));
+    fn take<T: FromBytes + IntoBytes>(&mut self) -> Result<T, WireError> {
+        let taken = self.0.read(0).and_then(|taken| Ok((taken, self.0.after(size_of::<T>())?)));
         let (taken, rest) = taken.map_err(|OutOfBounds| WireError::Truncated)?;
         self.0 = rest;
         Ok(taken)

@@ -92,7 +92,7 @@ impl Ring {
 #[inline]
 fn after(position: u64, length: usize) -> u64 {
     let to_end = CAPACITY - position as usize % CAPACITY;
-    position + (HEADER_BYTES + length).next_multiple_of(LINE).min(to_end) as u64
+    position + ((HEADER_BYTES + length + LINE - 1) & !(LINE - 1)).min(to_end) as u64
 }
 
 impl Writer {
