@@ -125,7 +125,7 @@ impl File {
         if will_poll_again {
             driver.host().signals.note_poll();
         }
-        engine::poll(&passive(), driver)
+        engine::poll(&passive(), driver, &driver.host().signals)
     }
 
     /// The caller will not poll for a while, so the driver's own thread takes over at once.

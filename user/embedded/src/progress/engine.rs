@@ -7,7 +7,7 @@ use std::time::Duration;
 use winverbs_driver::Driver;
 use winverbs_framework::{Instant, Passive, Platform};
 
-use super::machine::{Action, CHECK_PERIOD, Caller, Engine};
+use super::machine::{Action, Caller, Engine};
 use super::signals::Signals;
 use crate::sys;
 
@@ -25,9 +25,9 @@ pub(crate) fn run(
     while !is_stopping.load(SeqCst) {
         let mut has_packets = false;
         match engine.next(host.now(), signals.take(std::mem::take(&mut has_received))) {
-            Action::StandBy => {
+            Action::StandBy(period) => {
                 if signals.begin_standing_by() {
-                    sleep(false, Some(Duration::from_nanos(CHECK_PERIOD)));
+                    sleep(false, Some(Duration::from_nanos(period)));
                 }
                 // A caller that polls only now and then seldom reads the clock.
                 driver.serve_deadlines(irql);
@@ -52,19 +52,25 @@ pub(crate) fn run(
 
 /// Does some of the driver's work on the caller's thread, and tells whether there was any.
 #[inline(always)]
-pub(crate) fn poll(irql: &Passive, driver: &Driver<impl Platform>) -> bool {
+pub(crate) fn poll(irql: &Passive, driver: &Driver<impl Platform>, signals: &Signals) -> bool {
     let found_work = driver.receive(irql);
     CALLER.with(|cell| {
         let mut caller = cell.get();
         let is_clock_due = caller.note_poll(found_work);
         cell.set(caller);
-        found_work | (is_clock_due && read_clock(irql, driver, found_work))
+        found_work | (is_clock_due && read_clock(irql, driver, signals, found_work))
     })
 }
 
 #[inline(never)]
-fn read_clock(irql: &Passive, driver: &Driver<impl Platform>, found_work: bool) -> bool {
+fn read_clock(
+    irql: &Passive,
+    driver: &Driver<impl Platform>,
+    signals: &Signals,
+    found_work: bool,
+) -> bool {
     let (now, mut caller) = (driver.host().now(), CALLER.get());
+    signals.note_time_of_poll(now);
     if driver.next_deadline() <= now {
         return driver.serve_deadlines(irql);
     }

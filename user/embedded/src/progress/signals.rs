@@ -19,18 +19,23 @@ pub(crate) struct Signals {
     flags: AtomicU8,
     /// When the watching thread will wake unaided; 0 while it does not watch.
     planned_wake: AtomicU64,
+    last_poll: AtomicU64,
     poller: Arc<Poller>,
 }
 
 impl Signals {
     pub(crate) fn new(poller: Arc<Poller>) -> Self {
-        let (flags, planned_wake) = Default::default();
-        Self { flags, planned_wake, poller }
+        let (flags, planned_wake, last_poll) = Default::default();
+        Self { flags, planned_wake, last_poll, poller }
     }
 
     #[inline]
     pub(crate) fn note_poll(&self) {
         self.note(POLLED);
+    }
+
+    pub(super) fn note_time_of_poll(&self, now: Instant) {
+        self.last_poll.store(now.0, Relaxed);
     }
 
     #[inline]
@@ -64,7 +69,8 @@ impl Signals {
         let flags = self.flags.swap(0, SeqCst);
         let [has_poller, has_stopped, has_posted] =
             [POLLED, STOPPED, POSTED].map(|flag| flags & flag != 0);
-        Seen { has_poller, has_stopped, has_posted, has_received }
+        let last_poll = Instant(self.last_poll.load(Relaxed));
+        Seen { has_poller, last_poll, has_stopped, has_posted, has_received }
     }
 
     /// False if a caller has stopped polling since the last look, and so would not wake the thread.

@@ -16,7 +16,10 @@ use winverbs_framework::Instant;
 const MICROSECOND: u64 = 1000;
 /// Between checks on the callers. Packets wait for up to two of these when callers stop polling
 /// without a word.
-pub(crate) const CHECK_PERIOD: u64 = 1000 * MICROSECOND;
+const CHECK_PERIOD: u64 = 1000 * MICROSECOND;
+/// A check takes a processor from a caller, for some 20 µs in a guest. So callers that have polled
+/// densely for as long as the longest wait after a lost bet are checked this rarely.
+const LONG_CHECK_PERIOD: u64 = 4 * CHECK_PERIOD;
 /// About what a sleep and a wake-up cost. Waiting this long by spinning at most doubles that.
 const SPIN: u64 = 50 * MICROSECOND;
 /// The longest wait after a lost bet, in losses. So lost bets take at most this share of the time.
@@ -33,8 +36,8 @@ pub(crate) enum Action {
     Watch,
     /// Take a step at once.
     Step,
-    /// Sleep for [`CHECK_PERIOD`], or until a caller stops polling.
-    StandBy,
+    /// Sleep for this many nanoseconds, or until a caller stops polling.
+    StandBy(u64),
 }
 
 /// What has happened since the last action began.
@@ -42,6 +45,8 @@ pub(crate) enum Action {
 pub(crate) struct Seen {
     /// A caller has polled, and has not said since that it stops.
     pub(crate) has_poller: bool,
+    /// When a polling caller last read the clock.
+    pub(crate) last_poll: Instant,
     /// A caller has said that it stops polling.
     pub(crate) has_stopped: bool,
     pub(crate) has_posted: bool,
@@ -100,8 +105,13 @@ impl Engine {
         if seen.has_received {
             self.last_received = now;
         }
+        let is_poll_old = between(seen.last_poll, now) > CHECK_PERIOD;
         let is_program_silent = !(seen.has_poller || seen.has_stopped || seen.has_posted);
         self.mode = match self.mode {
+            Mode::StandingBy { since } if seen.has_poller && is_poll_old => {
+                self.standing_by.settle(now, between(since, seen.last_poll), None);
+                Mode::StandingBy { since: now }
+            }
             Mode::StandingBy { .. } if seen.has_poller => self.mode,
             Mode::StandingBy { since } if !seen.has_stopped => Mode::TakingOver { since },
             Mode::StandingBy { since } | Mode::TakingOver { since } => {
@@ -135,7 +145,10 @@ impl Engine {
         match self.mode {
             Mode::Watching => Action::Watch,
             Mode::Spinning { .. } | Mode::TakingOver { .. } => Action::Step,
-            Mode::StandingBy { .. } => Action::StandBy,
+            Mode::StandingBy { since } => {
+                let is_steady = between(since, now) >= MOST_LOSSES_TO_WAIT * CHECK_PERIOD;
+                Action::StandBy(if is_steady { LONG_CHECK_PERIOD } else { CHECK_PERIOD })
+            }
         }
     }
 }

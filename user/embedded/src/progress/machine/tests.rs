@@ -1,9 +1,16 @@
 use super::*;
 
-const NOTHING: Seen =
-    Seen { has_poller: false, has_stopped: false, has_posted: false, has_received: false };
+const NOTHING: Seen = Seen {
+    has_poller: false,
+    last_poll: Instant::NEVER,
+    has_stopped: false,
+    has_posted: false,
+    has_received: false,
+};
 const POLLED: Seen = Seen { has_poller: true, ..NOTHING };
 const RECEIVED: Seen = Seen { has_received: true, ..NOTHING };
+
+const STAND_BY: Action = Action::StandBy(CHECK_PERIOD);
 
 /// An engine on a clock that only the test moves.
 struct Rig(Engine, Instant);
@@ -35,10 +42,7 @@ impl Rig {
 fn an_idle_process_is_watched_and_a_polling_one_stood_by() {
     let mut rig = Rig::new();
     assert_eq!(rig.after(0, NOTHING), Action::Watch);
-    assert_eq!(
-        [0, CHECK_PERIOD, CHECK_PERIOD].map(|time| rig.after(time, POLLED)),
-        [Action::StandBy; 3]
-    );
+    assert_eq!([0, CHECK_PERIOD, CHECK_PERIOD].map(|time| rig.after(time, POLLED)), [STAND_BY; 3]);
 }
 
 #[test]
@@ -46,19 +50,29 @@ fn a_caller_that_says_it_stops_or_leaves_nothing_waiting_is_trusted_again_at_onc
     let mut rig = Rig::new();
     rig.after(0, POLLED);
     assert_eq!(rig.after(1, Seen { has_stopped: true, ..NOTHING }), Action::Watch);
-    assert_eq!(rig.after(1, POLLED), Action::StandBy);
+    assert_eq!(rig.after(1, POLLED), STAND_BY);
     assert_eq!(
         [CHECK_PERIOD, 0].map(|time| rig.after(time, NOTHING)),
         [Action::Step, Action::Watch]
     );
-    assert_eq!(rig.after(1, POLLED), Action::StandBy);
+    assert_eq!(rig.after(1, POLLED), STAND_BY);
+}
+
+#[test]
+fn only_callers_that_have_long_polled_densely_are_checked_rarely() {
+    let mut rig = Rig::new();
+    let checks = std::iter::repeat_with(|| rig.after(CHECK_PERIOD, POLLED));
+    assert_eq!(checks.take_while(|action| *action == STAND_BY).count() as u64, MOST_LOSSES_TO_WAIT);
+    assert_eq!(rig.after(LONG_CHECK_PERIOD, POLLED), Action::StandBy(LONG_CHECK_PERIOD));
+    let long_ago = Seen { last_poll: rig.1, ..POLLED };
+    assert_eq!([LONG_CHECK_PERIOD; 99].map(|time| rig.after(time, long_ago)), [STAND_BY; 99]);
 }
 
 #[test]
 fn one_caller_stopping_does_not_end_another_ones_polling() {
     let mut rig = Rig::new();
     rig.after(0, POLLED);
-    assert_eq!(rig.after(1, Seen { has_stopped: true, ..POLLED }), Action::StandBy);
+    assert_eq!(rig.after(1, Seen { has_stopped: true, ..POLLED }), STAND_BY);
 }
 
 #[test]
