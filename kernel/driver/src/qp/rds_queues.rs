@@ -33,9 +33,11 @@ fn own(ticket: &Ticket) -> Result<winverbs_rds::Ticket, WorkStatus> {
     if let Data::Rds(ticket) = ticket.data { Ok(ticket) } else { Err(WorkStatus::LocalOperation) }
 }
 
+/// The protocol is not inlined into the transport, or their frames would add up on the stack.
 impl<P: Platform> WorkQueues for RdsWork<P> {
     type Ticket = Ticket;
 
+    #[inline(never)]
     fn next_send(&mut self) -> Option<SendWork<Ticket>> {
         let work = self.queues.state.lock().protocol.poll_work(self.link)?;
         Some(SendWork {
@@ -53,10 +55,12 @@ impl<P: Platform> WorkQueues for RdsWork<P> {
         })
     }
 
+    #[inline(never)]
     fn gather(&mut self, work: &Ticket, offset: u32, into: Span<'_>) -> WorkResult {
         self.queues.state.lock().protocol.gather(self.link, own(work)?, offset, into).ok_or(REFUSED)
     }
 
+    #[inline(never)]
     fn scatter(&mut self, work: &Ticket, offset: u32, from: Span<'_>) -> WorkResult {
         self.queues
             .state
@@ -66,6 +70,7 @@ impl<P: Platform> WorkQueues for RdsWork<P> {
             .ok_or(REFUSED)
     }
 
+    #[inline(never)]
     fn complete_send(&mut self, work: &SendWork<Ticket>, status: WorkStatus) {
         if let Ok(ticket) = own(&work.ticket) {
             self.queues.state.lock().protocol.complete(self.link, ticket, status);
@@ -76,15 +81,18 @@ impl<P: Platform> WorkQueues for RdsWork<P> {
         Err(WorkStatus::LocalOperation)
     }
 
+    #[inline(never)]
     fn begin_receive(&mut self) -> bool {
         self.queues.state.lock().protocol.begin_receive(self.link)
     }
 
+    #[inline(never)]
     fn place_receive(&mut self, offset: u32, from: Span<'_>) -> WorkResult {
         let protocol = &mut self.queues.state.lock().protocol;
         protocol.place_receive(self.link, offset, from).ok_or(WorkStatus::LocalLength)
     }
 
+    #[inline(never)]
     fn complete_receive(&mut self, outcome: Result<Received, WorkStatus>) {
         let protocol = &mut self.queues.state.lock().protocol;
         match outcome {
