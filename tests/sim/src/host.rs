@@ -116,7 +116,13 @@ impl Network for Sim {
         assert_unlocked("looked for a route");
         let flow = Flow { source, destination, source_port: UDP_PORT, destination_port: UDP_PORT };
         let socket = lend(&self.loans)?;
-        Ok(Route { socket, flow, window: REMOTE_WINDOW, is_local: false })
+        let local = self.wire.lock().local_window;
+        Ok(Route {
+            socket,
+            flow,
+            window: local.unwrap_or(REMOTE_WINDOW),
+            is_local: local.is_some(),
+        })
     }
 
     fn open(&self, _: &Passive, _: u32, _: IpAddr) -> Result<Loan, Status> {
@@ -137,7 +143,7 @@ impl Network for Sim {
     }
 
     fn max_segments(&self, _: &Route<Loan>) -> usize {
-        MAX_SEGMENTS
+        if self.wire.lock().are_sockets_full { 0 } else { MAX_SEGMENTS }
     }
 
     fn send(

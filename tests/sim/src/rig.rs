@@ -312,7 +312,10 @@ impl Pair {
 
     /// Ready to send.
     pub fn of_kind(kind: QpKind, terms: Terms) -> Self {
-        let world = World::new(1);
+        Self::in_world(World::new(1), kind, terms)
+    }
+
+    pub fn in_world(world: World, kind: QpKind, terms: Terms) -> Self {
         let side = || Side::of_kind(&Arc::new(Client::new(&world.add_node())), kind);
         let pair = Self { client: side(), server: side(), world };
         pair.client.connect_by_hand(&pair.server, terms);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use winverbs_abi::Status;
 use winverbs_framework::Instant;
-use winverbs_framework::network::Flow;
+use winverbs_framework::network::{Flow, Window};
 use winverbs_roce::cm::{self, Message};
 use winverbs_roce::wire::{Headers, Packet, icrc};
 
@@ -45,6 +45,9 @@ pub(crate) struct Wire {
     pub(crate) log: Vec<Datagram>,
     /// Each group with each address that has ever joined it.
     pub(crate) members: BTreeSet<(IpAddr, IpAddr)>,
+    /// If this is set, routes are local and have this window.
+    pub(crate) local_window: Option<Window>,
+    pub(crate) are_sockets_full: bool,
     /// With the address at which each arrives.
     in_flight: BTreeMap<(Instant, u64), (IpAddr, Datagram, Option<Status>)>,
     busy_until: HashMap<IpAddr, Instant>,
@@ -115,6 +118,8 @@ impl Wire {
             rule: Box::new(|_| Fate::Deliver),
             log: Vec::new(),
             members: BTreeSet::new(),
+            local_window: None,
+            are_sockets_full: false,
             in_flight: BTreeMap::new(),
             busy_until: HashMap::new(),
             serial: 0,

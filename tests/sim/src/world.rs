@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use winverbs_driver::Driver;
-use winverbs_framework::network::Interface;
+use winverbs_framework::network::{Interface, Window};
 use winverbs_framework::{Instant, Resource, Shared};
 
 use crate::heap::{enter_driver, until_granted};
@@ -114,6 +114,15 @@ impl World {
             let is_hit = datagram.name() == name && turns.next().is_some_and(&wanted);
             if is_hit { fate } else { Fate::Deliver }
         });
+    }
+
+    /// Later routes are to instances on the same machine, through a link with this window.
+    pub fn make_local(&self, window: Window) {
+        self.0.wire.lock().local_window = Some(window);
+    }
+
+    pub fn fill_sockets(&self, are_full: bool) {
+        self.0.wire.lock().are_sockets_full = are_full;
     }
 
     pub fn inject(&self, datagram: Datagram) {

@@ -1,6 +1,7 @@
 //! Where a batch is built, and how it leaves.
 
 use alloc::vec::Vec;
+use core::time::Duration;
 
 use winverbs_abi::Counter;
 use winverbs_framework::network::{Network, RingWriter, Route};
@@ -9,6 +10,9 @@ use winverbs_roce::wire::{Batch, Headers, Sizes};
 
 use super::Paths;
 use crate::device::Socket;
+
+/// About what half of a default send buffer takes to leave at 10 Gbit/s.
+const FULL_SOCKET_PAUSE: Duration = Duration::from_micros(100);
 
 /// The memory for one batch.
 pub(crate) enum Output<'a, R> {
@@ -45,23 +49,27 @@ impl<'a, R: RingWriter> Output<'a, R> {
 }
 
 impl<P: Platform> Paths<P> {
-    /// The route's ring, or a buffer if it has none with room. `None` while all buffers are in use.
+    /// The route's ring, or a buffer if it has none with room. The error is how long to wait
+    /// before the next try.
     /// A queue pair prefers the same buffer each time, which keeps it in one processor's cache.
     #[inline(always)]
     pub(crate) fn output<'a: 'r, 'r>(
         &'a self,
         route: &'r Route<Socket<P>>,
         qp: u32,
-    ) -> Option<Output<'a, impl RingWriter + use<'r, P>>> {
+    ) -> Result<Output<'a, impl RingWriter + use<'r, P>>, Duration> {
         let network = self.host.network();
         if let Some(ring) = network.lock_ring(route) {
-            return Some(Output::Ring(ring));
+            return Ok(Output::Ring(ring));
+        }
+        let max_packets = network.max_segments(route);
+        if max_packets == 0 {
+            return Err(FULL_SOCKET_PAUSE);
         }
         let buffers = &self.batch_buffers;
         let preferred = qp as usize % buffers.len().max(1);
-        let buffer =
-            buffers.iter().skip(preferred).chain(buffers).find_map(|one| one.try_lock())?;
-        Some(Output::Buffer(buffer, network.max_segments(route)))
+        let buffer = buffers.iter().skip(preferred).chain(buffers).find_map(|one| one.try_lock());
+        buffer.map(|buffer| Output::Buffer(buffer, max_packets)).ok_or(Duration::ZERO)
     }
 
     #[inline]

@@ -16,9 +16,6 @@ use crate::path::output::Departure;
 pub(super) const BATCH_BUDGET: usize = 32;
 const OUT_OF_MEMORY_PAUSE: Duration = Duration::from_millis(1);
 
-/// Every batch buffer is in use, so the engine has to try again.
-pub(super) struct NoBuffer;
-
 impl<P: Platform> Qp<P> {
     /// Sends what can be sent, raises completion events, and lets others use the window that
     /// this has freed.
@@ -72,7 +69,13 @@ impl<P: Platform> Qp<P> {
         let mut resting_until = None;
         for _ in 0..BATCH_BUDGET {
             let mut departure = None;
-            let Ok(pause) = self.build_batch(qps, &mut inner, &mut departure) else { break };
+            let pause = match self.build_batch(qps, &mut inner, &mut departure) {
+                Ok(pause) => pause,
+                Err(wait) => {
+                    resting_until = Some(qps.host.now() + wait);
+                    break;
+                }
+            };
             if departure.is_some() || pause == Pause::BatchFull {
                 let destination = inner.reliable.as_ref().map(|it| Shared::clone(&it.destination));
                 (inner.is_transmitting, inner.wants_another_look) = (true, false);
@@ -98,38 +101,44 @@ impl<P: Platform> Qp<P> {
     }
 
     /// [`Pause::BatchFull`] also stands for "call again" after a failure or a part of a flush.
+    /// The error is how long to wait for a place to build in.
     #[inline(always)]
     fn build_batch<'a>(
         &self,
         qps: &'a QueuePairs<P>,
         inner: &mut Inner<P>,
         departure: &mut Option<Departure<'a>>,
-    ) -> Result<Pause, NoBuffer> {
-        let mut pause = Pause::Idle;
-        if let Some(reliable) = inner.reliable.as_deref_mut() {
-            let Reliable { transport, destination, turn, .. } = reliable;
-            let allowance = destination.allowance(*turn == WindowTurn::Ours);
-            transport.path.pkey = self.adapter.pkey(inner.attributes.pkey_index);
-            let mut output = qps.output(&destination.route, self.number).ok_or(NoBuffer)?;
-            let (result, packets) = visit!(&mut inner.source, |queues| {
-                let mut batch = output.batch();
-                let result = transport.poll_transmit(allowance, queues, &mut batch);
-                let sizes = batch.sizes();
-                // Before the visit ends. Unlocking waits for the stores so far, and a reader that polls
-                // would take the line away between them and the last one.
-                *departure = output.finish(sizes);
-                (result, sizes.packets)
-            });
-            reliable.transport.note_sent(qps.host.now());
-            inner.source.counters().add_sent(packets);
-            reliable.charge();
-            pause = result.unwrap_or(Pause::BatchFull);
-            inner.fail_if(result.is_err());
-        }
-        if inner.state == QpState::Error && inner.flush() {
-            pause = Pause::BatchFull;
-        }
-        Ok(pause)
+    ) -> Result<Pause, Duration> {
+        let pause = self.build_packets(qps, inner, departure);
+        if inner.state == QpState::Error && inner.flush() { Ok(Pause::BatchFull) } else { pause }
+    }
+
+    #[inline(always)]
+    fn build_packets<'a>(
+        &self,
+        qps: &'a QueuePairs<P>,
+        inner: &mut Inner<P>,
+        departure: &mut Option<Departure<'a>>,
+    ) -> Result<Pause, Duration> {
+        let Some(reliable) = inner.reliable.as_deref_mut() else { return Ok(Pause::Idle) };
+        let Reliable { transport, destination, turn, .. } = reliable;
+        let allowance = destination.allowance(*turn == WindowTurn::Ours);
+        transport.path.pkey = self.adapter.pkey(inner.attributes.pkey_index);
+        let mut output = qps.output(&destination.route, self.number)?;
+        let (result, packets) = visit!(&mut inner.source, |queues| {
+            let mut batch = output.batch();
+            let result = transport.poll_transmit(allowance, queues, &mut batch);
+            let sizes = batch.sizes();
+            // Before the visit ends. Unlocking waits for the stores so far, and a reader that polls
+            // would take the line away between them and the last one.
+            *departure = output.finish(sizes);
+            (result, sizes.packets)
+        });
+        reliable.transport.note_sent(qps.host.now());
+        inner.source.counters().add_sent(packets);
+        reliable.charge();
+        inner.fail_if(result.is_err());
+        Ok(result.unwrap_or(Pause::BatchFull))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The data path of unreliable connections and datagram queue pairs.
 
 use alloc::vec::Vec;
+use core::time::Duration;
 
 use winverbs_abi::ring::WorkStatus;
 use winverbs_abi::{Counter, Handle, QpAttributes, QpKind, QpState, Status};
@@ -14,7 +15,7 @@ use winverbs_roce::{Mtu, Psn};
 use super::rings::RingVisit;
 use super::segments::Ticket;
 
-use super::transmit::{BATCH_BUDGET, NoBuffer};
+use super::transmit::BATCH_BUDGET;
 use super::{Inner, Owner, Qp, QueuePairs};
 use crate::device::Socket;
 use crate::device::adapter::Adapter;
@@ -137,7 +138,8 @@ impl<P: Platform> Qp<P> {
         }
         let mut resting_until = None;
         for _ in 0..BATCH_BUDGET {
-            let Ok(next) = self.build_unreliable(qps, &mut inner) else { break };
+            let next = self.build_unreliable(qps, &mut inner);
+            let next = next.unwrap_or_else(|wait| Next::RestUntil(qps.host.now() + wait));
             inner.fail_if(false);
             if let Next::RestUntil(instant) = next {
                 resting_until = Some(instant);
@@ -162,7 +164,7 @@ impl<P: Platform> Qp<P> {
         &self,
         qps: &'a QueuePairs<P>,
         inner: &mut Inner<P>,
-    ) -> Result<Next<'a, P>, NoBuffer> {
+    ) -> Result<Next<'a, P>, Duration> {
         let again_if =
             |again| Ok(if again { Next::Again } else { Next::RestUntil(Instant::NEVER) });
         if matches!(inner.state, QpState::Error | QpState::SendError) {
@@ -226,7 +228,7 @@ impl<P: Platform> Qp<P> {
             prefix: header.as_ref().map_or(&[], |header| header),
             deth: None,
         };
-        let mut output = qps.output(&destination.route, self.number).ok_or(NoBuffer)?;
+        let mut output = qps.output(&destination.route, self.number)?;
         let (mut spent, mut stop) = (0, None);
         let (packets, departure) = rings.visit(|visit| {
             let mut batch = output.batch();

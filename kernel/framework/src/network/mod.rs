@@ -84,7 +84,8 @@ pub trait Network: Send + Sync + 'static {
     /// lock.
     fn bequeath(&self, _: &Route<Self::Socket>, _connection: u32, _: Option<Farewell<'_>>) {}
 
-    /// How many datagrams one send on the route may carry.
+    /// How many datagrams one send on the route may carry: none while the host's send buffer is full.
+    /// Callable under a lock.
     fn max_segments(&self, route: &Route<Self::Socket>) -> usize;
 
     /// Sends `bytes` as datagrams of `segment_bytes`, of which the last may be shorter. Over

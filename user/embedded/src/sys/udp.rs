@@ -17,7 +17,7 @@ use super::{SEGMENT_OPTION, SegmentBytes, Sharing, Udp};
 const MAX_SEGMENTS: usize = 64;
 /// The system grants what its limit allows.
 pub(super) const WANTED_BUFFER_BYTES: usize = 4 << 20;
-const FULL_BUFFER_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
+
 pub(super) const IPPROTO_UDP: i32 = 17;
 
 /// Linux's `cmsghdr`, and Windows's `WSACMSGHDR`.
@@ -66,9 +66,14 @@ impl Udp {
         self.socket.recv_buffer_size().unwrap_or(0)
     }
 
+    /// 0 while the send buffer is too full.
     #[inline]
     pub(crate) fn max_segments(&self) -> usize {
-        if self.can_segment.load(Relaxed) { MAX_SEGMENTS } else { 1 }
+        match self.can_segment.load(Relaxed) {
+            _ if self.send_room.load(Relaxed) <= 0 && !self.find_send_room() => 0,
+            true => MAX_SEGMENTS,
+            false => 1,
+        }
     }
 
     #[inline]
@@ -79,6 +84,9 @@ impl Udp {
         segment_bytes: usize,
     ) -> io::Result<usize> {
         let socket: &Socket = &self.socket;
+        // At least what the system charges, for the data and for each datagram.
+        let cost = 2 * bytes.len() + 1024 * bytes.len().div_ceil(segment_bytes.max(1)).max(1);
+        self.send_room.fetch_sub(cost as isize, Relaxed);
         if bytes.len() <= segment_bytes {
             return Ok(sendto(socket, bytes, SendFlags::empty(), &to)?);
         }
@@ -90,10 +98,18 @@ impl Udp {
         socket.sendmsg(&message.with_control(control.as_bytes()), 0)
     }
 
-    pub(super) fn wait_for_room(&self) {
+    /// A socket counts as writable while half of its buffer is free.
+    #[cold]
+    fn find_send_room(&self) -> bool {
         let socket: &Socket = &self.socket;
-        // The next send reports whatever is wrong.
-        let _ = poll(&mut [PollFd::new(socket, PollFlags::WRNORM)], Some(&FULL_BUFFER_WAIT));
+        // After an error, the next send reports whatever is wrong.
+        let is_full =
+            poll(&mut [PollFd::new(socket, PollFlags::WRNORM)], Some(&Timespec::default()))
+                == Ok(0);
+        if !is_full {
+            self.send_room.store(socket.send_buffer_size().unwrap_or(0) as isize / 2, Relaxed);
+        }
+        !is_full
     }
 }
 

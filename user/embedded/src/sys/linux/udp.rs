@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZero;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU32, Ordering::Relaxed};
 
 use socket2::{Domain, Socket, Type};
 
@@ -28,6 +28,8 @@ pub(crate) struct Udp {
     pub(in crate::sys) socket: Private<Socket>,
     pub(in crate::sys) address: SocketAddr,
     pub(in crate::sys) can_segment: AtomicBool,
+    /// Bytes of the send buffer that are known to be free.
+    pub(in crate::sys) send_room: AtomicIsize,
     /// 0 if the error queue is thought empty, or else 1 + the reads that have put it off.
     errors_put_off: AtomicU32,
 }
@@ -52,7 +54,13 @@ impl Udp {
         // Kernels without the offloads are only slower.
         let _ = set_option(&socket, libc::IPPROTO_UDP, UDP_GRO, 1);
         let can_segment = set_option(&socket, libc::IPPROTO_UDP, SEGMENT_OPTION, 0).is_ok().into();
-        Ok(Self { socket, address, can_segment, errors_put_off: AtomicU32::new(0) })
+        Ok(Self {
+            socket,
+            address,
+            can_segment,
+            send_room: 0.into(),
+            errors_put_off: AtomicU32::new(0),
+        })
     }
 
     /// Binds the group itself, since a wildcard would take what is meant for closed ports.
@@ -85,8 +93,8 @@ impl Udp {
                     self.can_segment.store(false, Relaxed);
                     return Err(error);
                 }
+                Some(libc::EAGAIN) => return Err(error),
                 _ if attempts == 3 => return Err(error),
-                Some(libc::EAGAIN) => self.wait_for_room(),
                 // An ICMP error about an earlier datagram, to any peer, fails the next call.
                 _ => self.note_error(),
             }

@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::windows::io::AsRawSocket;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use socket2::{Domain, Socket, Type};
@@ -47,6 +47,8 @@ pub(crate) struct Udp {
     pub(in crate::sys) address: SocketAddr,
     pub(super) receive_message: ReceiveMessage,
     pub(in crate::sys) can_segment: AtomicBool,
+    /// Bytes of the send buffer that are known to be free.
+    pub(in crate::sys) send_room: AtomicIsize,
     undelivered: Undelivered,
     closed_ports: wine::ClosedPorts,
     reports_put_off: AtomicU32,
@@ -77,6 +79,7 @@ impl Udp {
             set_option(&socket, IPPROTO_UDP, UDP_RECV_MAX_COALESCED_SIZE, MAX_BATCH_BYTES as u32);
         Ok(Self {
             can_segment: set_option(&socket, IPPROTO_UDP, UDP_SEND_MSG_SIZE, 0).is_ok().into(),
+            send_room: 0.into(),
             receive_message: find_receive_message(&socket)?,
             socket,
             address,
@@ -122,22 +125,14 @@ impl Udp {
             return Ok(());
         }
         let to = wine::exact(to);
-        let mut attempts = 0;
-        loop {
-            let Err(error) = self.try_send(to, bytes, segment_bytes) else { return Ok(()) };
-            attempts += 1;
-            if error.kind() == ErrorKind::WouldBlock && attempts < 3 {
-                self.wait_for_room();
-                continue;
-            }
-            let is_refused =
-                matches!(error.raw_os_error(), Some(WSAEINVAL | WSAEMSGSIZE | WSAEOPNOTSUPP));
-            if is_refused && bytes.len() > segment_bytes {
-                // The batch is lost, and its retransmission goes singly.
-                self.can_segment.store(false, Relaxed);
-            }
-            return Err(error);
+        let Err(error) = self.try_send(to, bytes, segment_bytes) else { return Ok(()) };
+        let is_refused =
+            matches!(error.raw_os_error(), Some(WSAEINVAL | WSAEMSGSIZE | WSAEOPNOTSUPP));
+        if is_refused && bytes.len() > segment_bytes {
+            // The batch is lost, and its retransmission goes singly.
+            self.can_segment.store(false, Relaxed);
         }
+        Err(error)
     }
 
     /// Fills the inbox without waiting, and returns its bytes if anything had arrived.
