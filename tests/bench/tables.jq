@@ -27,7 +27,8 @@ def targets:
     ["64-byte writes, 16 deep, to a local process that never polls", "memory.unpolled_writes", "M/s", "The baseline build", "baseline.unpolled_writes", "at least", 4],
     ["RDS messages of 64 KiB, UDP", "udp.rds", "MB/s", "RC sends", "udp.send_64k", "at least", 0.6],
     ["Whole connections, UDP", "udp.connections", "a second", "`tcp_connect`", "tcp_connect", "at least", 2, "readme"])],
-  ["counts", ["One 8-byte message", "message", "instructions", null, null, "at most", 2000]];
+  ["counts", ["One 8-byte message", "message", "instructions", null, null, "at most", 2000],
+    ["One whole connection, at the client", "connection.ioctls", "ioctls", null, null, "at most", 10]];
 
 def others:
   ["loopback",
@@ -49,7 +50,8 @@ def others:
     | ["`ib_\(.[0])`, UDP, emulated guest", "udp.\(.[0])", .[1], "Soft-RoCE", "soft_roce.\(.[0])"])];
 
 def counts:
-  ["counts", ["A completion, polled 16 at a time", "completion.in_arrays", "instructions", "One at a time", "completion.singly"]];
+  ["counts", ["A completion, polled 16 at a time", "completion.in_arrays", "instructions", "One at a time", "completion.singly"],
+    ["What the pkey cache saves a connection", "connection.saved_ioctls", "ioctls", "Those that remain", "connection.ioctls"]];
 
 # Each of `parts` is the name of a part, and then its rows.
 def judged(parts):
