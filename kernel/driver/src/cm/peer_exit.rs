@@ -1,6 +1,6 @@
 //! What becomes of connections when an instance of the driver ends without disconnecting.
 
-use winverbs_framework::network::{Farewell, Flow, Network};
+use winverbs_framework::network::{FinalMessage, Flow, Network};
 use winverbs_framework::{Passive, Platform};
 use winverbs_roce::cm::Phase;
 
@@ -40,9 +40,13 @@ impl<P: Platform> Attempt<P> {
             _ if self.route.is_local => {}
             Phase::ReplySent | Phase::Established if is_sending => {
                 let message = &self.connection.disconnect_request();
-                network.bequeath(&self.route, id, Some(Farewell { pkey, message }));
+                network.set_disconnect_on_exit(
+                    &self.route,
+                    id,
+                    Some(FinalMessage { pkey, message }),
+                );
             }
-            Phase::Closed => network.bequeath(&self.route, id, None),
+            Phase::Closed => network.set_disconnect_on_exit(&self.route, id, None),
             _ => {}
         }
     }

@@ -94,7 +94,7 @@ impl<P: Platform> Driver<P> {
 
     /// Sends the ACKs and CM messages that are owed, for a host that is about to end without
     /// closing its providers. It completes no request.
-    pub fn say_goodbye(&self, irql: &Passive) {
+    pub fn send_final_messages(&self, irql: &Passive) {
         self.for_each_object(|object| {
             if let Object::Qp(qp) = object {
                 qp.send_final_ack(irql, &self.engine);
@@ -105,7 +105,7 @@ impl<P: Platform> Driver<P> {
                 endpoint.disconnect_on_exit(irql, &self.engine);
             }
         });
-        self.engine.rds.say_goodbye(irql, &self.engine);
+        self.engine.rds.send_final_messages(irql, &self.engine);
     }
 
     /// Visits every object of every provider, holding no lock during a visit.

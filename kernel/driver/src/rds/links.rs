@@ -28,7 +28,7 @@ pub(super) struct RdsLink<P: Platform> {
 }
 
 impl<P: Platform> RdsLink<P> {
-    /// The queue pair goes first, so that the ACK or NAK that it owes leaves before the farewell.
+    /// The queue pair goes first, so that the ACK or NAK that it owes leaves before the disconnect.
     fn end(&self, irql: &Passive, manager: &ConnectionManager<P>) {
         self.qp.destroy(irql, manager);
         self.endpoint.close(irql, manager, &wire::REJECTION);
@@ -82,7 +82,7 @@ impl<P: Platform> Node<P> {
         links.iter().for_each(|link| link.end(irql, manager));
     }
 
-    pub(super) fn say_goodbye(&self, irql: &Passive, manager: &ConnectionManager<P>) {
+    pub(super) fn send_final_messages(&self, irql: &Passive, manager: &ConnectionManager<P>) {
         self.send_last_acks(irql, manager);
         self.for_each_link(|link| {
             link.qp.send_final_ack(irql, manager);

@@ -66,8 +66,8 @@ impl<P: Platform> Rds<P> {
         }
     }
 
-    pub(crate) fn say_goodbye(&self, irql: &Passive, manager: &ConnectionManager<P>) {
-        self.each_node().for_each(|node| node.say_goodbye(irql, manager));
+    pub(crate) fn send_final_messages(&self, irql: &Passive, manager: &ConnectionManager<P>) {
+        self.each_node().for_each(|node| node.send_final_messages(irql, manager));
     }
 
     /// Holds no lock between two of them.

@@ -82,7 +82,13 @@ pub trait Network: Send + Sync + 'static {
     /// Leaves a connection's last message with another instance, to be sent if this one dies, or
     /// takes it back. A host that dies only with its machine has nothing to do. Callable under a
     /// lock.
-    fn bequeath(&self, _: &Route<Self::Socket>, _connection: u32, _: Option<Farewell<'_>>) {}
+    fn set_disconnect_on_exit(
+        &self,
+        _: &Route<Self::Socket>,
+        _connection: u32,
+        _: Option<FinalMessage<'_>>,
+    ) {
+    }
 
     /// How many datagrams one send on the route may carry: none while the host's send buffer is full.
     /// Callable under a lock.
@@ -195,7 +201,7 @@ impl Flow {
 
 /// The CM message that ends a connection.
 #[derive(Clone, Copy)]
-pub struct Farewell<'a> {
+pub struct FinalMessage<'a> {
     pub pkey: u16,
     pub message: &'a [u8; 256],
 }

@@ -91,7 +91,7 @@ fn gather(provider: &Provider, address: SocketAddr, count: usize) {
     for (side, region) in &senders {
         region.read(0, &mut bytes).unwrap();
         assert!(bytes == expected, "a sender's bytes are wrong");
-        // Only now may it exit: a goodbye is sent once, and the crowd would have crushed it.
+        // Only now may it exit: its last messages are sent once, and the crowd would have crushed them.
         side.post_inline(b"!");
         side.endpoint.wait_for_disconnect(WAIT).unwrap();
     }

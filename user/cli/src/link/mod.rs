@@ -24,7 +24,7 @@ pub(crate) const INLINE_BYTES: usize = 80;
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_millis(300);
 const KEEP_ALIVE_ID: u64 = u64::MAX;
 /// Lets a lost disconnect request or reply be sent again.
-const FAREWELL_TIME: Duration = Duration::from_millis(500);
+const DISCONNECT_TIME: Duration = Duration::from_millis(500);
 
 pub(crate) struct Link {
     queues: Queues,
@@ -133,7 +133,7 @@ impl Link {
 
     /// Disconnects. As with [`linger`](Self::linger), nothing is an error.
     pub(crate) fn close(self) {
-        let _ = self.queues.endpoint.disconnect(&self.queues.qp, FAREWELL_TIME);
+        let _ = self.queues.endpoint.disconnect(&self.queues.qp, DISCONNECT_TIME);
     }
 
     fn sleep(&mut self, timeout: Duration) -> Result<Option<Completion>> {

@@ -102,7 +102,7 @@ fn join_unless_current(thread: JoinHandle<()>) {
 extern "C" fn at_exit() {
     let instance = CURRENT.lock().upgrade();
     if let Some(instance) = instance {
-        instance.driver.say_goodbye(&passive());
+        instance.driver.send_final_messages(&passive());
     }
 }
 

@@ -13,8 +13,8 @@ use winverbs_abi::Status;
 use winverbs_driver::Driver;
 use winverbs_framework::Passive;
 use winverbs_framework::network::{
-    self, Arrival, Farewell, Flow, MAX_BATCH_BYTES, REMOTE_WINDOW, Recipient, RingWriter, Route,
-    Service, Window, check_routable, on_interface,
+    self, Arrival, FinalMessage, Flow, MAX_BATCH_BYTES, REMOTE_WINDOW, Recipient, RingWriter,
+    Route, Service, Window, check_routable, on_interface,
 };
 use winverbs_roce::UDP_PORT;
 
@@ -111,8 +111,8 @@ impl Network {
 
     pub(crate) fn wait(&self, watch_sockets: bool, timeout: Option<Duration>) -> Woken {
         let has_records = watch_sockets && !self.sources.events.begin_sleep();
-        let patience = if has_records { Some(Duration::ZERO) } else { self.faults.patience() };
-        let timeout = timeout.into_iter().chain(patience.filter(|_| watch_sockets)).min();
+        let due = if has_records { Some(Duration::ZERO) } else { self.faults.until_due() };
+        let timeout = timeout.into_iter().chain(due.filter(|_| watch_sockets)).min();
         let woken =
             self.sources.poller.wait(watch_sockets.then_some(&self.sources.udp.slot), timeout);
         self.sources.events.end_sleep();
@@ -265,12 +265,17 @@ impl network::Network for Network {
         ))
     }
 
-    fn bequeath(&self, route: &Route<Socket>, connection: u32, farewell: Option<Farewell<'_>>) {
+    fn set_disconnect_on_exit(
+        &self,
+        route: &Route<Socket>,
+        connection: u32,
+        last: Option<FinalMessage<'_>>,
+    ) {
         if let Link::Outside(share) = &route.socket.link {
-            let disconnect = |it: Farewell<'_>| {
+            let disconnect = |it: FinalMessage<'_>| {
                 DisconnectOnExit::new(connection, route.flow.destination, it.pkey, *it.message)
             };
-            share.set_disconnect(connection, farewell.map(disconnect));
+            share.set_disconnect(connection, last.map(disconnect));
         }
     }
 

@@ -57,7 +57,7 @@ impl Injector {
     }
 
     /// How long until something that is held is due.
-    pub(crate) fn patience(&self) -> Option<Duration> {
+    pub(crate) fn until_due(&self) -> Option<Duration> {
         let due = self.is_active().then(|| self.state.lock().next_due())??;
         Some(due.saturating_duration_since(Instant::now()))
     }
