@@ -24,7 +24,7 @@ def targets:
       + (["`udp_one_way`", "udp_one_way", "at most", 1.3, "readme"], ["UCX on TCP", "ucx_tcp.latency", "below", 1], ["libfabric on TCP", "libfabric_tcp.latency", "below", 1]),
     ["`ib_write_bw`, 1 MiB, UDP", "udp.perftest_write_bandwidth", "MB/s", "`udp_segmented`", "udp_segmented", "at least", 0.82, "readme"],
     ["`ib_write_bw`, 1 MiB, shared memory", "memory.perftest_write_bandwidth", "MB/s", "UCX `posix`", "ucx_posix.bandwidth", "at least", 1.55, "readme"],
-    ["64-byte writes, 16 deep, to a local process that never polls", "memory.unpolled_writes", "M/s", "The baseline build", "baseline.unpolled_writes", "at least", 4],
+    ["64-byte writes, 16 deep, to a local process that never polls", "memory.unpolled_writes", "M/s", "The baseline build", "baseline.memory.unpolled_writes", "at least", 4],
     ["RDS messages of 64 KiB, UDP", "udp.rds", "MB/s", "RC sends", "udp.send_64k", "at least", 0.6],
     ["Whole connections, UDP", "udp.connections", "a second", "`tcp_connect`", "tcp_connect", "at least", 2, "readme"])],
   ["counts", ["One 8-byte message", "message", "instructions", null, null, "at most", 2000],
@@ -32,6 +32,9 @@ def targets:
 
 def others:
   ["loopback",
+    ((["memory", "shared memory"], ["udp", "UDP"]) as [$link, $title]
+      | (["`ib_send_lat`, 8 bytes", "perftest_send", "µs"], ["`ib_write_bw`, 1 MiB", "perftest_write_bandwidth", "MB/s"])
+      | ["\(.[0]), \($title)", "\($link).\(.[1])", .[2], "The baseline build", "baseline.\($link).\(.[1])"]),
     ["8-byte send in Rust, shared memory", "memory.send", "µs", "UCX `posix`", "ucx_posix.latency"],
     ["`ib_write_lat`, shared memory, two processors", "memory.perftest_write", "µs", "UCX `posix`", "ucx_posix.latency"],
     ["`ib_write_lat`, shared memory, one processor", "memory.perftest_write_one_cpu", "µs"],
