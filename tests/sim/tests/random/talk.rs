@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use winverbs_abi::ring::{MULTICAST_QP, SendEntry};
 use winverbs_abi::{
-    Cancel, ConnectParameters, Destroy, EndpointAccept, EndpointConnect, EndpointReject, Handle,
-    PrivateData, QpAttach, QpKind, QpState, Status,
+    Cancel, ConnectParameters, CqNotify, Destroy, EndpointAccept, EndpointConnect, EndpointReject,
+    Handle, PrivateData, QpAttach, QpKind, QpState, Status,
 };
 use winverbs_embedded::request::Operation;
 use winverbs_sim::{Link, Terms};
@@ -273,7 +273,7 @@ impl Talk {
         }
         self.is_disturbed = true;
         let (end, client) = (&self.ends[side], self.ends[side].side.client.clone());
-        match random.u8(..6) {
+        match random.u8(..7) {
             0 => self.awaited(side).into_iter().for_each(|request| request.cancel()),
             1 => _ = client.call(Cancel { object: self.endpoints[side] }),
             2 if end.is_open_to_peer => {
@@ -286,6 +286,12 @@ impl Talk {
                 let _ = client
                     .call(Destroy { object: if side == 1 { self.listener } else { Handle::NONE } });
                 self.note_gone(side, seen);
+            }
+            4 => {
+                let wait = client.start(CqNotify { cq: end.side.cq, ..<_>::default() });
+                if client.call(Cancel { object: end.side.cq }).is_ok() {
+                    assert_ne!(wait.status(), Status::PENDING, "a wait has outlived its cancel");
+                }
             }
             _ => self.hang_up(side),
         }
