@@ -54,7 +54,7 @@ def others:
 
 def counts:
   ["counts", ["A completion, polled 16 at a time", "completion.in_arrays", "instructions", "One at a time", "completion.singly"],
-    ["What the pkey cache saves a connection", "connection.saved_ioctls", "ioctls", "Those that remain", "connection.ioctls"]];
+    ["Ioctls that the pkey cache saves", "connection.saved_ioctls", "a connection", "Those that remain", "connection.ioctls"]];
 
 # Each of `parts` is the name of a part, and then its rows.
 def judged(parts):
