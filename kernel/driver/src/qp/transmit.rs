@@ -134,7 +134,7 @@ impl<P: Platform> Qp<P> {
             *departure = output.finish(sizes);
             (result, sizes.packets)
         });
-        reliable.transport.note_sent(qps.host.now());
+        reliable.transport.note_sent(|| qps.host.now());
         inner.source.counters().add_sent(packets);
         reliable.charge();
         inner.fail_if(result.is_err());

@@ -139,8 +139,10 @@ impl<Ticket> Transport<Ticket> {
 
     /// Starts the timers for what was polled. It is a call of its own so that no packet waits for the clock.
     #[inline(always)]
-    pub fn note_sent(&mut self, now: Instant) {
-        if self.requester.as_mut().is_some_and(|requester| requester.start_timers(now)) {
+    pub fn note_sent(&mut self, clock: impl FnOnce() -> Instant) {
+        if let Some(requester) = self.requester.as_mut().filter(|it| it.has_just_sent()) {
+            let now = clock();
+            requester.start_timers(now);
             self.responder.note_own_request(now);
         }
     }

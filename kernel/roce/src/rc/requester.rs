@@ -361,18 +361,16 @@ impl<Ticket> Requester<Ticket> {
         self.has_just_sent
     }
 
-    /// Tells whether packets have left since the last call.
+    /// For the packets that have [just left](Self::has_just_sent).
     #[inline(always)]
-    pub(super) fn start_timers(&mut self, now: Instant) -> bool {
+    pub(super) fn start_timers(&mut self, now: Instant) {
         if let Some(packet) = self.last_asking.take().filter(|_| self.retry.wants_round_trip(now))
             && packet >= self.ambiguous_below
         {
             self.timed = self.timed.or(Some((packet, now)));
         }
-        if self.has_just_sent {
-            self.retry.note_sent(now);
-        }
-        core::mem::take(&mut self.has_just_sent)
+        self.retry.note_sent(now);
+        self.has_just_sent = false;
     }
 
     #[inline(always)]
