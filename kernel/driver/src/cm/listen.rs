@@ -309,8 +309,8 @@ fn open_everywhere<P: Platform>(
 ) -> Result<Vec<Socket<P>>, Status> {
     let mut sockets = Vec::new();
     for adapter in (0..).map_while(|index| manager.adapters.read().get(index).cloned()) {
-        let addresses = (0..limits::GIDS).filter_map(|index| adapter.gid(index));
-        for address in addresses.filter(|address| wildcard.is_ipv6() || address.is_ipv4()) {
+        for address in adapter.addresses().filter(|address| wildcard.is_ipv6() || address.is_ipv4())
+        {
             match manager.host.network().open(irql, adapter.interface, address) {
                 Ok(socket) => heap::push(&mut sockets, socket)?,
                 Err(status) if is_fatal(status) => return Err(status),

@@ -64,8 +64,7 @@ impl<P: Platform> Pend<P> for PinPages {
 
 impl<P: Platform> Serve<P> for PdCreate {
     fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<Created, Status> {
-        let adapter = provider.objects.device(self.device)?.adapter.clone();
-        adapter.check_present()?;
+        let adapter = provider.adapter_of_device(self.device)?;
         Ok(Created { handle: provider.objects.insert([self.device], |_| Ok(Object::Pd(adapter)))? })
     }
 }

@@ -119,6 +119,12 @@ impl<P: Platform> Provider<P> {
     }
 
     /// It fails if the adapter has gone.
+    pub(super) fn adapter_of_device(&self, device: Handle) -> Result<Shared<Adapter<P>>, Status> {
+        let adapter = self.objects.device(device)?.adapter.clone();
+        adapter.check_present().map(|()| adapter)
+    }
+
+    /// Likewise.
     pub(super) fn adapter_of_pd(&self, pd: Handle) -> Result<Shared<Adapter<P>>, Status> {
         self.objects.pd(pd).and_then(|adapter| adapter.check_present().map(|()| adapter))
     }

@@ -52,8 +52,7 @@ impl<P: Platform> Provider<P> {
 
 impl<P: Platform> Serve<P> for CqCreate {
     fn serve(self, _: &Passive, provider: &Provider<P>) -> Result<Created, Status> {
-        let adapter = provider.objects.device(self.device)?.adapter.clone();
-        adapter.check_present()?;
+        let adapter = provider.adapter_of_device(self.device)?;
         let ring = provider.map_completions(self.ring)?;
         let cq = heap::share(Cq::new(adapter, ring, Waiters::new(&provider.session)?))?;
         Ok(Created { handle: provider.objects.insert([self.device], |_| Ok(Object::Cq(cq)))? })

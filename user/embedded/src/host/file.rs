@@ -29,9 +29,7 @@ pub struct Doorbell {
 impl Doorbell {
     #[inline]
     pub fn ring(&self) -> Result<(), Status> {
-        if self.instance.is_inherited() {
-            return Err(Status::FORKED);
-        }
+        self.instance.check_own()?;
         self.qp.ring(&passive());
         self.instance.driver.host().signals.note_post();
         Ok(())
@@ -75,7 +73,7 @@ impl File {
     /// Makes an ioctl that never pends, and returns the length of its output.
     #[inline]
     pub fn call(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Status> {
-        self.check_own()?;
+        self.instance.check_own()?;
         let length = self.provider.call(&passive(), code, input, output)?;
         match code {
             OverviewList::CODE => overview::add_others(&self.instance.driver, output, length),
@@ -85,7 +83,7 @@ impl File {
 
     /// A direct way to do what [`QpDoorbell`](winverbs_abi::QpDoorbell) does.
     pub fn doorbell(&self, qp: Handle) -> Result<Doorbell, Status> {
-        self.check_own()?;
+        self.instance.check_own()?;
         Ok(Doorbell { qp: self.provider.doorbell(qp)?, instance: self.instance.clone() })
     }
 
@@ -99,7 +97,7 @@ impl File {
         input: &[u8],
         output_capacity: usize,
     ) -> Result<Arc<Operation>, Status> {
-        self.check_own()?;
+        self.instance.check_own()?;
         let owner = Arc::downgrade(&self.provider);
         // SAFETY: the caller makes the same promise.
         let (operation, request) = unsafe { Operation::start(owner, code, input, output_capacity) };
@@ -108,7 +106,7 @@ impl File {
     }
 
     pub fn cancel(&self, operation: &Operation) {
-        match self.check_own() {
+        match self.instance.check_own() {
             Ok(()) => operation.cancel(),
             Err(status) => operation.abandon(status),
         }
@@ -144,22 +142,17 @@ impl File {
 
     /// Sleeps until the operation completes or the deadline passes.
     pub fn wait(&self, operation: &Operation, deadline: Option<Instant>) {
-        if let Err(status) = self.check_own() {
+        if let Err(status) = self.instance.check_own() {
             return operation.abandon(status);
         }
         self.stop_polling();
         operation.sleep_until_complete(deadline);
     }
-
-    #[inline]
-    fn check_own(&self) -> Result<(), Status> {
-        if self.instance.is_inherited() { Err(Status::FORKED) } else { Ok(()) }
-    }
 }
 
 impl Drop for File {
     fn drop(&mut self) {
-        match self.check_own() {
+        match self.instance.check_own() {
             Ok(()) => self.provider.close(&passive()),
             Err(_) => std::mem::forget((self.provider.clone(), self.instance.clone())),
         }

@@ -46,6 +46,11 @@ impl Instance {
         self.forks != FORKS.load(Relaxed)
     }
 
+    #[inline]
+    pub(crate) fn check_own(&self) -> Result<(), Status> {
+        if self.is_inherited() { Err(Status::FORKED) } else { Ok(()) }
+    }
+
     fn start() -> Result<Self, OpenError> {
         let settings = Settings::from_environment()?;
         let driver = Driver::with_pkeys(Embedded::new(&settings)?, settings.pkeys)?;

@@ -11,7 +11,7 @@ use crate::link::shm::InboundRing;
 use crate::link::shm::ring::Corrupt;
 
 use crate::link::udp::UdpLink;
-use crate::relay::Relay;
+use crate::relay::{Deliver, Relay};
 use crate::rendezvous::{PeerEvents, StreamWait};
 use crate::sys::{Inbox, Poller, Ready, Udp};
 
@@ -29,8 +29,6 @@ const SILENT_POLLS_PER_SKIP: u32 = 16;
 const MOST_SKIPS: u32 = 1024;
 /// A death is reported after what the dead had sent, but not put off for ever.
 const TURNS_BEFORE_DEPARTURES: u32 = 256;
-
-type Deliver<'a> = &'a mut dyn FnMut(Arrival<'_>);
 
 /// What a receiving thread reads from.
 pub(crate) struct Sources {

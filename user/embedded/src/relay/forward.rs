@@ -78,7 +78,7 @@ pub(crate) fn addressee(packet: &[u8]) -> Option<Addressee> {
     })
 }
 
-type Deliver<'a> = &'a mut dyn FnMut(Arrival<'_>);
+pub(crate) type Deliver<'a> = &'a mut dyn FnMut(Arrival<'_>);
 
 impl Relay {
     /// Delivers what a socket bound to `socket` has received, or passes it on.

@@ -6,8 +6,8 @@ pub(crate) mod relayed;
 mod share;
 mod sharer;
 
-pub(crate) use forward::Relay;
 #[cfg(any(test, fuzzing))]
 pub(crate) use forward::addressee;
+pub(crate) use forward::{Deliver, Relay};
 pub(crate) use share::{AddressShare, OutsideAddresses};
 pub(crate) use sharer::DisconnectOnExit;

@@ -55,7 +55,7 @@ impl PeerEvents {
         self.is_unread.load(Relaxed)
     }
 
-    /// Replaces `inlets` with the rings that may yet have records, and adds to `departures`.
+    /// Replaces `inbound_rings` with those that may yet have records, and adds to `departures`.
     pub(crate) fn read(
         &self,
         inbound_rings: &mut Vec<Arc<InboundRing>>,

@@ -26,9 +26,7 @@ impl OutboundRing {
         let writer = Mutex::new((writer, Stores::default()));
         Ok((Self { writer, has_ended: AtomicBool::new(false) }, handle))
     }
-}
 
-impl OutboundRing {
     /// `None` if the ring has no room for a batch of this length.
     #[inline(always)]
     pub(crate) fn lock(&self, length: usize) -> Option<LockedRing<'_>> {

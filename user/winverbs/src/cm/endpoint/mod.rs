@@ -23,7 +23,7 @@ use winverbs_abi::{
 
 use crate::host::session::{Object, Session};
 
-use crate::{Device, Error, ErrorKind, Pending, Provider, Result};
+use crate::{Device, ErrorKind, Pending, Provider, Result};
 pub use datagram::Destination;
 pub(crate) use handshake::{Handshake, Step};
 use identity::Identity;
@@ -161,12 +161,8 @@ impl Endpoint {
 
     /// The device on which to make the connection's domain, queues and memory.
     pub fn device(&self) -> Result<Device> {
-        let cause = "the endpoint has no specific address yet";
-        let guid = self.identity.info.lock().device_guid;
-        match guid {
-            0 => Err(Error::new(ErrorKind::InvalidState, "find the endpoint's device", cause)),
-            guid => self.provider.device(guid),
-        }
+        let info = *self.identity.info.lock();
+        self.provider.device(queue_pair::with_port(info, "find the endpoint's device")?.device_guid)
     }
 
     /// Asks the peer for a connection, and waits for its reply. The queue pair is not usable until
@@ -240,8 +236,10 @@ impl Endpoint {
     ) -> Result<Pending<T>> {
         let identity = self.identity.clone();
         Pending::start(&self.object.session, action, input, move |done| {
-            let explain =
-                |error| verb.into_iter().fold(error, |error, verb| identity.explain(verb, error));
+            let explain = |error| match verb {
+                Some(verb) => identity.explain(verb, error),
+                None => error,
+            };
             done.map_err(explain).inspect(|_| identity.log(event)).map(result)
         })
     }
