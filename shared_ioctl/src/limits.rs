@@ -15,7 +15,7 @@ pub const SEGMENTS: u32 = 32;
 /// Bytes of inline data in one work request.
 pub const INLINE_BYTES: u32 = 1024;
 /// RDMA reads and atomics in flight on one queue pair, in each direction.
-pub const READ_DEPTH: u8 = 16;
+pub const READ_DEPTH: u8 = 128;
 /// Bytes in one message.
 pub const MESSAGE_BYTES: u32 = 1 << 31;
 /// Connection requests that wait unseen at one listener.

@@ -68,7 +68,7 @@ fn codes_and_layouts_are_as_released() {
         EndpointGetRequest { listener spare }
         ConnectParameters {
             endpoint qp qp_number mtu responder_resources initiator_depth retry_count
-            rnr_retry_count ack_timeout flushes_at_end is_patient reserved shared_receives data
+            rnr_retry_count ack_timeout flushes_at_end is_patient traffic_class reserved shared_receives data
         }
         EndpointConnect { parameters }
         EndpointAccept { parameters }
@@ -105,6 +105,7 @@ fn codes_and_layouts_are_as_released() {
         CounterList { reserved }
         CounterValue { value }
         RingPlace { pin offset entries entry_bytes }
+        IpFields { flow_label traffic_class hop_limit reserved }
         CqCreate { device ring }
         CqNotify { cq errors_only reserved }
         SrqCreate { pd ring max_segments reserved }
@@ -119,7 +120,7 @@ fn codes_and_layouts_are_as_released() {
         QpAttributes {
             peer_gid access peer_qp receive_psn send_psn mtu pkey_index gid_index state port
             ack_timeout retry_count rnr_retry_count rnr_timer initiator_depth responder_resources
-            expected_state notify_when_drained qkey is_draining reserved
+            expected_state notify_when_drained qkey ip is_draining reserved
         }
         QpDoorbell { qp }
         QpAttach { qp group }
@@ -134,7 +135,7 @@ fn codes_and_layouts_are_as_released() {
         MwCreated { handle key reserved }
         MwQuery { window }
         MwInfo { address length key access }
-        AhCreate { pd peer_gid gid_index port reserved }
+        AhCreate { pd peer_gid ip gid_index port reserved }
         CqResize { cq ring }
         CqResized { produced reserved }
         SrqQuery { srq }

@@ -13,6 +13,7 @@
 extern crate alloc;
 
 pub mod cm;
+pub mod congestion;
 mod numbers;
 mod placement;
 pub mod rc;

@@ -79,7 +79,9 @@ layouts! {
         flushes_at_end: u8,
         /// 1 to leave the endpoint resolved if the request finds no listener.
         is_patient: u8,
-        reserved: Reserved<10>,
+        /// For the packets of both ends. Ignored on accept.
+        traffic_class: u8,
+        reserved: Reserved<9>,
         /// 1 to tell the peer that the queue pair has a shared receive queue.
         shared_receives: u8,
         data: PrivateData,

@@ -89,7 +89,7 @@ codes! {
         Timeouts = 15,
         /// Request packets that had arrived before.
         Duplicates = 16,
-        /// Request packets dropped because an earlier one is missing.
+        /// Request packets that came while an earlier one was missing.
         OutOfSequence = 17,
         /// Unreliable messages dropped because no receive was posted.
         NoReceive = 18,
@@ -97,10 +97,14 @@ codes! {
         BadQkey = 19,
         /// Unreliable messages dropped as invalid or too long, or for a wrong key, range or right.
         Refused = 20,
+        /// Packets that arrived with an ECN mark.
+        MarksReceived = 21,
+        /// Congestion notices (CNPs) from the peer, for marks on our packets.
+        CongestionNoticesReceived = 22,
     }
 }
 
 impl Counter {
     #[doc(hidden)]
-    pub const COUNT: usize = 21;
+    pub const COUNT: usize = 23;
 }

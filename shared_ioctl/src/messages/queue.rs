@@ -51,7 +51,25 @@ layouts! {
     input SrqResize { srq: Handle, ring: RingPlace }
 
     /// Records the way to a peer or a multicast group, for datagrams to name.
-    input AhCreate { pd: Handle, peer_gid: Gid, gid_index: u16, port: u8, reserved: Reserved<13> }
+    input AhCreate {
+        pd: Handle,
+        peer_gid: Gid,
+        ip: IpFields,
+        gid_index: u16,
+        port: u8,
+        reserved: Reserved<5>,
+    }
+
+    /// What a program may choose of its packets' IP headers.
+    output IpFields {
+        /// 20 bits, for IPv6.
+        flow_label: u32,
+        /// IPv4's type of service: a DSCP, and two bits for ECN.
+        traffic_class: u8,
+        /// 0 for the system's default.
+        hop_limit: u8,
+        reserved: u16,
+    }
 
     input QpCreate {
         pd: Handle,
@@ -116,9 +134,10 @@ layouts! {
         notify_when_drained: u8,
         /// What a datagram must carry to be received.
         qkey: u32,
+        ip: IpFields,
         /// In a query, 1 while sends that began before the drained state are in progress.
         is_draining: u8,
-        reserved: [u8; 11],
+        reserved: [u8; 3],
     }
 
     /// Has the driver look at a queue pair's rings. Needed only when a ring asks for it.
@@ -140,6 +159,39 @@ layouts! {
 
     /// Lists a queue pair's share of the [counters](crate::Counter).
     input QpCounterList { qp: Handle }
+}
+
+impl IpFields {
+    pub const DEFAULT: Self = Self::new(0, 0, 0);
+    const ECN: u8 = 3;
+    const ECN_CAPABLE: u8 = 2;
+
+    /// Keeps the low 20 bits of the flow label.
+    pub const fn new(traffic_class: u8, hop_limit: u8, flow_label: u32) -> Self {
+        Self { flow_label: flow_label & 0xF_FFFF, traffic_class, hop_limit, reserved: 0 }
+    }
+
+    /// Without the bits that have no meaning.
+    #[must_use]
+    pub const fn cleaned(self) -> Self {
+        Self::new(self.traffic_class, self.hop_limit, self.flow_label)
+    }
+
+    pub const fn ecn(self) -> u8 {
+        self.traffic_class & Self::ECN
+    }
+
+    /// A router has said that it is congested.
+    pub const fn is_marked(self) -> bool {
+        self.ecn() == Self::ECN
+    }
+
+    /// Lets routers mark the packet where they would drop it.
+    #[must_use]
+    pub const fn ecn_capable(self) -> Self {
+        let ecn = if self.ecn() == 0 { Self::ECN_CAPABLE } else { 0 };
+        Self { traffic_class: self.traffic_class | ecn, ..self }
+    }
 }
 
 codes! {

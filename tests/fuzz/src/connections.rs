@@ -156,6 +156,8 @@ impl Stage {
                     mtu: input.pick(&[Mtu::MIN, Mtu::MAX]),
                     ack_timeout: input.below(32) as u8,
                     retry_count: 7,
+                    traffic_class: input.any(),
+                    flow_label: input.below(2) as u32,
                     offer,
                     data: [0; _],
                 });

@@ -14,8 +14,12 @@ pub fn run(data: &[u8]) {
         assert_eq!(message.encode(), data);
     }
     if let Some((header, packet)) = AddressHeader::open(data) {
-        assert_eq!(enclosed(header, packet), data);
-        routing_header((header.source, header.destination), packet.len() as u16, packet.len());
+        assert_eq!(AddressHeader::open(&enclosed(header, packet)), Some((header, packet)));
+        routing_header(
+            (header.source, header.destination),
+            (packet.len() as u16, header.ip),
+            packet.len(),
+        );
     }
     if let Ok(packet) = Incoming::parse(data.into(), true, None) {
         assert!(packet.payload.length() < data.len());

@@ -39,7 +39,7 @@ pub fn sealed(flow: &Flow, mut packet: Vec<u8>) -> Vec<u8> {
 }
 
 pub fn inject(world: &World, flow: Flow, bytes: Vec<u8>) {
-    world.inject(Datagram { flow, bytes, send: 0, sent_at: Instant(0) });
+    world.inject(Datagram { flow, ip: <_>::default(), bytes, send: 0, sent_at: Instant(0) });
 }
 
 pub(crate) fn enclosed(header: AddressHeader, packet: &[u8]) -> Vec<u8> {

@@ -184,7 +184,13 @@ impl Network for Model {
         1
     }
 
-    fn send(&self, _: &Passive, route: &Route<()>, bytes: &[u8], _: usize) -> Result<(), Status> {
+    fn send(
+        &self,
+        _: &Passive,
+        (route, _): (&Route<()>, winverbs_abi::IpFields),
+        bytes: &[u8],
+        _: usize,
+    ) -> Result<(), Status> {
         self.change(|wire| {
             wire.datagrams.push_back((route.flow, bytes.to_vec()));
             wire.has_work = true;
@@ -194,7 +200,12 @@ impl Network for Model {
 
     fn receive(&self, _: &Passive, _: usize, deliver: &mut impl FnMut(Arrival<'_>)) -> bool {
         let Some((flow, bytes)) = self.wire.lock().datagrams.pop_front() else { return false };
-        deliver(Arrival::Datagrams { flow, bytes: &bytes, segment_bytes: bytes.len() });
+        deliver(Arrival::Datagrams {
+            flow,
+            ip: <_>::default(),
+            bytes: &bytes,
+            segment_bytes: bytes.len(),
+        });
         true
     }
 }

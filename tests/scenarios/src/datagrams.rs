@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use winverbs::{
-    Access, AddressHandle, AddressPath, Completion, CompletionQueue, Provider, QpChange, QpConfig,
-    QpKind, QpState, QueuePair, ReceiveWork,
+    Access, AddressHandle, AddressPath, Completion, CompletionQueue, Device, Provider, QpChange,
+    QpConfig, QpKind, QpState, QueuePair, ReceiveWork,
 };
 
 use crate::WAIT;
@@ -20,7 +20,11 @@ pub struct Port {
 impl Port {
     /// A datagram queue pair with a provider of its own, ready to send.
     pub fn new() -> Self {
-        let port = Self::of_kind(QpKind::Datagram);
+        Self::on(&first_device())
+    }
+
+    pub fn on(device: &Device) -> Self {
+        let port = Self::unready(device, QpKind::Datagram);
         port.step(QpChange::to(QpState::Init).port(1).pkey_index(0).qkey(QKEY));
         port.step(QpChange::to(QpState::ReadyToReceive));
         port.step(QpChange::to(QpState::ReadyToSend).send_psn(1));
@@ -28,7 +32,10 @@ impl Port {
     }
 
     pub fn of_kind(kind: QpKind) -> Self {
-        let device = Provider::open().unwrap().devices().unwrap().remove(0);
+        Self::unready(&first_device(), kind)
+    }
+
+    fn unready(device: &Device, kind: QpKind) -> Self {
         let cq = device.create_cq(2 * DEPTH).unwrap();
         let config = QpConfig::new(&cq).kind(kind).send_depth(DEPTH).receive_depth(DEPTH);
         Self { qp: device.create_pd().unwrap().create_qp(&config).unwrap(), cq }
@@ -80,6 +87,10 @@ impl Port {
             }
         }
     }
+}
+
+fn first_device() -> Device {
+    Provider::open().unwrap().devices().unwrap().remove(0)
 }
 
 impl Default for Port {

@@ -5,14 +5,15 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use winverbs_abi::Status;
+use winverbs_abi::{IpFields, Status};
 use winverbs_driver::Provider;
 use winverbs_embedded::{SleepingLock, request};
 use winverbs_framework::network::{
-    Arrival, ClaimTerms, Flow, Network, REMOTE_WINDOW, Reach, Recipient, Route, Service,
+    Arrival, ClaimTerms, Flow, Network, Reach, Recipient, Route, Service, Window,
 };
 use winverbs_framework::{self as framework, HostQueue, HostRequest, Instant, Label, Passive};
 use winverbs_roce::UDP_PORT;
@@ -46,6 +47,8 @@ pub(crate) struct Sim {
     pub(crate) machine_bytes: Option<u64>,
     /// The machine has crashed, so nothing that it sends leaves.
     pub(crate) is_down: AtomicBool,
+    /// What its sockets hold.
+    pub(crate) room: AtomicU32,
     /// Each socket, claim and queue that the driver holds is a clone.
     pub(crate) loans: Loan,
 }
@@ -121,7 +124,7 @@ impl Network for Sim {
             reach: Reach::All,
             socket,
             flow,
-            window: local.unwrap_or(REMOTE_WINDOW),
+            window: local.unwrap_or(Window::of_socket(self.room.load(Relaxed))),
             is_local: local.is_some(),
         })
     }
@@ -143,6 +146,14 @@ impl Network for Sim {
         lend(&self.loans)
     }
 
+    fn sees_marks(&self, _: &Route<Loan>) -> bool {
+        true
+    }
+
+    fn keep_alive(&self) -> Option<Duration> {
+        self.wire.lock().keep_alive
+    }
+
     fn max_segments(&self, _: &Route<Loan>) -> usize {
         if self.wire.lock().are_sockets_full { 0 } else { MAX_SEGMENTS }
     }
@@ -150,7 +161,7 @@ impl Network for Sim {
     fn send(
         &self,
         _: &Passive,
-        route: &Route<Loan>,
+        (route, ip): (&Route<Loan>, IpFields),
         bytes: &[u8],
         segment: usize,
     ) -> Result<(), Status> {
@@ -160,7 +171,7 @@ impl Network for Sim {
         let hook = self.before_send.lock().clone();
         hook.iter().for_each(|hook| hook());
         if !self.is_down.load(Relaxed) {
-            self.wire.lock().send(route.flow, bytes.chunks(segment));
+            self.wire.lock().send((route.flow, ip), bytes.chunks(segment));
         }
         Ok(())
     }
@@ -170,14 +181,14 @@ impl Network for Sim {
         let next = || self.wire.lock().take_arrived(&self.addresses);
         let arrived: Vec<_> = std::iter::from_fn(next).take(DATAGRAMS_PER_RECEIVE).collect();
         for (datagram, undelivered) in &arrived {
-            let (flow, bytes) = (datagram.flow, datagram.bytes.as_slice());
+            let (flow, ip, bytes) = (datagram.flow, datagram.ip, datagram.bytes.as_slice());
             let _driver = enter_driver();
             deliver(match *undelivered {
                 // No route here has such a flow, so a test has forged the datagram.
                 None if flow.is_in_memory() => {
                     Arrival::Shared { flow: &flow, batch: bytes.into(), segment_bytes: bytes.len() }
                 }
-                None => Arrival::Datagrams { flow, bytes, segment_bytes: bytes.len() },
+                None => Arrival::Datagrams { flow, ip, bytes, segment_bytes: bytes.len() },
                 Some(cause) => Arrival::Undelivered { flow, bytes, cause },
             });
         }

@@ -7,6 +7,7 @@ mod client;
 pub mod heap;
 mod host;
 mod link;
+mod path;
 pub mod rds;
 mod rig;
 mod wire;
@@ -14,6 +15,7 @@ mod world;
 
 pub use client::{Call, Client, Pages};
 pub use link::Link;
+pub use path::{Path, PathCounts};
 pub use rig::{Pair, Plan, Side, Terms};
 pub use wire::{Datagram, Fate};
 pub use world::{Node, World};

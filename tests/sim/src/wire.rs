@@ -1,22 +1,21 @@
-//! The network: a link of finite speed and buffer into each address, and a rule for faults.
+//! The network: a [path](Path) into each address, and a rule for faults.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use winverbs_abi::Status;
+use winverbs_abi::{IpFields, Status};
 use winverbs_framework::Instant;
 use winverbs_framework::network::{Flow, Window};
 use winverbs_roce::cm::{self, Message};
 use winverbs_roce::wire::{Headers, Packet, icrc};
 
-const LATENCY: Duration = Duration::from_micros(10);
-/// A link carries one byte each nanosecond, and drops what would wait longer than this.
-const BUFFER: Duration = Duration::from_nanos(104 << 10);
+use crate::path::{Bottleneck, Path};
 
 #[derive(Clone, Debug)]
 pub struct Datagram {
     pub flow: Flow,
+    pub ip: IpFields,
     pub bytes: Vec<u8>,
     /// Datagrams of one segmented send have the same number.
     pub send: u64,
@@ -43,6 +42,10 @@ pub(crate) struct Wire {
     pub(crate) rule: Rule,
     /// Everything sent, as it was sent.
     pub(crate) log: Vec<Datagram>,
+    pub(crate) is_logging: bool,
+    pub(crate) path: Path,
+    /// Off at first, so that a world with connections can come to rest.
+    pub(crate) keep_alive: Option<Duration>,
     /// Each group with each address that has ever joined it.
     pub(crate) members: BTreeSet<(IpAddr, IpAddr)>,
     /// If this is set, routes are local and have this window.
@@ -50,7 +53,9 @@ pub(crate) struct Wire {
     pub(crate) are_sockets_full: bool,
     /// With the address at which each arrives.
     in_flight: BTreeMap<(Instant, u64), (IpAddr, Datagram, Option<Status>)>,
-    busy_until: HashMap<IpAddr, Instant>,
+    pub(crate) bottlenecks: HashMap<IpAddr, Bottleneck>,
+    /// Addresses whose packets all pass one bottleneck on their way in.
+    pub(crate) shared_bottleneck: Vec<IpAddr>,
     serial: u64,
 }
 
@@ -85,6 +90,9 @@ impl Datagram {
             (None, Operation::Write) => "write",
             (None, Operation::ReadRequest) => "read",
             (None, Operation::ReadResponse) => "response",
+            (None, Operation::CongestionNotice) => "CNP",
+            (None, Operation::SelectiveAcknowledge) => "SACK",
+            (None, _) if headers.aeth.msn >> 8 == u16::from_be_bytes(*b"WV").into() => "greeting",
             (None, _) => match headers.aeth.syndrome {
                 Syndrome::Ack => "ACK",
                 Syndrome::NotReady { .. } => "RNR",
@@ -117,20 +125,29 @@ impl Wire {
             random: fastrand::Rng::with_seed(seed),
             rule: Box::new(|_| Fate::Deliver),
             log: Vec::new(),
+            is_logging: true,
+            path: Path::default(),
+            keep_alive: None,
             members: BTreeSet::new(),
             local_window: None,
             are_sockets_full: false,
             in_flight: BTreeMap::new(),
-            busy_until: HashMap::new(),
+            bottlenecks: HashMap::new(),
+            shared_bottleneck: Vec::new(),
             serial: 0,
         }
     }
 
-    pub(crate) fn send<'a>(&mut self, flow: Flow, datagrams: impl Iterator<Item = &'a [u8]>) {
+    pub(crate) fn send<'a>(
+        &mut self,
+        (flow, ip): (Flow, IpFields),
+        datagrams: impl Iterator<Item = &'a [u8]>,
+    ) {
         let send = self.log.len() as u64;
         for bytes in datagrams {
-            let mut datagram = Datagram { flow, bytes: bytes.to_vec(), send, sent_at: self.now };
-            self.log.push(datagram.clone());
+            let mut datagram =
+                Datagram { flow, ip, bytes: bytes.to_vec(), send, sent_at: self.now };
+            self.log.extend(self.is_logging.then(|| datagram.clone()));
             let fate = (self.rule)(&mut datagram);
             self.carry(datagram, fate);
         }
@@ -147,12 +164,18 @@ impl Wire {
     }
 
     fn carry_to(&mut self, mut address: IpAddr, mut datagram: Datagram, fate: Fate) {
-        let busy_until = self.busy_until.entry(address).or_default();
-        if fate == Fate::Drop || busy_until.since(self.now) > BUFFER {
+        if fate == Fate::Drop {
             return;
         }
-        *busy_until = self.now.max(*busy_until) + Duration::from_nanos(datagram.bytes.len() as u64);
-        let (mut arrival, mut undelivered) = (*busy_until + LATENCY, None);
+        let sharers = &self.shared_bottleneck;
+        let entrance = if sharers.contains(&address) { sharers[0] } else { address };
+        let (bottleneck, frame) = (
+            self.bottlenecks.entry(entrance).or_default(),
+            (datagram.bytes.len(), datagram.ip.ecn() != 0),
+        );
+        let passage = bottleneck.pass(&self.path, self.now, frame, &mut self.random);
+        let (Some((mut arrival, is_marked)), mut undelivered) = (passage, None) else { return };
+        datagram.ip.traffic_class |= if is_marked { 3 } else { 0 };
         match fate {
             Fate::Deliver | Fate::Drop => {}
             Fate::Duplicate => self.carry_to(address, datagram.clone(), Fate::Deliver),
@@ -180,6 +203,5 @@ impl Wire {
     /// What no node has taken was for an address that nobody has.
     pub(crate) fn discard_arrived(&mut self) {
         self.in_flight = self.in_flight.split_off(&(self.now, u64::MAX));
-        self.busy_until.retain(|_, until| *until > self.now);
     }
 }

@@ -13,10 +13,12 @@ use winverbs_framework::{Instant, Resource, Shared};
 use crate::heap::{enter_driver, until_granted};
 use crate::host::{Opened, Sim, passive};
 use crate::wire::Wire;
-use crate::{Datagram, Fate};
+use crate::{Datagram, Fate, Path, PathCounts};
 
 /// Longer than any protocol waits.
 const PATIENCE: Duration = Duration::from_secs(600);
+/// What Linux grants for a socket if its limit is 4 MiB.
+const ROOM: u32 = 8 << 20;
 
 #[derive(Clone)]
 pub struct World(Arc<Inner>);
@@ -81,7 +83,9 @@ impl World {
         let load = || {
             let (wire, wake_at) = (self.0.wire.clone(), Mutex::new(Instant::NEVER));
             let (before_send, is_down, loans) = Default::default();
-            let host = Sim { wire, addresses, before_send, wake_at, machine_bytes, is_down, loans };
+            let room = ROOM.into();
+            let host =
+                Sim { wire, addresses, before_send, wake_at, machine_bytes, is_down, room, loans };
             let _driver = enter_driver();
             Driver::new(host)
         };
@@ -119,6 +123,27 @@ impl World {
     /// Later routes are to instances on the same machine, through a link with this window.
     pub fn make_local(&self, window: Window) {
         self.0.wire.lock().local_window = Some(window);
+    }
+
+    /// The way into every address from now on. Runs on such paths are long, so this ends the log.
+    pub fn set_path(&self, path: Path) {
+        let mut wire = self.0.wire.lock();
+        (wire.path, wire.is_logging) = (path, false);
+    }
+
+    /// What goes to these addresses passes one bottleneck, whose counts are the first one's.
+    pub fn share_bottleneck(&self, addresses: Vec<IpAddr>) {
+        self.0.wire.lock().shared_bottleneck = addresses;
+    }
+
+    /// The counts since the last call.
+    pub fn take_path_counts(&self, to: IpAddr) -> PathCounts {
+        std::mem::take(&mut self.0.wire.lock().bottlenecks.entry(to).or_default().counts)
+    }
+
+    /// For connections that are established from now on.
+    pub fn set_keep_alive(&self, allowed: Option<Duration>) {
+        self.0.wire.lock().keep_alive = allowed;
     }
 
     pub fn fill_sockets(&self, are_full: bool) {
@@ -251,6 +276,11 @@ impl Node {
             self.driver.set_interfaces(&passive(), &[interface])
         };
         until_granted(set, Result::is_err).unwrap();
+    }
+
+    /// For connections that are made from now on.
+    pub fn set_room(&self, bytes: u32) {
+        self.driver.host().room.store(bytes, Relaxed);
     }
 
     pub fn remove_interface(&self) {

@@ -5,8 +5,9 @@ use std::time::Duration;
 use winverbs_abi::ring::SendOpcode::{Read, Send, SendImmediate, Write, WriteImmediate};
 use winverbs_abi::ring::WorkStatus::{self, Flushed, Success};
 use winverbs_abi::ring::{SendEntry, SendFlags};
-use winverbs_abi::{Counter, QpAttributes, QpState};
-use winverbs_sim::{Fate, Pair, Terms, pattern};
+use winverbs_abi::{Counter, QpAttributes, QpKind, QpState};
+use winverbs_framework::network::SMALL_WINDOW;
+use winverbs_sim::{Fate, Pair, Terms, World, pattern};
 
 fn pair_with(change: impl FnOnce(&mut QpAttributes)) -> Pair {
     let mut terms = Terms::default();
@@ -46,8 +47,10 @@ fn every_opcode_arrives_whole_and_padded_at_every_mtu_over_both_families() {
                 assert_eq!(received, takes_receive.then_some((size, immediate)));
 
                 let log = world.take_log();
-                let data: Vec<_> =
-                    log.iter().filter(|one| !matches!(one.name(), "ACK" | "read")).collect();
+                let data: Vec<_> = log
+                    .iter()
+                    .filter(|one| !matches!(one.name(), "ACK" | "read" | "greeting" | "SACK"))
+                    .collect();
                 assert_eq!(data.len(), size.div_ceil(mtu).max(1));
                 assert_eq!(
                     usize::from(data.last().unwrap().bytes[1] >> 4 & 3),
@@ -70,7 +73,7 @@ fn segments_and_inline_data_survive_retransmission() {
     };
     server.post_receive(&pieces(server, 5000));
     server.post_receive(&[server.segment(7000, 600)]);
-    world.disturb("send", Fate::Drop, |turn| turn == 1 || turn == 11);
+    world.disturb("send", Fate::Drop, |turn| turn == 1 || turn == 6);
     client.post_send(server.target(Send, 0), &pieces(client, 0));
     let flags = (SendFlags::SIGNALLED | SendFlags::INLINE).bits();
     client.post_send_bytes(SendEntry { flags, count: 600, ..server.target(Send, 0) }, &data[..600]);
@@ -107,8 +110,10 @@ fn a_lost_ack_or_a_duplicate_does_not_repeat_a_message() {
 }
 
 #[test]
-fn a_gap_gets_one_nak_and_needs_no_timer() {
-    let Pair { world, client, server } = &Pair::connected(Terms::default());
+fn on_one_machine_a_gap_gets_one_nak_and_needs_no_timer() {
+    let world = World::new(1);
+    world.make_local(SMALL_WINDOW);
+    let Pair { world, client, server } = &Pair::in_world(world, QpKind::Reliable, Terms::default());
     world.disturb("write", Fate::Drop, |turn| turn == 2);
     client.post_send(server.target(Write, 0), &[client.segment(0, 40 * 1024)]);
     assert_eq!((client.next_status(), count(&world.take_names(), "NAK")), (Success, 1));
@@ -179,10 +184,9 @@ fn reads_keep_to_their_depth_and_a_fence_waits_for_them() {
     let flags = (SendFlags::SIGNALLED | SendFlags::FENCE).bits();
     client.post_send(SendEntry { flags, ..server.target(Write, 0) }, &[]);
     world.settle();
-    assert_eq!(
-        world.take_names(),
-        ["read", "read", "response", "response", "read", "response", "write", "ACK"]
-    );
+    let mut names = world.take_names();
+    names.retain(|name| !["greeting", "SACK"].contains(name));
+    assert_eq!(names, ["read", "read", "response", "response", "read", "response", "write", "ACK"]);
 }
 
 #[test]

@@ -91,7 +91,7 @@ pub use cm::endpoint::{
     QpName,
 };
 pub use cm::id::{CmEvent, CmEventKind, CmId, CmRef, EventChannel};
-pub use device::address::{AddressHandle, AddressPath, RoutingHeader};
+pub use device::address::{AddressHandle, AddressPath, IpHeader, RoutingHeader};
 pub use device::counters::Counters;
 pub use device::pd::ProtectionDomain;
 pub use device::provider::{Limits, Provider};

@@ -62,6 +62,7 @@ impl<P: Platform> Inner<P> {
         self.reach = route.reach;
         self.stage = Stage::Active(Attempt {
             timer,
+            keep_alive: None,
             connection,
             route,
             peer_key: None,

@@ -99,6 +99,8 @@ impl<P: Platform> Job<'_, P> {
             mtu: adapter.mtu().min(Mtu::from_bytes(self.parameters.mtu).unwrap_or(Mtu::MAX)),
             ack_timeout: self.parameters.ack_timeout,
             retry_count: self.parameters.retry_count,
+            traffic_class: self.parameters.traffic_class,
+            flow_label: 0,
             offer: self.offer(adapter, qp.number, psn),
             data: core::array::from_fn(|i| self.data().get(i).copied().unwrap_or(0)),
         };
@@ -106,6 +108,7 @@ impl<P: Platform> Job<'_, P> {
         Endpoint::with_new_id(manager, self.endpoint, |id, timer| {
             self.forward_and_send(request, |inner, now| {
                 inner.begin_attempt(timer, route, Connection::connect(now, id, message))?;
+                inner.qp.ip.traffic_class = message.traffic_class;
                 inner.is_patient = self.parameters.is_patient != 0;
                 (inner.qp.receive_psn, inner.qp.mtu) = (psn.value(), message.mtu.bytes() as u16);
                 (inner.qp.ack_timeout, inner.qp.retry_count) =

@@ -20,6 +20,7 @@ use super::{Endpoint, Inner, lookup};
 use crate::apart;
 use crate::device::Socket;
 use crate::device::adapter::Adapter;
+use crate::path::output::Carriage;
 
 /// Where a message came from.
 pub(super) struct Sender<'a, P: Platform> {
@@ -143,8 +144,10 @@ impl<P: Platform> Sender<'_, P> {
         });
         // A full member's key, which matches the sender's whatever its membership.
         let headers = cm::headers(self.pkey | 0x8000);
-        let to =
-            (route.as_ref().ok_or(Counter::Misdirected)?, Message::is_from_winverbs(self.bytes));
+        let to = (
+            route.as_ref().ok_or(Counter::Misdirected)?,
+            Carriage::plain(Message::is_from_winverbs(self.bytes)),
+        );
         self.manager.send_small(self.irql, to, &headers, mad);
         Ok(())
     }
@@ -349,6 +352,8 @@ fn update_connection<P: Platform>(
 }
 
 pub(crate) fn handle_timer<P: Platform>(irql: &Passive, manager: &ConnectionManager<P>, id: u32) {
+    let endpoint = manager.connections.lock().connection(id);
+    endpoint.inspect(|endpoint| endpoint.check_peer(irql, manager, id));
     update_connection(irql, manager, id, |inner, now| {
         let attempt = inner.attempt().ok()?;
         attempt.timer.fired();

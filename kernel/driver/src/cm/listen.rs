@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use core::net::{IpAddr, Ipv6Addr};
 use core::time::Duration;
 
-use winverbs_abi::{EntryKind, Handle, OverviewEntry, PrivateData, Status, limits};
+use winverbs_abi::{EntryKind, Handle, IpFields, OverviewEntry, PrivateData, Status, limits};
 use winverbs_framework::network::{Network, Route, Service};
 use winverbs_framework::{
     Accounted, Charge, Instant, Passive, Platform, Request, Resource, Shared, heap,
@@ -20,6 +20,7 @@ use super::registry::{PeerKey, Registry, RequestState};
 use super::{Attempt, Client, Endpoint, Stage, Wait};
 use crate::device::Socket;
 use crate::device::adapter::Adapter;
+use crate::path::output::Carriage;
 
 /// By then a request's sender has given up, even after an MRA.
 const BACKLOG_LIFETIME: Duration = Duration::from_secs(150);
@@ -184,6 +185,7 @@ impl<P: Platform> Registry<P> {
                 inner.take_offer(&request.offer, &request.data);
                 inner.peer_shares_receives = *shares_receives;
                 inner.qp.mtu = request.mtu.bytes() as u16;
+                inner.qp.ip = IpFields::new(request.traffic_class, 0, request.flow_label);
                 inner.qp.receive_psn = manager.host.random() as u32 >> 8;
                 (inner.qp.ack_timeout, inner.qp.retry_count) =
                     (request.ack_timeout, request.retry_count);
@@ -202,6 +204,7 @@ impl<P: Platform> Registry<P> {
             connection,
             route,
             timer,
+            keep_alive: None,
             peer_key: Some(peer_key),
             listener_claim: self.listeners.get(&key).and_then(|listener| listener.claim.clone()),
             has_tried_wildcard: false,
@@ -295,7 +298,7 @@ impl<P: Platform> Endpoint<P> {
             let mad = waiting.refusal(key);
             manager.send_small(
                 irql,
-                (&waiting.route, waiting.is_from_winverbs),
+                (&waiting.route, Carriage::plain(waiting.is_from_winverbs)),
                 &cm::headers(waiting.pkey.1),
                 &mad,
             );

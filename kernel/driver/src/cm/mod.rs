@@ -8,6 +8,7 @@ mod disconnect;
 mod driver_owned;
 mod incoming;
 mod listen;
+mod liveness;
 mod lookup;
 mod owner;
 mod peer_exit;
@@ -24,12 +25,15 @@ use winverbs_framework::network::{ClaimTerms, Reach, Route};
 use winverbs_framework::{
     Guard, Instant, Lock, Passive, Platform, Request, Shared, Timer, WorkQueue, heap,
 };
-use winverbs_roce::cm::{self, CONNECTION_SPACE, Connection, DATAGRAM_SPACE, Event, Offer, Phase};
+use winverbs_roce::cm::{
+    self, CONNECTION_SPACE, Connection, DATAGRAM_SPACE, Event, KeepAlive, Offer, Phase,
+};
 
 use crate::apart;
 use crate::device::Socket;
 use crate::device::adapter::Adapter;
 
+use crate::path::output::Carriage;
 use crate::qp::QueuePairs;
 pub(crate) use connect::Job;
 pub(crate) use driver_owned::{ListenResources, Progress};
@@ -132,6 +136,7 @@ struct Attempt<P: Platform> {
     connection: Connection,
     route: Shared<Route<Socket<P>>>,
     timer: Timer,
+    keep_alive: Option<KeepAlive>,
     /// On the passive side, what duplicates of the request are known by.
     peer_key: Option<PeerKey>,
     /// While the peer may repeat its request, which must not bounce if the listener has gone.
@@ -235,7 +240,10 @@ impl<P: Platform> Endpoint<P> {
             route = mad.as_ref().map(|_| attempt.route.clone());
             is_request = attempt.connection.phase() == Phase::RequestSent;
             attempt.update_disconnect_on_exit(manager, headers.pkey, mad.is_some());
-            manager.timers.set(&manager.host, &mut attempt.timer, attempt.connection.deadline());
+            attempt.update_keep_alive(manager);
+            let check_at = attempt.keep_alive.as_ref().map_or(Instant::NEVER, KeepAlive::deadline);
+            let due = attempt.connection.deadline().min(check_at);
+            manager.timers.set(&manager.host, &mut attempt.timer, due);
             if !matches!(attempt.connection.phase(), Phase::RequestReceived | Phase::ReplySent) {
                 attempt.listener_claim = None;
             }
@@ -256,11 +264,11 @@ impl<P: Platform> Endpoint<P> {
         drop(inner);
 
         if let (Some(route), Some(mad)) = (&route, &mad) {
-            manager.send_small(irql, (route, is_winverbs), &headers, mad);
+            manager.send_small(irql, (route, Carriage::plain(is_winverbs)), &headers, mad);
             // Only what leaves by the UDP socket opens a firewall to the answer. This copy also
             // reaches WinVerbs on a machine that filters raw sockets. Other peers drop it.
             if is_request && !is_winverbs && route.reach == Reach::AllByRawSocket {
-                manager.send_small(irql, (route, true), &headers, mad);
+                manager.send_small(irql, (route, Carriage::plain(true)), &headers, mad);
             }
         }
         if let Some((id, peer_key)) = retired {
@@ -349,7 +357,12 @@ impl<P: Platform> Endpoint<P> {
         let (route, mad) = (attempt.route.clone(), attempt.connection.poll_transmit());
         drop(inner);
         if let Some(mad) = mad {
-            manager.send_small(irql, (&route, is_winverbs), &cm::headers(pkey), &mad);
+            manager.send_small(
+                irql,
+                (&route, Carriage::plain(is_winverbs)),
+                &cm::headers(pkey),
+                &mad,
+            );
         }
     }
 

@@ -32,7 +32,7 @@ impl Counters {
 }
 
 /// What can happen to a queue pair, beside sending and receiving.
-const RARE: [Counter; 13] = {
+const RARE: [Counter; 15] = {
     use Counter::*;
     [
         BadPkey,
@@ -48,6 +48,8 @@ const RARE: [Counter; 13] = {
         NoReceive,
         BadQkey,
         Refused,
+        MarksReceived,
+        CongestionNoticesReceived,
     ]
 };
 

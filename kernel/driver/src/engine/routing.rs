@@ -1,7 +1,7 @@
 //! Taking each packet that arrives to its queue pair, its group or the connection manager.
 
 use winverbs_abi::ring::MULTICAST_QP;
-use winverbs_abi::{Counter, Span, Status};
+use winverbs_abi::{Counter, IpFields, Span, Status};
 use winverbs_framework::network::{AddressHeader, Arrival, Flow, Network, PacingMessage, Receipt};
 use winverbs_framework::{Instant, Passive, Platform, Shared};
 use winverbs_roce::cm::{Mad, is_management};
@@ -31,11 +31,11 @@ impl<'a, P: Platform> Router<'a, P> {
     #[inline(always)]
     pub(super) fn take(&mut self, arrival: Arrival<'_>) {
         match arrival {
-            Arrival::Datagrams { flow, bytes, segment_bytes } => {
-                self.route(&flow, (bytes.into(), Some(bytes)), segment_bytes)
+            Arrival::Datagrams { flow, ip, bytes, segment_bytes } => {
+                self.route((&flow, ip), (bytes.into(), Some(bytes)), segment_bytes)
             }
             Arrival::Shared { flow, batch, segment_bytes } => {
-                self.route(flow, (batch, None), segment_bytes)
+                self.route((flow, IpFields::DEFAULT), (batch, None), segment_bytes)
             }
             Arrival::Undelivered { flow, bytes, cause } => self.take_report(&flow, bytes, cause),
             Arrival::Receipt { flow, from_qp, receipt } => {
@@ -75,12 +75,17 @@ impl<'a, P: Platform> Router<'a, P> {
 
     /// A batch from a socket comes with its bytes, whose ICRCs are to be checked.
     #[inline(never)]
-    fn route(&mut self, flow: &Flow, batch: (Span<'_>, Option<&[u8]>), segment_bytes: usize) {
+    fn route(
+        &mut self,
+        (flow, ip): (&Flow, IpFields),
+        batch: (Span<'_>, Option<&[u8]>),
+        segment_bytes: usize,
+    ) {
         let (manager, now) = (self.manager, self.manager.host.now());
         if let Some(message) = PacingMessage::parse(batch.0) {
             return self.take_pacing(now, flow, message);
         }
-        let mut arrivals = Arrivals::new(now, flow, batch, segment_bytes);
+        let mut arrivals = Arrivals::new(now, (flow, ip), batch, segment_bytes);
         while !arrivals.is_empty() {
             let number = arrivals.peek_destination();
             if self.unserved.as_ref().is_some_and(|qp| Some(qp.number) != number) {
@@ -152,7 +157,7 @@ impl<'a, P: Platform> Router<'a, P> {
     #[inline(never)]
     fn take_multicast(&self, arrivals: &mut Arrivals<'_>) -> Result<(), Counter> {
         let arrived = &crate::apart(|| arrivals.take::<P>(None))?;
-        let AddressHeader { source, destination } = arrived.addresses(arrivals.flow)?;
+        let AddressHeader { source, destination, .. } = arrived.addresses(arrivals.flow)?;
         let (manager, mut result) = (self.manager, Err(Counter::Misdirected));
         // No lock is held between members.
         let members =

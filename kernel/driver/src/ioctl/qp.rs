@@ -162,7 +162,8 @@ impl<P: Platform> Serve<P> for AhCreate {
             return Err(Status::INVALID_PARAMETER_1);
         }
         let source = adapter.gid(self.gid_index).ok_or(Status::INVALID_ADDRESS)?;
-        let addresses = AddressHeader { source, destination: self.peer_gid.address() };
+        let addresses =
+            AddressHeader { source, destination: self.peer_gid.address(), ip: self.ip.cleaned() };
         let address = AddressHandle::new(
             irql,
             &provider.driver.engine,

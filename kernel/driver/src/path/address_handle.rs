@@ -2,13 +2,15 @@
 
 use alloc::vec::Vec;
 
-use winverbs_abi::{Handle, Status};
+use winverbs_abi::{Handle, IpFields, Status};
 use winverbs_framework::heap::{self, Map};
 use winverbs_framework::network::{AddressHeader, Network, Recipient};
 use winverbs_framework::{Lock, Passive, Platform, Shared};
+use winverbs_roce::Mtu;
 
 use super::Paths;
 use super::destination::Lease;
+use super::output::Carriage;
 
 /// How unreliable packets get to one instance of the driver, or to another machine.
 pub(crate) struct DatagramPath<P: Platform> {
@@ -26,12 +28,15 @@ impl<P: Platform> DatagramPath<P> {
         addresses: AddressHeader,
         instance: u16,
     ) -> Result<Shared<Self>, Status> {
-        let (AddressHeader { source, destination }, network) = (addresses, paths.host.network());
+        let (AddressHeader { source, destination, .. }, network) =
+            (addresses, paths.host.network());
         let recipient = Recipient::Instance(instance);
         let route = network.route(irql, interface, source, destination, recipient)?;
         let is_paced = paths.adapter_of(destination, 0).is_ok();
+        let mtu =
+            paths.find_adapter(|it| it.interface == interface).map_or(Mtu::MIN, |it| it.mtu());
         heap::share(Self {
-            destination: paths.destinations.lease(network, route)?,
+            destination: paths.destinations.lease(network, route, mtu)?,
             addresses,
             is_paced,
         })
@@ -40,8 +45,15 @@ impl<P: Platform> DatagramPath<P> {
     /// A datagram's receiver is told its addresses, so they travel with it if the route has others.
     pub(crate) fn address_header(&self) -> Option<AddressHeader> {
         let flow = &self.destination.route.flow;
-        let on_the_wire = AddressHeader { source: flow.source, destination: flow.destination };
-        (on_the_wire != self.addresses).then_some(self.addresses)
+        let AddressHeader { source, destination, .. } = self.addresses;
+        ((flow.source, flow.destination) != (source, destination)).then_some(self.addresses)
+    }
+
+    /// An address header has the IP fields in it.
+    pub(crate) fn carriage(&self) -> Carriage {
+        let ip =
+            if self.address_header().is_some() { IpFields::DEFAULT } else { self.addresses.ip };
+        Carriage { to_winverbs: false, ip }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The packets of a batch that has arrived, each parsed and checked as it is taken.
 
 use winverbs_abi::ring::MULTICAST_QP;
-use winverbs_abi::{Counter, Span};
+use winverbs_abi::{Counter, IpFields, Span};
 use winverbs_framework::network::{AddressHeader, Flow};
 use winverbs_framework::{Instant, Platform};
 use winverbs_roce::wire::{Incoming, Opcode, icrc};
@@ -9,6 +9,7 @@ use winverbs_roce::wire::{Incoming, Opcode, icrc};
 pub(crate) struct Arrivals<'a> {
     pub(crate) now: Instant,
     pub(crate) flow: &'a Flow,
+    pub(crate) ip: IpFields,
     /// The packets that have not been taken.
     rest: Span<'a>,
     segment_bytes: usize,
@@ -22,6 +23,7 @@ pub(crate) struct Arrived<'a> {
     pub(crate) packet: Incoming<'a>,
     /// Its real addresses, if they are not those of the flow.
     enclosure: Option<Span<'a>>,
+    ip: IpFields,
     pub(crate) identification: u16,
     pub(crate) bytes: usize,
 }
@@ -30,11 +32,12 @@ impl<'a> Arrivals<'a> {
     #[inline(always)]
     pub(crate) fn new(
         now: Instant,
-        flow: &'a Flow,
+        (flow, ip): (&'a Flow, IpFields),
         (batch, datagrams): (Span<'a>, Option<&'a [u8]>),
         segment_bytes: usize,
     ) -> Self {
-        Self { now, flow, rest: batch, segment_bytes: segment_bytes.max(1), datagrams, taken: 0 }
+        let segment_bytes = segment_bytes.max(1);
+        Self { now, flow, ip, rest: batch, segment_bytes, datagrams, taken: 0 }
     }
 
     #[inline(always)]
@@ -72,7 +75,7 @@ impl<'a> Arrivals<'a> {
         if let Some(all) = self.datagrams {
             identification = self.verify::<P>(all, bytes.length()).ok_or(Counter::BadIcrc)?;
         }
-        Ok(Arrived { packet, enclosure, identification, bytes: bytes.length() })
+        Ok(Arrived { packet, enclosure, ip: self.ip, identification, bytes: bytes.length() })
     }
 
     /// Checks the ICRC of the packet that was just taken, and returns its IPv4 identification.
@@ -101,7 +104,7 @@ impl Arrived<'_> {
         let Flow { source, destination, .. } = *flow;
         let addresses = self
             .enclosure
-            .map_or(Some(AddressHeader { source, destination }), AddressHeader::parse);
+            .map_or(Some(AddressHeader { source, destination, ip: self.ip }), AddressHeader::parse);
         let addresses = addresses.ok_or(Counter::Malformed)?;
         let is_for_group = self.packet.headers.destination_qp == MULTICAST_QP;
         if is_for_group == addresses.destination.is_multicast() {

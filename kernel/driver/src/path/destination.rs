@@ -1,35 +1,24 @@
-//! The window that all queue pairs to one peer share, since they share its socket buffer or ring.
+//! What all queue pairs to one peer share, since they share its socket buffer or ring, and the path.
 
-use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 use core::ops::Deref;
-use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use winverbs_abi::Status;
 use winverbs_framework::heap::{self, Map};
 use winverbs_framework::network::{Flow, Network, Route};
 use winverbs_framework::{Lock, Platform, Shared};
 use winverbs_roce::Mtu;
-use winverbs_roce::rc::{Allowance, Feedback};
 
 use super::pacing::Pacer;
+use super::window::SendWindow;
 use crate::device::Socket;
-
-const MIN_WINDOW_PACKETS: u32 = 8;
-/// The window grows by one packet for this many acknowledged.
-const ACKS_PER_GROWTH: u32 = 8;
 
 pub(crate) struct Destination<P: Platform> {
     pub(crate) route: Route<Socket<P>>,
     /// For unreliable packets, which the window does not count.
     pub(crate) pacer: Lock<P, Pacer>,
-    /// In bytes. Threads may overshoot by a batch each; the window is no hard limit.
-    window: AtomicU32,
-    in_flight: AtomicU32,
-    /// Queue pairs that the window has stopped, by number, oldest first.
-    waiters: Lock<P, VecDeque<u32>>,
-    waiter_count: AtomicUsize,
+    pub(crate) window: SendWindow<P>,
     is_gone: AtomicBool,
 }
 
@@ -45,66 +34,6 @@ impl<P: Platform> Destination<P> {
     pub(crate) fn is_source_of(&self, flow: &Flow) -> bool {
         (flow.source, flow.destination) == (self.route.flow.destination, self.route.flow.source)
             && !self.is_gone()
-    }
-
-    /// A queue pair passes those that wait only when it is its turn.
-    #[inline(always)]
-    pub(crate) fn allowance(&self, has_turn: bool) -> Allowance {
-        let window = self.window.load(Relaxed);
-        let may_send = has_turn || self.waiter_count.load(Relaxed) == 0;
-        let bytes = if may_send { window.saturating_sub(self.in_flight.load(Relaxed)) } else { 0 };
-        Allowance { bytes, ack_every: window / 4 }
-    }
-
-    /// Replaces what a queue pair was `charged` with what it has in flight now.
-    #[inline(always)]
-    pub(crate) fn charge(&self, charged: &mut u32, in_flight: u32) {
-        let change = in_flight.wrapping_sub(*charged);
-        if change != 0 {
-            self.in_flight.fetch_add(change, SeqCst);
-            *charged = charged.wrapping_add(change);
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn adapt(&self, feedback: Feedback, mtu: Mtu) {
-        let (old, most) = (self.window.load(Relaxed), self.route.window.bytes);
-        if old == most && !feedback.lost {
-            return;
-        }
-        let new = match feedback.lost {
-            true => {
-                (old / 2).max(MIN_WINDOW_PACKETS * self.route.window.cost(mtu.bytes(), mtu.bytes()))
-            }
-            false => old.saturating_add(feedback.acknowledged / ACKS_PER_GROWTH),
-        };
-        if new.min(most) != old {
-            self.window.store(new.min(most), Relaxed);
-        }
-    }
-
-    pub(crate) fn wait(&self, qp: u32) -> Result<(), Status> {
-        let mut waiters = self.waiters.lock();
-        heap::push_back(&mut waiters, qp)?;
-        self.waiter_count.store(waiters.len(), SeqCst);
-        Ok(())
-    }
-
-    /// Waits for a quarter of the window, so that turns are worth a batch.
-    #[inline(always)]
-    pub(crate) fn has_turn_to_give(&self) -> bool {
-        self.waiter_count.load(SeqCst) != 0
-            && self.in_flight.load(SeqCst) <= self.window.load(Relaxed) / 4 * 3
-    }
-
-    pub(crate) fn next_turn(&self) -> Option<u32> {
-        if !self.has_turn_to_give() {
-            return None;
-        }
-        let mut waiters = self.waiters.lock();
-        let next = waiters.pop_front();
-        self.waiter_count.store(waiters.len(), SeqCst);
-        next
     }
 }
 
@@ -142,6 +71,7 @@ impl<P: Platform> Destinations<P> {
         &self,
         network: &P::Network,
         route: Route<Socket<P>>,
+        mtu: Mtu,
     ) -> Result<Lease<P>, Status> {
         let (flow, Table { current: table, replaced }) = (key_of(&route.flow), &mut *self.0.lock());
         let known = table.get(&flow).map(|entry| &entry.destination);
@@ -155,10 +85,7 @@ impl<P: Platform> Destinations<P> {
             ended.into_iter().try_for_each(|old| heap::push(replaced, old.clone()))?;
             let destination = heap::share(Destination {
                 pacer: Lock::new(Pacer::new(route.window)),
-                window: AtomicU32::new(route.window.bytes),
-                in_flight: AtomicU32::new(0),
-                waiters: Lock::new(VecDeque::new()),
-                waiter_count: AtomicUsize::new(0),
+                window: SendWindow::new(route.window, route.is_local, mtu)?,
                 is_gone: AtomicBool::new(false),
                 route,
             })?;

@@ -7,6 +7,7 @@ pub(crate) mod destination;
 pub(crate) mod multicast;
 pub(crate) mod output;
 pub(crate) mod pacing;
+pub(crate) mod window;
 
 use alloc::vec::Vec;
 use core::ops::Deref;
@@ -15,6 +16,7 @@ use winverbs_abi::Status;
 use winverbs_framework::heap::Owned;
 use winverbs_framework::network::MAX_BATCH_BYTES;
 use winverbs_framework::{Lock, Platform, Shared, TryLock, heap};
+use winverbs_roce::rc::Budget;
 
 use crate::device::Devices;
 use destination::Destinations;
@@ -26,6 +28,7 @@ const MAX_BATCH_BUFFERS: usize = 16;
 pub(crate) struct Paths<P: Platform> {
     pub(crate) destinations: Destinations<P>,
     pub(crate) groups: Lock<P, Groups<P>>,
+    pub(crate) budget: Budget,
     senders: Lock<P, SenderCount>,
     batch_buffers: Vec<TryLock<Vec<u8>>>,
     pub(crate) devices: Shared<Devices<P>>,
@@ -40,6 +43,7 @@ impl<P: Platform> Paths<P> {
         Ok(Self {
             destinations: Destinations::new(host)?,
             groups: Lock::new(Groups::new(host)),
+            budget: Budget::new()?,
             senders: Lock::new(SenderCount::default()),
             batch_buffers,
             devices: heap::share_owned(devices),

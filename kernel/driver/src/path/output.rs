@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use winverbs_abi::Counter;
+use winverbs_abi::{Counter, IpFields};
 use winverbs_framework::network::{Network, Reach, RingWriter, Route};
 use winverbs_framework::{Passive, Platform, TryGuard};
 use winverbs_roce::wire::{Batch, Headers, Sizes};
@@ -14,8 +14,21 @@ use crate::device::Socket;
 /// About what half of a default send buffer takes to leave at 10 Gbit/s.
 const FULL_SOCKET_PAUSE: Duration = Duration::from_micros(100);
 
-/// A route, and whether its peer is known to be WinVerbs.
-pub(crate) type Target<'a, P> = (&'a Route<Socket<P>>, bool);
+/// How packets are to travel on their route.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Carriage {
+    /// The peer is known to be WinVerbs, and so needs no raw socket.
+    pub(crate) to_winverbs: bool,
+    pub(crate) ip: IpFields,
+}
+
+impl Carriage {
+    pub(crate) const fn plain(to_winverbs: bool) -> Self {
+        Self { to_winverbs, ip: IpFields::DEFAULT }
+    }
+}
+
+pub(crate) type Target<'a, P> = (&'a Route<Socket<P>>, Carriage);
 
 /// The memory for one batch.
 pub(crate) enum Output<'a, R> {
@@ -107,14 +120,16 @@ impl<P: Platform> Paths<P> {
     fn send(
         &self,
         irql: &Passive,
-        (route, is_winverbs): Target<'_, P>,
+        (route, Carriage { to_winverbs, ip }): Target<'_, P>,
         buffer: &mut [u8],
         sizes: Sizes,
     ) {
         let (network, flow, segment) = (self.host.network(), &route.flow, sizes.segment_bytes);
-        let result = match route.reach == Reach::AllByRawSocket && !is_winverbs {
-            true => network.send_raw(irql, route, sizes.seal_raw(P::crc32, flow, buffer), segment),
-            false => network.send(irql, route, sizes.seal(P::crc32, flow, buffer), segment),
+        let result = match route.reach == Reach::AllByRawSocket && !to_winverbs {
+            true => {
+                network.send_raw(irql, (route, ip), sizes.seal_raw(P::crc32, flow, buffer), segment)
+            }
+            false => network.send(irql, (route, ip), sizes.seal(P::crc32, flow, buffer), segment),
         };
         if result.is_err() {
             self.counters.add(Counter::SendErrors, sizes.packets as u64);

@@ -7,7 +7,7 @@
 use core::mem::replace;
 use core::time::Duration;
 
-use winverbs_abi::Counter;
+use winverbs_abi::{Counter, IpFields};
 use winverbs_framework::heap::Map;
 use winverbs_framework::network::instance;
 use winverbs_framework::network::{Flow, Network, PacingMessage, Recipient, Route, Window};
@@ -181,6 +181,6 @@ impl<P: Platform> Paths<P> {
     /// If it is lost, the question is asked again.
     fn send_pacing(&self, irql: &Passive, route: &Route<Socket<P>>, message: PacingMessage) {
         let bytes = message.encode();
-        let _ = self.host.network().send(irql, route, &bytes, bytes.len());
+        let _ = self.host.network().send(irql, (route, IpFields::DEFAULT), &bytes, bytes.len());
     }
 }

@@ -10,6 +10,7 @@ use super::transmit::give_turns;
 use super::unreliable::Unreliable;
 use super::{Inner, Qp, QueuePairs};
 use crate::path::destination::Destination;
+use crate::path::output::Carriage;
 
 impl<P: Platform> Qp<P> {
     pub(crate) fn fail(&self, irql: &Passive, qps: &QueuePairs<P>) {
@@ -46,8 +47,8 @@ impl<P: Platform> Qp<P> {
             inner.fail()
         }
         drop(inner);
-        if let Some((destination, is_winverbs, ack)) = ack {
-            qps.send_small(irql, (&destination.route, is_winverbs), &ack, &[]);
+        if let Some((destination, carriage, ack)) = ack {
+            qps.send_small(irql, (&destination.route, carriage), &ack, &[]);
         }
         self.serve(irql, qps);
         if let Some(destination) = destination {
@@ -58,8 +59,8 @@ impl<P: Platform> Qp<P> {
 
     pub(crate) fn send_final_ack(&self, irql: &Passive, qps: &QueuePairs<P>) {
         let ack = self.inner.lock().take_final_ack();
-        if let Some((destination, is_winverbs, ack)) = ack {
-            qps.send_small(irql, (&destination.route, is_winverbs), &ack, &[]);
+        if let Some((destination, carriage, ack)) = ack {
+            qps.send_small(irql, (&destination.route, carriage), &ack, &[]);
         }
     }
 }
@@ -111,7 +112,7 @@ impl<P: Platform> Inner<P> {
 
     fn reset(&mut self) {
         if let Some(reliable) = self.reliable.take().as_deref_mut() {
-            reliable.destination.charge(&mut reliable.charged, 0);
+            reliable.destination.window.charge(&mut reliable.charged, 0);
         }
         (self.attributes, self.awaiting_first_packet) = (<_>::default(), None);
         (self.unreliable, self.reported) = (None, QpEvents::empty());
@@ -127,11 +128,11 @@ impl<P: Platform> Inner<P> {
         }
     }
 
-    fn take_final_ack(&mut self) -> Option<(Shared<Destination<P>>, bool, Headers)> {
+    fn take_final_ack(&mut self) -> Option<(Shared<Destination<P>>, Carriage, Headers)> {
         let reliable = self.reliable.as_mut()?;
         // An ACK in another thread's batch might leave after the disconnect request, or never.
         let ack = reliable.transport.final_ack(self.is_transmitting)?;
         self.source.counters().add_sent(1);
-        Some((Shared::clone(&reliable.destination), reliable.peer_is_winverbs, ack))
+        Some((Shared::clone(&reliable.destination), reliable.carriage(), ack))
     }
 }

@@ -2,6 +2,7 @@
 
 mod events;
 mod failure;
+mod liveness;
 mod modify;
 mod query;
 mod rds_queues;
@@ -15,7 +16,7 @@ mod unreliable;
 use core::net::IpAddr;
 use core::ops::Deref;
 
-use winverbs_abi::{Handle, QpAttributes, QpCreate, QpEvents, QpKind, QpState, Status};
+use winverbs_abi::{Handle, IpFields, QpAttributes, QpCreate, QpEvents, QpKind, QpState, Status};
 use winverbs_framework::heap::{self, Owned};
 use winverbs_framework::network::Network;
 use winverbs_framework::network::instance;
@@ -106,6 +107,8 @@ struct Reliable<P: Platform> {
     made_for: Option<u32>,
     /// As far as that connection has shown.
     peer_is_winverbs: bool,
+    /// As the program has chosen them. On this machine nothing would look at them.
+    ip: IpFields,
     /// The count at which the destination's pacer stood behind the last probe.
     last_probe: u64,
 }
@@ -115,6 +118,8 @@ enum WindowTurn {
     NotNeeded,
     Awaited,
     Ours,
+    /// It has sent in its turn.
+    Used,
 }
 
 impl<P: Platform> QueuePairs<P> {
@@ -238,7 +243,7 @@ impl<P: Platform> Qp<P> {
     /// transport keeps a record of each send in progress.
     pub(crate) const fn heap_bytes(send_depth: u32) -> u64 {
         let sends = send_depth as u64 * size_of::<SendWork<Ticket>>() as u64;
-        (size_of::<Reliable<P>>() + Transport::<Ticket>::ANSWER_BYTES) as u64 + 2 * sends
+        (size_of::<Reliable<P>>() + Transport::<Ticket>::HEAP_BYTES) as u64 + 2 * sends
     }
 
     /// On return the queue pair touches no memory and adds no completion.

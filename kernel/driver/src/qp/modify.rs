@@ -2,13 +2,16 @@
 
 use core::net::IpAddr;
 
-use winverbs_abi::{Access, QpAttributes, QpEvents, QpKind, QpMask, QpState, Status, limits};
+use winverbs_abi::{
+    Access, IpFields, QpAttributes, QpEvents, QpKind, QpMask, QpState, Status, limits,
+};
 use winverbs_framework::heap::{self, Owned};
 use winverbs_framework::network::instance;
 use winverbs_framework::network::{Network, Recipient, Route};
 use winverbs_framework::{Passive, Platform};
-use winverbs_roce::rc::{Path, RetryPolicy, Terms, Transport};
+use winverbs_roce::rc::{Path, Remote as RemoteTerms, RetryPolicy, Terms, Transport};
 use winverbs_roce::unreliable::Sender;
+use winverbs_roce::wire::Reception;
 use winverbs_roce::{Mtu, Psn};
 
 use super::unreliable::{Remote, Unreliable};
@@ -142,15 +145,15 @@ impl<P: Platform> Qp<P> {
         let (expected, resources) =
             (Psn::new(attributes.receive_psn), attributes.responder_resources);
         let may_delay_acks = qps.host.network().may_delay_acks(&route);
+        let remote = (!route.is_local).then(|| {
+            let (room, sees_marks) = (route.window.bytes, qps.host.network().sees_marks(&route));
+            RemoteTerms { reception: Reception { room, sees_marks }, budget: qps.budget.clone() }
+        });
+        let responding = (resources, attributes.rnr_timer);
         heap::own(Reliable {
-            transport: Transport::new(
-                path,
-                expected,
-                resources,
-                attributes.rnr_timer,
-                may_delay_acks,
-            ),
-            destination: qps.destinations.lease(qps.host.network(), route)?,
+            ip: if route.is_local { IpFields::DEFAULT } else { attributes.ip },
+            transport: Transport::new(path, expected, responding, may_delay_acks, remote)?,
+            destination: qps.destinations.lease(qps.host.network(), route, mtu)?,
             local_address,
             charged: 0,
             turn: WindowTurn::NotNeeded,
@@ -218,6 +221,7 @@ impl<P: Platform> Inner<P> {
             NOTIFY_WHEN_DRAINED notify_when_drained <= 1 => INVALID_PARAMETER,
             PATH peer_gid,
             PATH gid_index,
+            PATH ip,
             MTU mtu,
             PEER_QP peer_qp <= 0xFF_FFFF => INVALID_PARAMETER,
             RECEIVE_PSN receive_psn,
@@ -232,6 +236,7 @@ impl<P: Platform> Inner<P> {
         if mask.contains(QpMask::PORT) && new.port != PORT {
             return Err(Status::INVALID_PARAMETER_1);
         }
+        new.ip = new.ip.cleaned();
         Ok((to, new))
     }
 

@@ -94,6 +94,9 @@ impl<P: Platform> Reception<'_, '_, P> {
             Ok(()) => Ok(self.transport.handle_packet(self.arrivals.now, &packet, queues).is_err()),
             Err(reason) => Err(reason),
         };
+        if self.arrivals.ip.is_marked() && taken.is_ok() {
+            self.transport.handle_mark(self.arrivals.now, packet.headers.opcode, queues);
+        }
         // Before the completions are published, after which the program may end at any moment.
         if let Some(receipt) = self.receipt.filter(|_| OPCODE != ACKNOWLEDGE) {
             let (to_qp, expected) =

@@ -11,7 +11,7 @@ use super::source::visit;
 use super::{Inner, Qp, QueuePairs, Reliable, WindowTurn};
 
 use crate::path::destination::Destination;
-use crate::path::output::Departure;
+use crate::path::output::{Carriage, Departure};
 
 /// Batches in one call; the engine takes over after that.
 pub(super) const BATCH_BUDGET: usize = 32;
@@ -66,6 +66,16 @@ impl<P: Platform> Qp<P> {
         self.serve(irql, qps);
     }
 
+    /// Tells whether it waits for the window, and so will be served by then and give turns.
+    fn wake_by(&self, qps: &QueuePairs<P>, due: Instant) -> bool {
+        let inner = &mut *self.inner.lock();
+        let waits = inner.reliable.as_ref().is_some_and(|it| it.turn == WindowTurn::Awaited);
+        if waits {
+            qps.timers.set(&qps.host, &mut inner.timer, due);
+        }
+        waits
+    }
+
     /// Returns the destination if it has room for a queue pair that waits.
     #[inline(never)]
     fn transmit_reliable(
@@ -93,11 +103,11 @@ impl<P: Platform> Qp<P> {
                 let destination = inner
                     .reliable
                     .as_ref()
-                    .map(|it| (Shared::clone(&it.destination), it.peer_is_winverbs));
+                    .map(|it| (Shared::clone(&it.destination), it.carriage()));
                 (inner.is_transmitting, inner.wants_another_look) = (true, false);
                 drop(inner);
-                if let Some(((destination, is_winverbs), departure)) = destination.zip(departure) {
-                    qps.dispatch(irql, (&destination.route, is_winverbs), departure);
+                if let Some(((destination, carriage), departure)) = destination.zip(departure) {
+                    qps.dispatch(irql, (&destination.route, carriage), departure);
                 }
                 inner = self.inner.lock();
                 inner.is_transmitting = false;
@@ -111,7 +121,7 @@ impl<P: Platform> Qp<P> {
         let wake_at = resting_until.unwrap_or_else(|| qps.host.now());
         qps.timers.set(&qps.host, &mut inner.timer, wake_at);
         let destination = inner.reliable.as_ref().map(|it| &*it.destination);
-        let with_room = destination.filter(|to| to.has_turn_to_give()).cloned();
+        let with_room = destination.filter(|to| to.window.has_turn_to_give()).cloned();
         self.deliver(qps, inner);
         with_room
     }
@@ -138,7 +148,9 @@ impl<P: Platform> Qp<P> {
     ) -> Result<Pause, Duration> {
         let Some(reliable) = inner.reliable.as_deref_mut() else { return Ok(Pause::Idle) };
         let Reliable { transport, destination, turn, .. } = reliable;
-        let allowance = destination.allowance(*turn == WindowTurn::Ours);
+        let allowance = destination
+            .window
+            .allowance(matches!(turn, WindowTurn::Ours | WindowTurn::Used), &qps.host);
         transport.path.pkey = self.adapter.pkey(inner.attributes.pkey_index);
         let mut output = qps.output(&destination.route, self.number)?;
         let (result, packets) = visit!(&mut inner.source, |queues| {
@@ -152,25 +164,38 @@ impl<P: Platform> Qp<P> {
         });
         reliable.transport.note_sent(|| qps.host.now());
         inner.source.counters().add_sent(packets);
-        reliable.charge();
+        let sent = reliable.charge();
+        reliable.destination.window.note_sent(sent, allowance.bytes);
+        if reliable.turn == WindowTurn::Ours && sent != 0 {
+            reliable.turn = WindowTurn::Used;
+            reliable.destination.window.note_turn_used();
+        }
         inner.fail_if(result.is_err());
         Ok(result.unwrap_or(Pause::BatchFull))
     }
 }
 
-/// Each turn uses up room or a waiter, so this ends.
+/// Each turn uses up room or a waiter, so this ends. If the pace holds the waiters back, it ends when one
+/// of them has set its timer for that.
 #[inline(never)]
 pub(super) fn give_turns<P: Platform>(
     irql: &Passive,
     qps: &QueuePairs<P>,
     destination: &Destination<P>,
 ) {
-    while let Some(number) = destination.next_turn() {
+    while let Some(number) = destination.window.next_turn() {
         if let Some(qp) = qps.find_qp(number).filter(|qp| qp.kind == QpKind::Reliable) {
             if let Some(reliable) = &mut qp.inner.lock().reliable {
                 reliable.turn = WindowTurn::Ours;
             }
             qp.transmit_reliable(irql, qps);
+            if destination
+                .window
+                .paused_until(&qps.host)
+                .is_some_and(|until| qp.wake_by(qps, until))
+            {
+                return;
+            }
         }
     }
 }
@@ -186,9 +211,10 @@ impl<P: Platform> Inner<P> {
         may_have_sends: bool,
     ) -> bool {
         if let Some(reliable) = self.reliable.as_deref_mut() {
-            reliable
-                .destination
-                .adapt(reliable.transport.take_feedback(), reliable.transport.path.mtu);
+            let Reliable { transport, destination, .. } = reliable;
+            let feedback = transport.take_feedback();
+            let path = (transport.path.mtu, || transport.peer_reception());
+            destination.window.adapt(&qps.host, feedback, path);
             reliable.charge();
         }
         self.fail_if(has_failed);
@@ -200,7 +226,7 @@ impl<P: Platform> Inner<P> {
             return false;
         };
         let needs_service =
-            may_have_sends || !transport.is_quiet() || destination.has_turn_to_give();
+            may_have_sends || !transport.is_quiet() || destination.window.has_turn_to_give();
         if !needs_service {
             qps.timers.set(&qps.host, &mut self.timer, transport.deadline());
         }
@@ -211,12 +237,13 @@ impl<P: Platform> Inner<P> {
     #[inline(always)]
     fn come_to_rest(&mut self, qps: &QueuePairs<P>, number: u32, pause: Pause) -> Instant {
         let Some(reliable) = self.reliable.as_deref_mut() else { return Instant::NEVER };
-        if reliable.turn == WindowTurn::Ours {
+        let is_first = reliable.turn == WindowTurn::Ours;
+        if reliable.turn != WindowTurn::Awaited {
             reliable.turn = WindowTurn::NotNeeded;
         }
         if pause == Pause::WindowClosed {
             if reliable.turn == WindowTurn::NotNeeded {
-                if reliable.destination.wait(number).is_err() {
+                if reliable.destination.window.wait(number, is_first).is_err() {
                     return qps.host.now() + OUT_OF_MEMORY_PAUSE;
                 }
                 reliable.turn = WindowTurn::Awaited;
@@ -243,7 +270,16 @@ impl<P: Platform> Reliable<P> {
 
     /// Has the destination's window count what is in flight now.
     #[inline(always)]
-    pub(super) fn charge(&mut self) {
-        self.destination.charge(&mut self.charged, self.transport.in_flight());
+    pub(super) fn charge(&mut self) -> u32 {
+        self.destination.window.charge(&mut self.charged, self.transport.in_flight())
+    }
+
+    /// Packets are ECN-capable if the peer has said that it answers marks.
+    #[inline(always)]
+    pub(super) fn carriage(&self) -> Carriage {
+        let peer = self.transport.peer_reception();
+        let is_answered = peer.is_some_and(|peer| peer.sees_marks);
+        let ip = if is_answered { self.ip.ecn_capable() } else { self.ip };
+        Carriage { to_winverbs: self.peer_is_winverbs || peer.is_some(), ip }
     }
 }

@@ -76,7 +76,7 @@ impl<P: Platform> Unreliable<P> {
         (flow, arrived): (&Flow, &Arrived<'_>),
         visit: &mut RingVisit<'_, P>,
     ) -> Result<bool, Counter> {
-        let (packet, AddressHeader { source, destination }) =
+        let (packet, AddressHeader { source, destination, ip }) =
             (&arrived.packet, arrived.addresses(flow)?);
         let check_pkey = || adapter.check_pkey(attributes.pkey_index, packet.headers.pkey);
         let is_ours = || destination.is_multicast() || adapter.has_address(destination);
@@ -89,8 +89,11 @@ impl<P: Platform> Unreliable<P> {
             }
             (Remote::Anyone { .. }, Transport::Datagram) if is_ours() => {
                 check_pkey()?;
-                let header =
-                    routing_header((source, destination), arrived.identification, arrived.bytes);
+                let header = routing_header(
+                    (source, destination),
+                    (arrived.identification, ip),
+                    arrived.bytes,
+                );
                 visit.state.note_datagram(source.is_ipv4());
                 receive_datagram(packet, &header, attributes.qkey, visit)
             }
@@ -112,7 +115,8 @@ impl<P: Platform> Qp<P> {
             return Ok(Unreliable { sender: None, remote: Remote::Anyone { sockets } });
         }
         let (mtu, source) = (self.path_mtu(attributes)?, self.local_address(attributes)?);
-        let addresses = AddressHeader { source, destination: attributes.peer_gid.address() };
+        let addresses =
+            AddressHeader { source, destination: attributes.peer_gid.address(), ip: attributes.ip };
         let instance = instance::of_qp(attributes.peer_qp);
         let path = DatagramPath::find(irql, qps, self.adapter.interface, addresses, instance)?;
         let receiver = Receiver::new(Psn::new(attributes.receive_psn));
@@ -271,7 +275,7 @@ fn carry_out<P: Platform>(
             let route = &path.destination.route;
             departure
                 .into_iter()
-                .for_each(|departure| qps.dispatch(irql, (route, false), departure));
+                .for_each(|departure| qps.dispatch(irql, (route, path.carriage()), departure));
             question.into_iter().for_each(|sent| qps.ask_for_room(irql, route, sent));
             Ok(())
         }

@@ -3,9 +3,10 @@
 
 use core::net::IpAddr;
 
-use winverbs_abi::{Gid, Span};
+use winverbs_abi::{Gid, IpFields, Span};
+use zerocopy::IntoBytes;
 
-const ADDRESSES: u8 = 0xF0;
+const ADDRESSES: u8 = 0xF3;
 const QUESTION: u8 = 0xF1;
 const ANSWER: u8 = 0xF2;
 
@@ -15,10 +16,11 @@ const ANSWER: u8 = 0xF2;
 pub struct AddressHeader {
     pub source: IpAddr,
     pub destination: IpAddr,
+    pub ip: IpFields,
 }
 
 impl AddressHeader {
-    pub const BYTES: usize = 36;
+    pub const BYTES: usize = 44;
     /// How every such header begins.
     pub const MARK: [u8; 4] = [ADDRESSES, 0, 0, 0];
 
@@ -26,7 +28,8 @@ impl AddressHeader {
     pub fn parse(bytes: Span<'_>) -> Option<Self> {
         bytes.read::<[u8; 4]>(0).ok().filter(|mark| *mark == Self::MARK)?;
         let [source, destination] = bytes.read::<[Gid; 2]>(4).ok()?.map(Gid::address);
-        (source.is_ipv4() == destination.is_ipv4()).then_some(Self { source, destination })
+        let ip = bytes.read::<IpFields>(36).ok()?.cleaned();
+        (source.is_ipv4() == destination.is_ipv4()).then_some(Self { source, destination, ip })
     }
 
     /// The header and the packet after it, if the bytes begin with one.
@@ -36,7 +39,7 @@ impl AddressHeader {
 
     pub fn encode(self) -> [u8; Self::BYTES] {
         let addresses = [self.source, self.destination].map(|address| Gid::from(address).bytes);
-        join(Self::MARK, addresses.as_flattened())
+        join(Self::MARK, addresses.as_flattened().iter().chain(self.ip.as_bytes()))
     }
 }
 
@@ -101,11 +104,11 @@ impl PacingMessage {
             Self::Answer { senders, sent } => (ANSWER, senders.into(), sent),
         };
         let [low, high] = u16::to_le_bytes(small);
-        join([kind, low, high, 0], &sent.to_be_bytes())
+        join([kind, low, high, 0], sent.to_be_bytes().iter())
     }
 }
 
-fn join<const N: usize>(start: [u8; 4], rest: &[u8]) -> [u8; N] {
-    let mut bytes = start.iter().chain(rest);
-    core::array::from_fn(|_| bytes.next().copied().unwrap_or(0))
+fn join<'a, const N: usize>(start: [u8; 4], rest: impl Iterator<Item = &'a u8>) -> [u8; N] {
+    let mut bytes = start.into_iter().chain(rest.copied());
+    core::array::from_fn(|_| bytes.next().unwrap_or(0))
 }

@@ -3,6 +3,7 @@
 //! Several instances of the driver may share a machine and its addresses. The driver says whom a
 //! packet is for, and the host picks the addresses that take it there.
 
+pub mod control;
 pub mod instance;
 mod local;
 mod sent;
@@ -10,8 +11,9 @@ mod sent;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use core::sync::atomic::AtomicU64;
+use core::time::Duration;
 
-use winverbs_abi::{Span, Status};
+use winverbs_abi::{IpFields, Span, Status};
 
 use crate::Passive;
 pub use local::{AddressHeader, PacingMessage, Receipt};
@@ -19,8 +21,11 @@ pub use sent::SentMessages;
 
 /// The most bytes in one send, or in one coalesced arrival.
 pub const MAX_BATCH_BYTES: usize = 65_507;
-/// The window to another machine. It fits a default socket buffer of 208 KiB.
-pub const REMOTE_WINDOW: Window = Window::of_socket(192 << 10);
+/// What fits a socket buffer of 208 KiB, which every system grants.
+pub const SMALL_WINDOW: Window = Window::of_socket(192 << 10);
+
+/// The default for [`Network::keep_alive`].
+pub const KEEP_ALIVE: Duration = Duration::from_secs(30);
 
 /// The most threads that can receive at once.
 pub const MAX_LANES: usize = 4;
@@ -114,6 +119,16 @@ pub trait Network: Send + Sync + 'static {
         true
     }
 
+    /// Whether packets that come back on the route show their ECN marks.
+    fn sees_marks(&self, _: &Route<Self::Socket>) -> bool {
+        false
+    }
+
+    /// How long after another machine has fallen silent its idle connections end, or `None` for never.
+    fn keep_alive(&self) -> Option<Duration> {
+        Some(KEEP_ALIVE)
+    }
+
     /// Where a queue pair of ours keeps a [`Receipt`], which the peer reads if this instance dies.
     /// Callable under a lock.
     fn receipt<'a>(&'a self, _: &'a Route<Self::Socket>, _qp: u32) -> Option<&'a AtomicU64> {
@@ -140,11 +155,12 @@ pub trait Network: Send + Sync + 'static {
     fn max_segments(&self, route: &Route<Self::Socket>) -> usize;
 
     /// Sends `bytes` as datagrams of `segment_bytes`, of which the last may be shorter. Over
-    /// IPv4 they should have the don't-fragment flag, and identifications that count from 0.
+    /// IPv4 they should have the don't-fragment flag, and identifications that count from 0. Fields that
+    /// the system does not let the host set are left out.
     fn send(
         &self,
         irql: &Passive,
-        route: &Route<Self::Socket>,
+        to: (&Route<Self::Socket>, IpFields),
         bytes: &[u8],
         segment_bytes: usize,
     ) -> Result<(), Status>;
@@ -154,7 +170,7 @@ pub trait Network: Send + Sync + 'static {
     fn send_raw(
         &self,
         _: &Passive,
-        _: &Route<Self::Socket>,
+        _: (&Route<Self::Socket>, IpFields),
         _: &[u8],
         _: usize,
     ) -> Result<(), Status> {
@@ -288,6 +304,7 @@ pub struct FinalMessage<'a> {
 pub struct Route<Socket> {
     pub socket: Socket,
     pub flow: Flow,
+    /// To another machine, it is what our own socket holds.
     pub window: Window,
     /// The peer is an instance on this machine, so a closed port means that it has ended.
     pub is_local: bool,
@@ -306,8 +323,9 @@ pub enum Reach {
 }
 
 pub enum Arrival<'a> {
-    /// Datagrams of `segment_bytes`, of which the last may be shorter.
-    Datagrams { flow: Flow, bytes: &'a [u8], segment_bytes: usize },
+    /// Datagrams of `segment_bytes`, of which the last may be shorter. Fields that the system does not
+    /// show are 0.
+    Datagrams { flow: Flow, ip: IpFields, bytes: &'a [u8], segment_bytes: usize },
     /// A batch in a ring. Its writer can still change it.
     Shared { flow: &'a Flow, batch: Span<'a>, segment_bytes: usize },
     /// The network reports that a datagram, which began with `bytes`, did not arrive.

@@ -51,13 +51,6 @@ pub(crate) struct IPV6_MREQ {
 }
 
 #[repr(C)]
-pub(crate) struct WSACMSGHDR {
-    pub(crate) cmsg_len: usize,
-    pub(crate) cmsg_level: u32,
-    pub(crate) cmsg_type: u32,
-}
-
-#[repr(C)]
 pub(crate) struct WSK_SOCKET {
     pub(crate) Dispatch: *const WSK_PROVIDER_DATAGRAM_DISPATCH,
 }

@@ -8,11 +8,11 @@ use alloc::vec::Vec;
 use core::net::{IpAddr, SocketAddr};
 use core::sync::atomic::Ordering::Relaxed;
 
-use winverbs_abi::Status;
+use winverbs_abi::{IpFields, Status};
 use winverbs_driver::rendezvous::{DRIVER_SLOT, DRIVER_WINDOW, is_slot, slot, udp_flow};
 use winverbs_framework::network::{
-    self, Arrival, ClaimTerms, Flow, MAX_LANES, REMOTE_WINDOW, Reach, Recipient, Route,
-    SentMessages, Service, check_routable, on_interface,
+    self, Arrival, ClaimTerms, Flow, MAX_LANES, Reach, Recipient, Route, SentMessages, Service,
+    check_routable, on_interface,
 };
 use winverbs_framework::{Passive, Shared};
 use winverbs_roce::wire::unannounced_segment_bytes;
@@ -23,7 +23,7 @@ use crate::deferred_delete::{DeferredDelete, ScheduleOnDrop};
 use crate::sync::{SpinLocked, now};
 use crate::trace;
 use crate::wakeup::EngineWakeup;
-use crate::wsk::inbox::Inbox;
+use crate::wsk::inbox::{self, Inbox};
 use crate::wsk::indication::{Content, Datagram};
 use crate::wsk::sockets::Lease;
 use instances::{Claim, Instances};
@@ -101,7 +101,7 @@ impl Network {
         let _peer = is_own.then(|| self.lease(irql, interface, peer)).transpose()?;
         let reach = if is_own { Reach::All } else { source.port().reach() };
         let socket = Socket { source: Some(source), _peer, interface, _closer };
-        Ok(Route { socket, flow, window: REMOTE_WINDOW, is_local: false, reach })
+        Ok(Route { socket, flow, window: inbox::ROOM, is_local: false, reach })
     }
 
     /// The length of each packet in a datagram that the system has not called coalesced.
@@ -216,6 +216,10 @@ impl network::Network for Network {
         route.socket.source.is_some() && is_slot(route.flow.destination)
     }
 
+    fn sees_marks(&self, route: &Route<Socket>) -> bool {
+        route.socket.source.as_ref().is_some_and(|it| it.port().udp().sees_marks.load(Relaxed))
+    }
+
     fn max_segments(&self, route: &Route<Socket>) -> usize {
         if route.socket.source.is_some() {
             self.deferred.sockets.sends.max_segments()
@@ -228,13 +232,14 @@ impl network::Network for Network {
     fn send(
         &self,
         _: &Passive,
-        route: &Route<Socket>,
+        (route, ip): (&Route<Socket>, IpFields),
         bytes: &[u8],
         segment_bytes: usize,
     ) -> Result<(), Status> {
         let (flow, Some(lease)) = (&route.flow, &route.socket.source) else {
             let datagram = Datagram {
                 flow: route.flow,
+                ip,
                 content: Content::Packets(segment_bytes.try_into().ok()),
             };
             return self.inbox.copy((datagram, None), bytes.len(), [bytes].into_iter());
@@ -245,7 +250,12 @@ impl network::Network for Network {
         let to = on_interface(flow.destination, UDP_PORT, route.socket.interface);
         // SAFETY: the lease keeps the socket open.
         unsafe {
-            self.deferred.sockets.sends.send(lease.port().udp(), (flow, to), bytes, segment_bytes)
+            self.deferred.sockets.sends.send(
+                lease.port().udp(),
+                (flow, ip, to),
+                bytes,
+                segment_bytes,
+            )
         }
     }
 
@@ -253,12 +263,12 @@ impl network::Network for Network {
     fn send_raw(
         &self,
         _: &Passive,
-        route: &Route<Socket>,
+        (route, ip): (&Route<Socket>, IpFields),
         bytes: &[u8],
         segment_bytes: usize,
     ) -> Result<(), Status> {
         let socket = route.socket.source.as_ref().and_then(|lease| lease.port().raw());
-        let to = (&route.flow, SocketAddr::new(route.flow.destination, 0));
+        let to = (&route.flow, ip, SocketAddr::new(route.flow.destination, 0));
         // SAFETY: the lease keeps the socket open.
         unsafe {
             self.deferred.sockets.sends.send(
@@ -272,7 +282,7 @@ impl network::Network for Network {
 
     #[inline(always)]
     fn receive(&self, _: &Passive, lane: usize, deliver: &mut impl FnMut(Arrival<'_>)) -> bool {
-        self.inbox.drain(lane, &mut |Datagram { flow, content }, socket, bytes| {
+        self.inbox.drain(lane, &mut |Datagram { flow, ip, content }, socket, bytes| {
             let cause = match *content {
                 Content::IcmpError(cause) => cause,
                 // The driver has claimed the port since it routed this request, so that must go another way.
@@ -282,7 +292,12 @@ impl network::Network for Network {
                 Content::Packets(segment) => {
                     let segment_bytes =
                         segment.map_or_else(|| self.split(socket, flow, bytes), usize::from);
-                    return deliver(Arrival::Datagrams { flow: *flow, bytes, segment_bytes });
+                    return deliver(Arrival::Datagrams {
+                        flow: *flow,
+                        ip: *ip,
+                        bytes,
+                        segment_bytes,
+                    });
                 }
             };
             let mut quote = [0; _];

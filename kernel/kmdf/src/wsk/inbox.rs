@@ -9,6 +9,7 @@ use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use winverbs_abi::{Gid, Status};
 use winverbs_driver::rendezvous::DRIVER_WINDOW;
+use winverbs_framework::network::Window;
 use winverbs_framework::{Shared, TryLock, heap};
 
 use super::indication::{self, Content, Datagram, Indication, Pieces};
@@ -21,6 +22,8 @@ use crate::wakeup::EngineWakeup;
 
 /// What may wait in a lane. More is dropped, as by a full socket buffer, so no peer can make us allocate.
 const BYTES: usize = 2 * DRIVER_WINDOW.bytes as usize;
+/// A full packet costs a socket more than twice its bytes, and a lane only those.
+pub(crate) const ROOM: Window = Window::of_socket(2 * BYTES as u32);
 const ENTRIES: usize = 4096;
 /// Of all lanes. Cards commonly have 256 receive buffers or more.
 const MOST_PACKETS_KEPT: usize = 128;

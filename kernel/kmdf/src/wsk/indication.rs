@@ -1,6 +1,5 @@
 //! Reading what Winsock Kernel shows to the receive callback.
 
-use core::mem::offset_of;
 use core::net::IpAddr;
 use core::ptr::{NonNull, null_mut};
 
@@ -10,20 +9,21 @@ use wdk_sys::_MODE::KernelMode;
 use wdk_sys::{
     MDL_MAPPED_TO_SYSTEM_VA, MDL_SOURCE_IS_NONPAGED_POOL, MdlMappingNoExecute, PMDL, ntddk,
 };
-use winverbs_abi::Status;
+use winverbs_abi::{IpFields, Status};
 use winverbs_driver::rendezvous::is_slot;
-use winverbs_framework::network::Flow;
+use winverbs_framework::network::{Flow, control};
 use winverbs_roce::UDP_PORT;
 use winverbs_roce::wire::raw::{UDP_HEADER_BYTES, source_port_if_unchecked};
 
 use super::socket::Socket;
 use crate::headers::netio::SOCKADDR_INET;
-use crate::headers::wsk::{self, WSACMSGHDR, WSK_BUF, WSK_DATAGRAM_INDICATION};
+use crate::headers::wsk::{self, WSK_BUF, WSK_DATAGRAM_INDICATION};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Datagram {
     /// For an error, that of the datagram which we sent.
     pub(crate) flow: Flow,
+    pub(crate) ip: IpFields,
     pub(crate) content: Content,
 }
 
@@ -76,7 +76,10 @@ impl<'a> Indication<'a> {
                 destination_port: peer.port(),
             };
             let content = Content::IcmpError(cause_of(own.is_ipv4(), error)?);
-            return Some((Datagram { flow, content }, Pieces { left: 0, ..pieces }));
+            return Some((
+                Datagram { flow, ip: IpFields::DEFAULT, content },
+                Pieces { left: 0, ..pieces },
+            ));
         }
         if socket.is_raw {
             let mut header = [0; UDP_HEADER_BYTES];
@@ -96,34 +99,25 @@ impl<'a> Indication<'a> {
         let (destination, destination_port) = (named.unwrap_or(own.ip()), own.port());
         let flow =
             Flow { source: peer.ip(), destination, source_port: peer.port(), destination_port };
-        let segment =
-            self.control(wsk::IPPROTO_UDP, wsk::UDP_COALESCED_INFO).and_then(|data| word(data, 0));
+        let ip = control::windows::read(self.controls(), own.is_ipv4());
+        let coalesced = [wsk::IPPROTO_UDP as i32, wsk::UDP_COALESCED_INFO as i32];
+        let segment = control::value::<u32>(self.controls(), coalesced);
         let segment =
             segment.and_then(|bytes| u16::try_from(bytes).ok()).filter(|bytes| *bytes != 0);
         (pieces.left != 0)
-            .then_some((Datagram { flow, content: Content::Packets(segment) }, pieces))
+            .then_some((Datagram { flow, ip, content: Content::Packets(segment) }, pieces))
+    }
+
+    fn controls(self) -> &'a [u8] {
+        let (start, length) = (self.0.ControlInfo.cast::<u8>(), self.0.ControlInfoLength as usize);
+        // SAFETY: by the invariant.
+        if start.is_null() { &[] } else { unsafe { core::slice::from_raw_parts(start, length) } }
     }
 
     /// The data of the first control message of this level and type.
     fn control(self, level: u32, kind: u32) -> Option<&'a [u8]> {
-        let (start, length) = (self.0.ControlInfo.cast::<u8>(), self.0.ControlInfoLength as usize);
-        // SAFETY: by the invariant.
-        let mut rest =
-            (!start.is_null()).then(|| unsafe { core::slice::from_raw_parts(start, length) })?;
-        loop {
-            let length = usize::from_ne_bytes(*rest.first_chunk()?);
-            let data = rest.get(size_of::<WSACMSGHDR>()..length)?;
-            let fields = [offset_of!(WSACMSGHDR, cmsg_level), offset_of!(WSACMSGHDR, cmsg_type)];
-            if fields.map(|offset| word(rest, offset)) == [Some(level), Some(kind)] {
-                return Some(data);
-            }
-            rest = rest.get(length.next_multiple_of(align_of::<WSACMSGHDR>())..)?;
-        }
+        control::find(self.controls(), [level as i32, kind as i32])
     }
-}
-
-fn word(bytes: &[u8], offset: usize) -> Option<u32> {
-    Some(u32::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?))
 }
 
 /// What an `IN_RECVERR` says of the peer, if anything.

@@ -5,6 +5,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use wdk_sys::{DEVICE_OBJECT, NTSTATUS, PVOID};
 use winverbs_abi::Status;
+use winverbs_framework::network::control::windows as fields;
 use winverbs_framework::network::{MAX_BATCH_BYTES, Reach};
 use winverbs_framework::{Passive, Shared, heap};
 
@@ -110,6 +111,9 @@ impl Port {
             let coalescing =
                 set(wsk::IPPROTO_UDP, wsk::UDP_RECV_MAX_COALESCED_SIZE, MAX_BATCH_BYTES as u32);
             socket.has_coalesced.store(is_granted(coalescing)?, Relaxed);
+            is_granted(set(level, fields::RECEIVE_TRAFFIC_CLASS as u32, 1))?;
+            is_granted(set(level, fields::RECEIVE_HOP_LIMIT as u32, 1))?;
+            socket.sees_marks.store(is_granted(set(level, fields::ECN as u32, 1))?, Relaxed);
         }
         // SAFETY: the socket is open.
         unsafe { socket.bind(irql).and_then(|()| socket.start_receiving()) }

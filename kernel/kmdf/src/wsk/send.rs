@@ -8,7 +8,8 @@ use core::ptr::{from_ref, null_mut};
 use core::sync::atomic::Ordering::Relaxed;
 
 use wdk_sys::{MDL, NTSTATUS, PDEVICE_OBJECT, PIRP, PVOID, STATUS_MORE_PROCESSING_REQUIRED, ntddk};
-use winverbs_abi::Status;
+use winverbs_abi::{IpFields, Status};
+use winverbs_framework::network::control::{Messages, Settable, windows as fields};
 use winverbs_framework::network::{Flow, MAX_BATCH_BYTES};
 use winverbs_framework::{Passive, Shared, heap};
 use winverbs_roce::wire::raw;
@@ -16,7 +17,7 @@ use winverbs_roce::wire::raw;
 use super::irp::{self, Irp};
 use super::socket::Socket;
 use crate::headers::netio::SOCKADDR_INET;
-use crate::headers::wsk::{self, WSACMSGHDR, WSK_BUF, WSK_BUF_LIST};
+use crate::headers::wsk::{self, WSK_BUF, WSK_BUF_LIST};
 use crate::object::check;
 use crate::sync::{SpinLocked, nap_until};
 use crate::trace;
@@ -53,11 +54,13 @@ struct Pool {
 struct Send {
     irp: Irp,
     to: SOCKADDR_INET,
-    segmentation: Segmentation,
+    control: Messages,
     /// Each has an MDL of its own, since the stack may chain them.
     datagrams: Vec<Descriptor>,
     bytes: Vec<u8>,
     is_segmented: bool,
+    /// How many IP fields it may set, if it has any.
+    settable: Option<Settable>,
     /// These two are set while it is in flight.
     socket: Option<Shared<Socket>>,
     pool: *const Pool,
@@ -67,13 +70,6 @@ struct Send {
 unsafe impl core::marker::Send for Send {}
 // SAFETY: as above.
 unsafe impl Sync for Send {}
-
-/// The control message that gives a send its segment size.
-#[repr(C)]
-struct Segmentation {
-    header: WSACMSGHDR,
-    bytes: u32,
-}
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -127,7 +123,7 @@ impl Sends {
     pub(crate) unsafe fn send(
         &self,
         socket: &Shared<Socket>,
-        (flow, to): (&Flow, SocketAddr),
+        (flow, ip, to): (&Flow, IpFields, SocketAddr),
         bytes: &[u8],
         segment_bytes: usize,
     ) -> Result<(), Status> {
@@ -141,18 +137,18 @@ impl Sends {
         let pool = if is_small { &self.small } else { &self.large };
         let mut shared = pool.take()?;
         let send = Shared::get_mut(&mut shared).ok_or(Status::INTERNAL_ERROR)?;
-        (send.to, send.is_segmented, send.segmentation.bytes) =
-            (to.into(), is_segmented, segment_bytes as u32);
+        (send.to, send.is_segmented) = (to.into(), is_segmented);
+        send.describe_control(socket, ip, segment_bytes as u32);
         (send.socket, send.pool) = (Some(socket.clone()), from_ref(pool));
         send.fill(
-            socket.is_raw.then_some(flow),
+            socket.is_raw.then_some((flow, ip)),
             bytes,
             if is_segmented { bytes.len() } else { segment_bytes },
         );
         let (datagrams, to) = (send.datagrams.as_mut_ptr().cast(), &raw const send.to);
-        let (control_bytes, control) = match is_segmented {
-            true => (size_of_val(&send.segmentation) as u32, (&raw mut send.segmentation).cast()),
-            false => (0, null_mut()),
+        let (control_bytes, control) = match send.control.as_bytes() {
+            [] => (0, null_mut()),
+            control => (control.len() as u32, control.as_ptr().cast_mut().cast()),
         };
         // SAFETY: the caller keeps the socket open. The send is not in flight, and `sent` takes over
         // its count, and with it all that the stack reads.
@@ -178,29 +174,40 @@ impl Send {
         let link = WSK_BUF_LIST { Next: null_mut(), Buffer: nothing };
         let datagrams =
             heap::filled(Descriptor { link, mdl: MDL::default(), pages: [0; _] }, size.datagrams)?;
-        let header = WSACMSGHDR {
-            cmsg_len: size_of::<WSACMSGHDR>() + size_of::<u32>(),
-            cmsg_level: wsk::IPPROTO_UDP,
-            cmsg_type: wsk::UDP_SEND_MSG_SIZE,
-        };
         let mut bytes = Vec::new();
         bytes.try_reserve_exact(size.bytes).map_err(heap::exhausted)?;
         heap::share(Self {
             irp: Irp::new()?,
             to: SOCKADDR_INET::default(),
-            segmentation: Segmentation { header, bytes: 0 },
+            control: Messages::default(),
             datagrams,
             bytes,
             is_segmented: false,
+            settable: None,
             socket: None,
             pool: core::ptr::null(),
         })
     }
 
+    #[inline(never)]
+    fn describe_control(&mut self, socket: &Socket, ip: IpFields, segment_bytes: u32) {
+        self.control = Messages::default();
+        // A raw socket's packets have the fields in their headers.
+        let has_fields = ip != IpFields::DEFAULT && !socket.is_raw;
+        self.settable = has_fields.then(|| Settable::from_code(socket.settable.load(Relaxed)));
+        if let Some(settable) = self.settable {
+            fields::set(&mut self.control, socket.address.is_ipv4(), ip, settable);
+        }
+        if self.is_segmented {
+            self.control
+                .push([wsk::IPPROTO_UDP as i32, wsk::UDP_SEND_MSG_SIZE as i32], segment_bytes);
+        }
+    }
+
     /// Copies the batch, which must fit, and describes it as datagrams of `each` bytes.
     #[expect(clippy::disallowed_methods, reason = "the buffer has room for a batch of its size")]
     #[inline(never)]
-    fn fill(&mut self, raw_flow: Option<&Flow>, batch: &[u8], mut each: usize) {
+    fn fill(&mut self, raw_flow: Option<(&Flow, IpFields)>, batch: &[u8], mut each: usize) {
         self.bytes.clear();
         if let Some(flow) = raw_flow {
             for (headers, packet) in raw::ipv4_packets(flow, batch, each) {
@@ -254,8 +261,12 @@ unsafe extern "C" fn sent(_: PDEVICE_OBJECT, irp: PIRP, send: PVOID) -> NTSTATUS
             status,
             Status::INVALID_PARAMETER | Status::INVALID_BUFFER_SIZE | Status::NOT_SUPPORTED
         );
-        // The retransmission then goes unsegmented.
-        socket.can_segment.fetch_and(!(is_refused && send.is_segmented), Relaxed);
+        // The retransmission then goes with fewer fields, or if it had none, unsegmented.
+        match send.settable.and_then(Settable::fewer) {
+            _ if !is_refused => {}
+            Some(fewer) => drop(socket.settable.fetch_min(fewer as u8, Relaxed)),
+            None => drop(socket.can_segment.fetch_and(!send.is_segmented, Relaxed)),
+        }
     }
     // SAFETY: by the invariant of `Sends`.
     unsafe { &*send.pool }.put(send);

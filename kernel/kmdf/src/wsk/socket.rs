@@ -2,10 +2,11 @@
 
 use core::net::SocketAddr;
 use core::ptr::{from_mut, null_mut};
-use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicUsize, Ordering::SeqCst};
 
 use wdk_sys::{DEVICE_OBJECT, NTSTATUS, PIRP, PVOID};
 use winverbs_abi::Status;
+use winverbs_framework::network::control::Settable;
 use winverbs_framework::{Passive, Shared, heap};
 
 use super::client::Client;
@@ -25,6 +26,9 @@ pub(crate) struct Socket {
     /// Over IPv4 it sends whole IP packets. Over IPv6 it receives every UDP datagram, with its header.
     pub(super) is_raw: bool,
     pub(super) can_segment: AtomicBool,
+    /// A [`Settable`].
+    pub(super) settable: AtomicU8,
+    pub(crate) sees_marks: AtomicBool,
     /// It has been allowed to coalesce, so what it receives may be several datagrams.
     pub(crate) has_coalesced: AtomicBool,
     /// It has coalesced without saying so, and is to stop.
@@ -42,12 +46,14 @@ impl Socket {
         address: SocketAddr,
         is_raw: bool,
     ) -> Result<Shared<Self>, Status> {
-        let (can_segment, has_coalesced, has_misled, handle) = Default::default();
+        let (can_segment, has_coalesced, has_misled, sees_marks, handle) = Default::default();
         let (device, kept) = (Handle(device.0), KEEPS_NO_MORE.into());
         heap::share(Self {
             address,
             is_raw,
             can_segment,
+            settable: (Settable::All as u8).into(),
+            sees_marks,
             has_coalesced,
             has_misled,
             handle,

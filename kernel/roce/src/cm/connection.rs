@@ -132,6 +132,10 @@ impl Connection {
         self.local_qp
     }
 
+    pub fn peer_qp(&self) -> u32 {
+        self.peer_qp
+    }
+
     pub fn poll_transmit(&mut self) -> Option<Mad> {
         core::mem::take(&mut self.is_unsent).then_some(self.outgoing)
     }
@@ -240,6 +244,13 @@ impl Connection {
                 Some(Event::Rejected(Reject::new(Answering::Other, reason::TIMEOUT)))
             }
         }
+    }
+
+    /// The peer has answered no probe. It is told once, in case it can still hear.
+    pub fn handle_peer_silent(&mut self) -> Option<Event<'static>> {
+        self.require(Phase::Established).ok()?;
+        (self.outgoing, self.is_unsent) = (self.disconnect_request(), true);
+        self.handle_peer_gone()
     }
 
     /// The unanswered message has met a closed port. The first time, it goes again shortly.

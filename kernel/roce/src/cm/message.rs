@@ -8,7 +8,7 @@ use winverbs_abi::limits::REQUEST_DATA;
 use zerocopy::{FromBytes, FromZeros, transmute, transmute_mut, transmute_ref};
 
 use super::layout::{self, BODY_BYTES, Datagram};
-use crate::wire::WireError;
+use crate::wire::{USUAL_HOP_LIMIT, WireError};
 use crate::{Mtu, Psn};
 
 /// A management datagram.
@@ -104,6 +104,9 @@ pub struct Request {
     pub mtu: Mtu,
     pub ack_timeout: u8,
     pub retry_count: u8,
+    /// For the packets of both ends.
+    pub traffic_class: u8,
+    pub flow_label: u32,
     pub offer: Offer,
     pub data: [u8; REQUEST_DATA],
 }
@@ -252,6 +255,8 @@ impl Request {
             mtu: Mtu::from_code(wire.mtu_rdc_rnr >> 4).ok_or(WireError::Value)?,
             ack_timeout: wire.primary.ack_timeout >> 3,
             retry_count: wire.psn_timeout_retries.get() as u8 & 7,
+            traffic_class: wire.primary.traffic_class,
+            flow_label: wire.primary.flow_label_rate.get() >> 12,
             offer: Offer {
                 guid: wire.guid.get(),
                 qp: wire.qp_resources.get() >> 8,
@@ -282,8 +287,8 @@ impl Request {
         path.remote_lid.set(PERMISSIVE_LID);
         path.local_gid = Gid::from(self.source).bytes;
         path.remote_gid = Gid::from(self.destination).bytes;
-        path.flow_label_rate.set(RATE_10_GBPS);
-        path.hop_limit = 64;
+        path.flow_label_rate.set(self.flow_label << 12 | RATE_10_GBPS);
+        (path.traffic_class, path.hop_limit) = (self.traffic_class, USUAL_HOP_LIMIT);
         path.ack_timeout = self.ack_timeout << 3;
         wire.ip_version = if self.source.is_ipv4() { 4 << 4 } else { 6 << 4 };
         wire.source_port.set(self.source_port);

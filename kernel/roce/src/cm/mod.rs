@@ -1,11 +1,13 @@
 //! The InfiniBand connection manager, with the IP addressing that Linux's `rdma_cm` uses.
 
 mod connection;
+mod keep_alive;
 mod layout;
 mod lookup;
 mod message;
 
 pub use connection::{Connection, Event, Phase, WrongPhase};
+pub use keep_alive::{KeepAlive, Verdict};
 pub use lookup::{Answer, DATAGRAM_SPACE, LookupBody, LookupMessage, Question};
 pub use message::{Answering, Body, Mad, Message, Offer, Reject, Reply, Request, reason};
 

@@ -1,16 +1,26 @@
 //! The half that carries out the peer's requests.
 
-use winverbs_abi::{Access, Counter, QpEvents};
+use core::ops::Range;
+
+use winverbs_abi::{Access, Counter, QpEvents, Span};
 use winverbs_framework::Instant;
 
 use super::acknowledger::Acknowledger;
 use super::answers::Answers;
-use super::{Failed, Path, Pause, WorkQueues};
+use super::digests::Digests;
+use super::early::{EarlyPackets, RELEASES_AT_ONCE};
+use super::{Failed, Path, Pause, Remote, WorkQueues};
 use crate::placement::{Message, Refusal, check};
 use crate::wire::{
-    Aeth, Atomic, Batch, Headers, Incoming, Nak, Opcode, Operation, Position, Syndrome,
+    Aeth, Atomic, Batch, Headers, Incoming, Nak, Opcode, Operation, Position, Reception,
+    SelectiveAck, Syndrome,
 };
 use crate::{Mtu, Psn};
+
+/// How long a missing packet may be late before a peer that can only go back N gets a NAK.
+const NAK_DELAY_NANOSECONDS: u64 = 500_000;
+/// Reads that were held are carried out a little faster than they came, with pauses of these nanoseconds.
+const READ_PAUSES: Range<u64> = 100_000..2_000_000;
 
 pub(super) struct Responder {
     rnr_timer: u8,
@@ -22,6 +32,13 @@ pub(super) struct Responder {
     acknowledger: Acknowledger,
     /// The ACK did not fit the last batch, and must not wait behind a stream of full ones.
     ack_is_overdue: bool,
+    /// Only from another machine.
+    early: Option<EarlyPackets>,
+    /// When to carry out more of them, or to stop waiting for the one before them.
+    early_due: Instant,
+    /// What our selective ACKs say of us, once the peer has shown that it takes them.
+    selective: Option<Reception>,
+    owes_selective_ack: bool,
 }
 
 /// Why packets beyond the expected one are being dropped.
@@ -33,7 +50,12 @@ enum Gap {
 }
 
 impl Responder {
-    pub(super) fn new(expected: Psn, resources: u8, rnr_timer: u8, may_delay_acks: bool) -> Self {
+    pub(super) fn new(
+        expected: Psn,
+        (resources, rnr_timer): (u8, u8),
+        may_delay_acks: bool,
+        remote: Option<&Remote>,
+    ) -> Self {
         Self {
             rnr_timer,
             expected,
@@ -43,7 +65,34 @@ impl Responder {
             answers: Answers::new(resources),
             acknowledger: Acknowledger::new(may_delay_acks),
             ack_is_overdue: false,
+            early: remote.map(|remote| EarlyPackets::new(&remote.budget)),
+            early_due: Instant::NEVER,
+            selective: None,
+            owes_selective_ack: false,
         }
+    }
+
+    /// The peer is WinVerbs, and wants to hear from us.
+    #[cold]
+    pub(super) fn become_selective(&mut self, remote: &Remote) {
+        if self.selective.replace(remote.reception).is_none() {
+            self.answers.keep_digests(Digests::new(&remote.budget));
+        }
+        self.owes_selective_ack = true;
+    }
+
+    pub(super) fn is_selective(&self) -> bool {
+        self.selective.is_some()
+    }
+
+    #[inline(always)]
+    fn has_early(&self) -> bool {
+        self.early.as_ref().is_some_and(|early| !early.is_empty())
+    }
+
+    pub(super) fn drop_early(&mut self) {
+        self.early.iter_mut().for_each(EarlyPackets::clear);
+        (self.early_due, self.owes_selective_ack) = (Instant::NEVER, false);
     }
 
     pub(super) fn configure(&mut self, resources: u8, rnr_timer: u8) {
@@ -64,9 +113,10 @@ impl Responder {
         queues: &mut impl WorkQueues,
     ) -> Result<(), Failed> {
         match packet.headers.psn.ahead_of(self.expected) {
-            1.. => self.report_gap(packet.headers.psn, queues),
+            1.. => self.take_early(now, packet, queues),
             ..0 => self.handle_duplicate(&packet.headers, mtu, queues),
             0 => match self.execute(now, packet, mtu, queues) {
+                Ok(()) if self.has_early() => return self.release_early(now, mtu, queues),
                 Ok(()) => self.gap = Gap::None,
                 Err(refusal) => return self.refuse(refusal, queues),
             },
@@ -75,7 +125,59 @@ impl Responder {
     }
 
     #[cold]
+    fn take_early(&mut self, now: Instant, packet: &Incoming<'_>, queues: &mut impl WorkQueues) {
+        queues.count(Counter::OutOfSequence);
+        // One that finds no room behind others is found missing later.
+        let may_wait = matches!(self.gap, Gap::None)
+            && (self.early.as_mut().is_some_and(|early| early.hold(now, packet, self.expected))
+                || self.has_early());
+        if may_wait { self.await_gap(now) } else { self.report_gap(packet.headers.psn, queues) }
+    }
+
+    fn await_gap(&mut self, now: Instant) {
+        match self.selective {
+            Some(_) => self.owes_selective_ack = true,
+            None => self.early_due = self.early_due.min(now.after(NAK_DELAY_NANOSECONDS)),
+        }
+    }
+
+    /// Carries out the packets whose turn has come.
+    #[inline(never)]
+    fn release_early(
+        &mut self,
+        now: Instant,
+        mtu: Mtu,
+        queues: &mut impl WorkQueues,
+    ) -> Result<(), Failed> {
+        let (mut first_read, mut pause) = (None::<Instant>, 0);
+        for _ in 0..RELEASES_AT_ONCE {
+            let Some(all) = &mut self.early else { break };
+            // The requests have paced the responses, which must not all leave at once now.
+            pause = first_read.zip(all.first_arrival()).map_or(0, |(a, b)| b.0.saturating_sub(a.0));
+            let is_due = pause < READ_PAUSES.start;
+            let Some(early) = is_due.then(|| all.take(self.expected)).flatten() else { break };
+            first_read = first_read.or(early.is_read().then_some(early.arrived));
+            if let Err(refusal) = self.execute(now, &early.packet(), mtu, queues) {
+                return self.refuse(refusal, queues);
+            }
+            if queues.is_broken() {
+                break;
+            }
+        }
+        let has_more = self.early.as_mut().is_some_and(|early| early.has(self.expected));
+        self.early_due = match has_more {
+            true => now.after(pause.min(READ_PAUSES.end) * 3 / 4),
+            false => Instant::NEVER,
+        };
+        if self.has_early() || self.is_selective() {
+            self.await_gap(now);
+        }
+        Ok(())
+    }
+
+    #[cold]
     fn refuse(&mut self, refusal: Refusal, queues: &mut impl WorkQueues) -> Result<(), Failed> {
+        self.drop_early();
         let (nak, event) = match refusal {
             Refusal::NotReady => {
                 self.gap = Gap::NotReady;
@@ -102,7 +204,6 @@ impl Responder {
     /// there, the retransmission was lost too, and waiting for a timeout would be slow.
     #[cold]
     fn report_gap(&mut self, psn: Psn, queues: &mut impl WorkQueues) {
-        queues.count(Counter::OutOfSequence);
         match self.gap {
             Gap::NotReady => return,
             Gap::Reported { newest } if psn.ahead_of(newest) >= 0 => {}
@@ -115,14 +216,18 @@ impl Responder {
     fn handle_duplicate(&mut self, headers: &Headers, mtu: Mtu, queues: &mut impl WorkQueues) {
         queues.count(Counter::Duplicates);
         let (psn, range) = (headers.psn, headers.reth);
+        let is_repair = self.is_selective() && headers.is_repair();
+        self.owes_selective_ack |= self.is_selective() && self.has_early();
         match headers.opcode.operation {
             Operation::ReadRequest => {
                 let age = psn.ahead_of(self.expected).unsigned_abs();
                 if mtu.packets_for(range.length) <= age && queues.allows(Access::REMOTE_READ) {
-                    self.answers.repeat_read(psn, range, mtu);
+                    self.answers.repeat_read((psn, is_repair), range, mtu);
                 }
             }
-            Operation::CompareSwap | Operation::FetchAdd => self.answers.repeat_atomic(psn, mtu),
+            Operation::CompareSwap | Operation::FetchAdd => {
+                self.answers.repeat_atomic((psn, is_repair), mtu)
+            }
             _ => self.acknowledger.owe_for_duplicate(),
         }
     }
@@ -164,7 +269,7 @@ impl Responder {
         }
         let packets = if is_read {
             check(headers.reth, Access::REMOTE_READ, queues)?;
-            self.answers.add_read(self.expected, headers.reth);
+            self.answers.add_read(self.expected, headers.reth, mtu);
             mtu.packets_for(headers.reth.length)
         } else {
             self.answers.add_atomic(self.expected, execute_atomic(headers, queues)?);
@@ -184,18 +289,43 @@ impl Responder {
         queues: &mut impl WorkQueues,
         batch: &mut Batch<'_>,
     ) -> Result<Pause, Failed> {
-        self.answers.poll_transmit(path, self.completed_messages, queues, batch).map_err(|psn| {
-            self.expected = psn;
-            self.nak(Nak::RemoteAccess, queues);
-            queues.report(QpEvents::ACCESS_ERROR);
-            Failed
-        })
+        match self.answers.poll_transmit(path, self.completed_messages, queues, batch) {
+            Ok(Pause::Idle) if self.owes_selective_ack => Ok(self.poll_selective_ack(path, batch)),
+            Ok(pause) => Ok(pause),
+            Err(psn) => {
+                self.expected = psn;
+                self.nak(Nak::RemoteAccess, queues);
+                queues.report(QpEvents::ACCESS_ERROR);
+                Err(Failed)
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn poll_selective_ack(&mut self, path: &Path, batch: &mut Batch<'_>) -> Pause {
+        if let (Some(reception), Some(early)) = (self.selective, &self.early) {
+            let (most, held) =
+                (SelectiveAck::most_packets(path.mtu), || early.numbers(self.expected, path.mtu));
+            let last = held().rfind(|numbers| numbers.start < most);
+            let count = last.map_or(0, |last| last.end.min(most));
+            let mut headers = self.ack(path, Syndrome::Ack);
+            headers.opcode.operation = Operation::SelectiveAcknowledge;
+            let fill = |into: Span<'_>| SelectiveAck::emit((reception, count), held(), into);
+            if batch.push((&[], &headers), SelectiveAck::bytes_for(count), fill) == Ok(false) {
+                return Pause::BatchFull;
+            }
+            if self.acknowledger.due() == Some(Syndrome::Ack) {
+                self.acknowledger.settle();
+            }
+        }
+        self.owes_selective_ack = false;
+        Pause::Idle
     }
 
     /// Whether anything but the usual ACK waits to leave.
     #[inline(always)]
     pub(super) fn has_backlog(&self) -> bool {
-        self.ack_is_overdue || !self.answers.is_empty()
+        self.ack_is_overdue || self.owes_selective_ack || !self.answers.is_empty()
     }
 
     #[inline(never)]
@@ -226,7 +356,7 @@ impl Responder {
     }
 
     #[inline(always)]
-    fn ack(&self, path: &Path, syndrome: Syndrome) -> Headers {
+    pub(super) fn ack(&self, path: &Path, syndrome: Syndrome) -> Headers {
         let psn = if syndrome == Syndrome::Ack { self.expected.previous() } else { self.expected };
         let mut headers =
             path.headers(Opcode::reliable(Operation::Acknowledge, Position::Only), psn);
@@ -239,8 +369,24 @@ impl Responder {
         self.acknowledger.note_own_request(now);
     }
 
-    pub(super) fn handle_timeout(&mut self, now: Instant) {
+    pub(super) fn handle_timeout(
+        &mut self,
+        now: Instant,
+        mtu: Mtu,
+        queues: &mut impl WorkQueues,
+    ) -> Result<(), Failed> {
         self.acknowledger.handle_timeout(now);
+        let Some(early) = self.early.as_mut().filter(|_| self.early_due <= now) else {
+            return Ok(());
+        };
+        if early.has(self.expected) || self.selective.is_some() {
+            return self.release_early(now, mtu, queues);
+        }
+        // The peer will send them all again.
+        let newest = early.newest();
+        self.drop_early();
+        newest.into_iter().for_each(|newest| self.report_gap(newest, queues));
+        Ok(())
     }
 
     #[inline(always)]
@@ -255,7 +401,7 @@ impl Responder {
 
     #[inline(always)]
     pub(super) fn deadline(&self) -> Instant {
-        self.acknowledger.deadline()
+        self.acknowledger.deadline().min(self.early_due)
     }
 }
 

@@ -29,6 +29,15 @@ pub struct RetryPolicy {
     pub rnr_retry_count: u8,
 }
 
+impl RetryPolicy {
+    fn timeout(&self) -> u64 {
+        match self.ack_timeout {
+            0 => u64::MAX,
+            code => timeout_of(code).max(TIMEOUT_FLOOR).as_nanos() as u64,
+        }
+    }
+}
+
 /// What is known of the peer beyond its answers. Of another machine nothing is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PeerState {
@@ -72,10 +81,7 @@ impl Retry {
     pub(super) fn new(policy: RetryPolicy) -> Self {
         Self {
             policy,
-            timeout: match policy.ack_timeout {
-                0 => u64::MAX,
-                code => timeout_of(code).max(TIMEOUT_FLOOR).as_nanos() as u64,
-            },
+            timeout: policy.timeout(),
             timeouts: 0,
             is_suspended: false,
             not_ready_naks: 0,
@@ -118,9 +124,30 @@ impl Retry {
         self.sample_at <= now
     }
 
+    pub(super) fn has_round_trip(&self) -> bool {
+        self.round_trip.is_some()
+    }
+
+    /// In nanoseconds. It is a guess until one has been measured.
+    pub(super) fn round_trip(&self) -> u64 {
+        self.round_trip.unwrap_or(ROUND_TRIP_GUESS)
+    }
+
+    /// The peer has a packet that it had not, though perhaps not the oldest.
+    pub(super) fn note_arrival(&mut self, now: Instant) {
+        if self.probe_at != Instant::NEVER {
+            self.probe_at = now.after(self.probe_interval);
+        }
+    }
+
     pub(super) fn note_round_trip(&mut self, sent: Instant, now: Instant) {
         let sample = now.0.saturating_sub(sent.0).min(PROBE_CEILING);
-        self.round_trip = Some(self.round_trip.map_or(sample, |mean| (mean * 7 + sample) / 8));
+        // One stall must not slow the probes for long.
+        let weight = |mean| if sample < mean / 4 { 2 } else { 8 };
+        let mix = |mean| (mean * (weight(mean) - 1) + sample) / weight(mean);
+        self.round_trip = Some(self.round_trip.map_or(sample, mix));
+        // A timeout that the path cannot meet would only send everything twice.
+        self.timeout = self.policy.timeout().max(2 * self.round_trip());
         self.probe_doublings = 0;
         self.lossy_round_trips_left = self.lossy_round_trips_left.saturating_sub(1);
         self.update_probe_interval();
@@ -197,7 +224,7 @@ impl Retry {
 
     fn update_probe_interval(&mut self) {
         let floor = if self.lossy_round_trips_left > 0 { LOSSY_PROBE_FLOOR } else { PROBE_FLOOR };
-        let base = (self.round_trip.unwrap_or(ROUND_TRIP_GUESS) * 3).max(floor);
+        let base = (self.round_trip() * 3).max(floor);
         (self.probe_interval, self.sample_at) =
             ((base << self.probe_doublings).min(PROBE_CEILING), Instant(0));
     }

@@ -136,6 +136,18 @@ impl Headers {
         }
     }
 
+    /// Between WinVerbs ends, a read or an atomic has this bit if it is repeated without those after
+    /// it. The standard gives the bit no meaning there.
+    #[inline]
+    pub(crate) fn mark_as_repair(&mut self) {
+        self.solicited = true;
+    }
+
+    #[inline]
+    pub(crate) fn is_repair(&self) -> bool {
+        self.solicited
+    }
+
     /// Parses the start of a packet, and returns the pad count and what follows the headers.
     pub fn parse(bytes: &[u8]) -> Result<(Self, usize, &[u8]), WireError> {
         let (headers, pad, rest) = Self::read(bytes.into(), None)?;
@@ -196,7 +208,9 @@ impl Headers {
         let flags = u8::from(self.solicited) << 7 | MIGRATED | (pad as u8) << 4;
         let start = u32::from_be_bytes([self.opcode.byte(), flags, 0, 0]) | u32::from(self.pkey);
         let sequence = u32::from(self.ack_request) << 31 | self.psn.value();
-        into.write(0, &[start, self.destination_qp & 0xFF_FFFF, sequence].map(u32::to_be))?;
+        let backward_notice = u32::from(self.opcode.operation == Operation::CongestionNotice) << 30;
+        let destination = backward_notice | self.destination_qp & 0xFF_FFFF;
+        into.write(0, &[start, destination, sequence].map(u32::to_be))?;
         let word = |offset: usize, value: u32| into.write(BTH_BYTES + offset, &value.to_be());
         let double = |offset: usize, value: u64| into.write(BTH_BYTES + offset, &value.to_be());
         let extension = self.opcode.extension();
@@ -253,12 +267,21 @@ impl<'a> Incoming<'a> {
         let may_be_large = is_shared && headers.opcode.transport == Transport::Reliable;
         let has_payload = matches!(
             headers.opcode.operation,
-            Operation::Send | Operation::Write | Operation::ReadResponse
+            Operation::Send
+                | Operation::Write
+                | Operation::ReadResponse
+                | Operation::CongestionNotice
+                | Operation::SelectiveAcknowledge
         );
         let fits = packet.length().is_multiple_of(4)
             && (may_be_large || packet.length() <= MAX_PACKET_BYTES)
             && (has_payload || payload.length() == 0);
         if fits { Ok(Self { headers, payload, may_be_large }) } else { Err(WireError::Length) }
+    }
+
+    /// A packet that came from a socket, and has been kept.
+    pub(crate) fn kept(headers: Headers, payload: &'a [u8]) -> Self {
+        Self { headers, payload: payload.into(), may_be_large: false }
     }
 
     /// The queue pair that a packet names, before anything is checked.

@@ -7,6 +7,7 @@ pub mod icrc;
 mod opcode;
 pub mod raw;
 mod routing;
+mod selective;
 mod train;
 
 pub use batch::{Batch, Sizes};
@@ -14,7 +15,8 @@ pub use headers::{Aeth, Atomic, Deth, Headers, Incoming, Nak, Packet, Reth, Synd
 
 pub use opcode::{Opcode, Operation, Position, Trailer, Transport};
 
-pub use routing::routing_header;
+pub use routing::{USUAL_HOP_LIMIT, routing_header};
+pub use selective::{Reception, SelectiveAck};
 pub use train::unannounced_segment_bytes;
 
 /// Why bytes are not a packet or a message.

@@ -37,7 +37,14 @@ pub enum Operation {
     AtomicAcknowledge,
     CompareSwap,
     FetchAdd,
+    /// A CNP: packets of this connection have arrived with a congestion mark.
+    CongestionNotice,
+    /// Our own, from the manufacturers' range. Only a peer that has shown itself to be WinVerbs gets one.
+    SelectiveAcknowledge,
 }
+
+const CONGESTION_NOTICE: u8 = 0x81;
+const SELECTIVE_ACKNOWLEDGE: u8 = 0xD1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Opcode {
@@ -101,6 +108,11 @@ impl Opcode {
     pub const fn meaning_of(byte: u8) -> Option<Self> {
         use Operation::*;
         use Position::*;
+        match byte {
+            CONGESTION_NOTICE => return Some(Self::reliable(CongestionNotice, Only)),
+            SELECTIVE_ACKNOWLEDGE => return Some(Self::reliable(SelectiveAcknowledge, Only)),
+            _ => {}
+        }
         let code = byte & 0x1F;
         let transport = match (byte & 0xE0, code) {
             (0x00, _) => Transport::Reliable,
@@ -157,6 +169,8 @@ impl Opcode {
             Operation::AtomicAcknowledge => 18,
             Operation::CompareSwap => 19,
             Operation::FetchAdd => 20,
+            Operation::CongestionNotice => CONGESTION_NOTICE,
+            Operation::SelectiveAcknowledge => SELECTIVE_ACKNOWLEDGE,
         };
         self.transport as u8 | code
     }
@@ -165,7 +179,7 @@ impl Opcode {
     #[inline(always)]
     pub fn is_response(self) -> bool {
         use Operation::*;
-        matches!(self.operation, ReadResponse | Acknowledge | AtomicAcknowledge)
+        !matches!(self.operation, Send | Write | ReadRequest | CompareSwap | FetchAdd)
     }
 
     #[inline(always)]
@@ -174,9 +188,9 @@ impl Opcode {
         match self.operation {
             Send if self.transport == Transport::Datagram => Extension::Deth,
             Write | ReadRequest if self.position.is_first() => Extension::Reth,
-            Send | Write | ReadRequest => Extension::None,
+            Send | Write | ReadRequest | CongestionNotice => Extension::None,
             ReadResponse if self.position == Position::Middle => Extension::None,
-            ReadResponse | Acknowledge => Extension::Aeth,
+            ReadResponse | Acknowledge | SelectiveAcknowledge => Extension::Aeth,
             AtomicAcknowledge => Extension::AtomicResult,
             CompareSwap | FetchAdd => Extension::Atomic,
         }
@@ -195,6 +209,6 @@ mod tests {
     #[test]
     fn every_known_opcode_round_trips() {
         let known = (0..=255).filter_map(|byte| Some((byte, Opcode::parse(byte).ok()?)));
-        assert_eq!(known.inspect(|(byte, opcode)| assert_eq!(opcode.byte(), *byte)).count(), 37);
+        assert_eq!(known.inspect(|(byte, opcode)| assert_eq!(opcode.byte(), *byte)).count(), 39);
     }
 }

@@ -1,5 +1,6 @@
 //! The headers that a host writes and reads itself, on raw sockets.
 
+use winverbs_abi::IpFields;
 use winverbs_framework::network::Flow;
 
 use super::{Writer, routing_header};
@@ -13,13 +14,17 @@ pub(super) const FIRST_IDENTIFICATION: u16 = 1;
 
 /// Each packet of a [sealed](super::Sizes::seal_raw) batch, with the headers that go before it.
 pub fn ipv4_packets<'a>(
-    flow: &'a Flow,
+    (flow, fields): (&'a Flow, IpFields),
     batch: &'a [u8],
     segment_bytes: usize,
 ) -> impl Iterator<Item = ([u8; HEADER_BYTES], &'a [u8])> {
     batch.chunks(segment_bytes.max(1)).zip(FIRST_IDENTIFICATION..).map(
-        |(packet, identification)| {
-            let ip = routing_header((flow.source, flow.destination), identification, packet.len());
+        move |(packet, identification)| {
+            let ip = routing_header(
+                (flow.source, flow.destination),
+                (identification, fields),
+                packet.len(),
+            );
             let mut headers = [0; _];
             let mut writer = Writer(&mut headers);
             writer.put::<20>(ip.last_chunk().copied().unwrap_or_default());

@@ -65,7 +65,7 @@ impl Stage {
         let is_atomic = matches!(operation, CompareSwap | FetchAdd);
         let length = if is_atomic { 8 } else { self.message_length(input) };
         let Segment { address, key, length: claimed } = self.remote_range(input, length);
-        let step = input.pick(&[0, 0, 0, 0, 0, 0, 0, 0, 1, -1, -1, -2, -3, -20, 1 << 23]);
+        let step = input.pick(&[0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 2, 5, -1, -1, -2, -3, -20, 1 << 23]);
         let first = queue.attributes(&self.program).receive_psn.wrapping_add_signed(step);
 
         let opcode = Opcode { transport, operation, position: Position::Only, trailer };
@@ -87,6 +87,9 @@ impl Stage {
         let requests = sent.map(|packet| packet.headers).filter(|one| !one.opcode.is_response());
         let Some(&request) = input.recent(&requests.collect::<Vec<_>>()) else { return };
         let sender = &self.queues[usize::from(request.destination_qp == self.queues[0].number)];
+        if input.one_in(3) {
+            return self.forge_signal(sender.number, request.psn, input);
+        }
         let (mut operation, length) = match request.opcode.operation {
             Operation::ReadRequest => (Operation::ReadResponse, request.reth.length as usize),
             Operation::CompareSwap | Operation::FetchAdd => (Operation::AtomicAcknowledge, 0),
@@ -108,6 +111,31 @@ impl Stage {
         headers.aeth = Aeth { syndrome, msn: 0 };
         let carried = if operation == Operation::ReadResponse { length } else { 0 };
         self.send_message(headers, input.near(request.psn.value()) as u32, carried, input);
+    }
+
+    /// A congestion notice, a greeting, or a selective ACK with gaps around a packet that was sent.
+    fn forge_signal(&self, qp: u32, sent: Psn, input: &mut Input<'_>) {
+        use Operation::{Acknowledge, CongestionNotice, SelectiveAcknowledge};
+        let psn = sent.after((input.below(8) as u32).wrapping_sub(6));
+        let operation = input.pick(&[
+            SelectiveAcknowledge,
+            SelectiveAcknowledge,
+            Acknowledge,
+            CongestionNotice,
+        ]);
+        let mut headers =
+            Headers::new(Opcode::reliable(operation, Position::Only), 0xFFFF, qp, psn);
+        let (room, packets) =
+            (input.pick(&[1 << 20, 0, u32::MAX]), input.pick(&[0_u32, 1, 2, 3, 5, 9, 40]));
+        let mut words = vec![room, packets | (input.below(2) as u32) << 24];
+        words.extend((0..packets.div_ceil(32)).map(|_| input.any::<u32>()));
+        if operation == Acknowledge {
+            words.clear();
+            (headers.psn, headers.aeth.msn) =
+                (sent.after(3 << 22), u32::from_be_bytes(*b"\0WV\x01"));
+        }
+        let payload: Vec<_> = words.into_iter().flat_map(u32::to_be_bytes).collect();
+        self.deliver(encode(&headers, &payload), false, input);
     }
 
     fn send_message(&self, mut headers: Headers, first: u32, length: usize, input: &mut Input<'_>) {
@@ -152,7 +180,10 @@ impl Stage {
             }
             match input.below(4) {
                 0 | 1 => flow.destination = destination,
-                2 => header = Some(AddressHeader { source: input.pick(&addresses), destination }),
+                2 => {
+                    let (source, ip) = (input.pick(&addresses), <_>::default());
+                    header = Some(AddressHeader { source, destination, ip });
+                }
                 _ => flow.source = input.pick(&addresses),
             }
         }

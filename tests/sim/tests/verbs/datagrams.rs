@@ -56,6 +56,7 @@ fn linuxs_datagram_is_received_behind_its_real_ip_header() {
     let all = linuxs("ud-pingpong");
     let (captured, world) = (&all[0], World::new(1));
     let mut datagram = winverbs_sim::Datagram {
+        ip: <_>::default(),
         flow: captured.flow,
         bytes: captured.bytes.clone(),
         send: 0,

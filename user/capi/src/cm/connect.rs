@@ -9,6 +9,7 @@ use winverbs::{CmRef, ConnectParams, QpChange, QpName, QpState};
 use winverbs_abi::Status;
 use winverbs_abi::limits::READ_DEPTH;
 
+use super::id::Settings;
 use crate::abi::*;
 use crate::call::{guard, minus_one_if, or_minus_one};
 use crate::errno::{Errno, Result};
@@ -92,12 +93,9 @@ extern "C" fn winverbs_rdma_listen(id: Ref<Id>, backlog: c_int) -> c_int {
 /// # Safety
 /// The private data must be null, or as long as `given` says.
 unsafe fn terms<'a>(id: &Id, given: Option<&rdma_conn_param>) -> Result<ConnectParams<'a>> {
-    let terms = id
-        .settings
-        .lock()
-        .ack_timeout
-        .into_iter()
-        .fold(ConnectParams::new(), ConnectParams::ack_timeout);
+    let Settings { ack_timeout, traffic_class, .. } = *id.settings.lock();
+    let terms = ConnectParams::new().traffic_class(traffic_class);
+    let terms = ack_timeout.into_iter().fold(terms, ConnectParams::ack_timeout);
     let Some(given) = given else { return Ok(terms) };
     let depth = |asked: u8| if u32::from(asked) == RDMA_MAX_RESP_RES { READ_DEPTH } else { asked };
     let length = if given.private_data.is_null() { 0 } else { given.private_data_len };

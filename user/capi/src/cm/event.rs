@@ -5,7 +5,7 @@
 
 use std::ffi::c_int;
 
-use winverbs::{CmEvent, CmEventKind as Kind, QpChange, QpState, Rejection};
+use winverbs::{CmEvent, CmEventKind as Kind, IpHeader, QpChange, QpState, Rejection};
 
 use crate::abi::*;
 use crate::call::or_minus_one;
@@ -47,7 +47,7 @@ fn status_of(event: &CmEvent) -> c_int {
     })
 }
 
-fn parameters(event: &CmEvent) -> EventParam {
+fn parameters(event: &CmEvent, traffic_class: impl FnOnce() -> u8) -> EventParam {
     let refusal = event.error().and_then(|error| Some(error.rejection()?.private_data()));
     let data = refusal.or(event.peer().map(|peer| &peer.private_data[..])).unwrap_or_default();
     let private_data_len = data.len() as u8;
@@ -63,8 +63,8 @@ fn parameters(event: &CmEvent) -> EventParam {
     let plain = rdma_conn_param { private_data, private_data_len, ..<_>::default() };
     match (event.destination(), event.peer()) {
         (Some(to), _) => {
-            let (ah_attr, qp_num) =
-                (ah_attributes(to.port, to.gid_index, to.address), to.qp_number);
+            let header = IpHeader::new().with_traffic_class(traffic_class());
+            let (ah_attr, qp_num) = (ah_attributes(to.path().ip_header(header)), to.qp_number);
             parameters.ud =
                 rdma_ud_param { private_data, private_data_len, ah_attr, qp_num, qkey: to.qkey };
         }
@@ -95,7 +95,9 @@ impl Event {
             listen_id: Ref::NULL,
             event: code,
             status: status_of(&event),
-            param: parameters(&event),
+            param: parameters(&event, || {
+                owner.optional().map_or(0, |id| id.settings.lock().traffic_class)
+            }),
         };
         if let Some(request) = event.take_request() {
             // A request that cannot be served is rejected as it is dropped.

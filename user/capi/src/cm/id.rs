@@ -28,6 +28,7 @@ pub(super) struct Settings {
     pub(super) is_synchronous: bool,
     binding: BindOptions,
     pub(super) ack_timeout: Option<u8>,
+    pub(super) traffic_class: u8,
     /// For the queue pairs of a listener from `rdma_create_ep`.
     pub(super) template: Option<Object<ibv_qp_init_attr>>,
 }
@@ -60,8 +61,15 @@ impl Id {
     fn wrap(public: rdma_cm_id, owner: CmId, is_synchronous: bool) -> Ref<Self> {
         let handle = CmRef::clone(&owner);
         let (owner, binding) = (Some(owner), BindOptions::new());
-        let settings =
-            Settings { owner, is_synchronous, binding, ack_timeout: None, template: None }.into();
+        let settings = Settings {
+            owner,
+            is_synchronous,
+            binding,
+            ack_timeout: None,
+            traffic_class: 0,
+            template: None,
+        }
+        .into();
         let state =
             IdState { handle: handle.clone(), settings, path: Object::new(<_>::default(), ()) };
         let id = Ref::from_box(Box::new(Self::new(public, state)));
@@ -251,8 +259,10 @@ unsafe extern "C" fn winverbs_rdma_set_option(
         let mut settings = id.settings.lock();
         let (is_on, old) = (value.iter().any(|byte| *byte != 0), settings.binding);
         let binding = match (level, name, value) {
-            // A hint that no packet of ours carries.
-            (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, [_]) => return Ok(()),
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &[traffic_class]) => {
+                settings.traffic_class = traffic_class;
+                return Ok(());
+            }
             (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &[timeout @ ..32]) => {
                 settings.ack_timeout = Some(timeout);
                 return Ok(());

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 
-use winverbs::{AddressHandle, AddressPath, RoutingHeader};
+use winverbs::{AddressHandle, AddressPath, IpHeader, RoutingHeader};
 
 use crate::abi::*;
 use crate::call::{or_errno, or_minus_one, or_null};
@@ -30,22 +30,30 @@ pub(super) fn address_of(gid: &ibv_gid) -> IpAddr {
     Ipv6Addr::from_bits(high << 64 | low).to_canonical()
 }
 
-pub(crate) fn ah_attributes(port_num: u8, gid_index: u16, peer: IpAddr) -> ibv_ah_attr {
-    let (dgid, sgid_index) = (gid_of(peer), gid_index as u8);
-    let grh = ibv_global_route { dgid, sgid_index, hop_limit: HOP_LIMIT, ..<_>::default() };
-    ibv_ah_attr { grh, is_global: 1, port_num, ..<_>::default() }
+pub(crate) fn ah_attributes(path: AddressPath) -> ibv_ah_attr {
+    let header = path.ip_header;
+    let grh = ibv_global_route {
+        dgid: gid_of(path.peer),
+        sgid_index: path.gid_index as u8,
+        flow_label: header.flow_label(),
+        hop_limit: if header.hop_limit() == 0 { HOP_LIMIT } else { header.hop_limit() },
+        traffic_class: header.traffic_class(),
+    };
+    ibv_ah_attr { grh, is_global: 1, port_num: path.port, ..<_>::default() }
 }
 
-/// The index of the local GID, and the peer's address.
-pub(super) fn path_of(attributes: &ibv_ah_attr) -> Result<(u16, IpAddr)> {
+pub(super) fn path_of(attributes: &ibv_ah_attr) -> Result<AddressPath> {
     let cause = "RoCE addresses by GID, not by LID: set is_global, or give the program a GID index";
     Errno::INVALID.unless(attributes.is_global != 0, cause)?;
-    Ok((attributes.grh.sgid_index.into(), address_of(&attributes.grh.dgid)))
+    let ibv_global_route { dgid, sgid_index, flow_label, hop_limit, traffic_class } =
+        attributes.grh;
+    let header = IpHeader::new().with_traffic_class(traffic_class).with_hop_limit(hop_limit);
+    let path = AddressPath::new(sgid_index.into(), address_of(&dgid)).port(attributes.port_num);
+    Ok(path.ip_header(header.with_flow_label(flow_label)))
 }
 
 fn create(pd: Ref<Pd>, attributes: &ibv_ah_attr) -> Result<Ref<Ah>> {
-    let (context, (gid_index, peer)) = (pd.context()?, path_of(attributes)?);
-    let path = AddressPath::new(gid_index, peer).port(attributes.port_num);
+    let (context, path) = (pd.context()?, path_of(attributes)?);
     let owner = context.state()?;
     let state = AhState { handle: pd.get()?.create_address_handle(&path)?, _pd: owner.share(pd)? };
     Ok(owner.adopt(Ah::new(ibv_ah { context, pd, handle: owner.new_handle() }, state)))
@@ -60,7 +68,7 @@ fn reply_attributes(
     Errno::INVALID
         .unless(wc.get()?.wc_flags & IBV_WC_GRH != 0, "the completion has no routing header")?;
     let path = context.state()?.device.reply_path(port, &RoutingHeader::parse(header.get()?)?)?;
-    Ok(ah_attributes(port, path.gid_index, path.peer))
+    Ok(ah_attributes(path))
 }
 
 #[unsafe(no_mangle)]

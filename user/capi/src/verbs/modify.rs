@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use winverbs::{Access, QpAttributes, QpChange, QpState};
+use winverbs::{Access, AddressPath, QpAttributes, QpChange, QpState};
 use winverbs_abi::QpMask;
 use winverbs_abi::limits::READ_DEPTH;
 
@@ -29,8 +29,8 @@ fn change_of(given: &ibv_qp_attr, mask: u32) -> Result<QpChange> {
         false => QpChange::same_state(),
     };
     if has(IBV_QP_AV) {
-        let (gid_index, peer) = path_of(&given.ah_attr)?;
-        change = change.path(gid_index, peer);
+        let path = path_of(&given.ah_attr)?;
+        change = change.path(path.gid_index, path.peer).ip_header(path.ip_header);
     }
     let mtu = || match given.path_mtu {
         code @ IBV_MTU_256..=IBV_MTU_4096 => Ok(128 << code),
@@ -78,7 +78,11 @@ pub(crate) fn qp_attributes(ours: &QpAttributes) -> ibv_qp_attr {
         qp_access_flags: ours.access.bits(),
         ah_attr: match ours.peer.is_unspecified() {
             true => ibv_ah_attr::default(),
-            false => ah_attributes(ours.port, ours.gid_index, ours.peer),
+            false => ah_attributes(
+                AddressPath::new(ours.gid_index, ours.peer)
+                    .port(ours.port)
+                    .ip_header(ours.ip_header),
+            ),
         },
         pkey_index: ours.pkey_index,
         sq_draining: ours.is_draining.into(),

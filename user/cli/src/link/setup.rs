@@ -41,7 +41,7 @@ impl Queues {
     /// Accepts the request that the endpoint came with.
     pub(crate) fn accept(self, service: Service, terms: &[u8]) -> Result<Link> {
         let greeting = service.greeting(terms);
-        let params = ConnectParams::new().private_data(&greeting);
+        let params = params(&greeting);
         interrupt::within(ANSWER_TIME, self.endpoint.start_accept(&self.qp, &params)?)??;
         Link::new(self)
     }
@@ -49,7 +49,7 @@ impl Queues {
     /// Also returns the server's terms.
     pub(crate) fn connect(self, service: Service, terms: &[u8]) -> Result<(Link, Vec<u8>)> {
         let (peer, greeting) = (self.endpoint.peer_address()?, service.greeting(terms));
-        let params = ConnectParams::new().private_data(&greeting);
+        let params = params(&greeting);
         let reply =
             interrupt::within(ANSWER_TIME, self.endpoint.start_request(&self.qp, &params)?)?
                 .map_err(|error| explain(error, peer, service))?;
@@ -60,6 +60,12 @@ impl Queues {
         interrupt::within(ANSWER_TIME, self.endpoint.start_accept(&self.qp, &params)?)??;
         Ok((Link::new(self)?, terms.0.to_vec()))
     }
+}
+
+/// Both ends are WinVerbs, which takes as many reads at once as a long path needs.
+fn params(greeting: &[u8]) -> ConnectParams<'_> {
+    const READS: u8 = 128;
+    ConnectParams::new().private_data(greeting).initiator_depth(READS).responder_resources(READS)
 }
 
 /// Gives `connect` new queues for each address of the peer, until it succeeds.

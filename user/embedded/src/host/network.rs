@@ -8,12 +8,12 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use winverbs_abi::Status;
+use winverbs_abi::{IpFields, Status};
 use winverbs_driver::Driver;
 use winverbs_framework::Passive;
 use winverbs_framework::network::{
-    self, Arrival, ClaimTerms, FinalMessage, Flow, MAX_BATCH_BYTES, REMOTE_WINDOW, Reach, Receipt,
-    Recipient, RingWriter, Route, Service, Window, check_routable, on_interface,
+    self, Arrival, ClaimTerms, FinalMessage, Flow, MAX_BATCH_BYTES, Reach, Receipt, Recipient,
+    RingWriter, Route, SMALL_WINDOW, Service, Window, check_routable, on_interface,
 };
 use winverbs_locks::{Mutex, RwLock};
 use winverbs_roce::UDP_PORT;
@@ -44,6 +44,7 @@ pub(crate) struct Network {
     control: ControlThread,
     pub(super) sources: Sources,
     local_window: Window,
+    keep_alive: Option<Duration>,
     own_addresses: RwLock<Vec<IpAddr>>,
     receiver: Mutex<Receiver>,
     faults: Injector,
@@ -89,7 +90,8 @@ impl Network {
             _marker: marker,
             control,
             sources: Sources { udp, claims, keys, poller, events, control_wait: wait },
-            local_window: Window::of_socket((window as u32).max(REMOTE_WINDOW.bytes)),
+            local_window: Window::of_socket((window as u32).max(SMALL_WINDOW.bytes)),
+            keep_alive: settings.keep_alive,
             own_addresses: RwLock::default(),
             receiver: Mutex::default(),
             faults: Injector::new(settings.faults),
@@ -261,8 +263,17 @@ impl network::Network for Network {
         };
         let udp = self.udp_of(&socket.link);
         let (source_port, reach) = (udp.address().port(), udp.reach());
+        // If another instance holds the address, the packets pass its socket and then our slot's.
+        let slot = &self.sources.udp.slot;
+        let is_holder = source_port == UDP_PORT;
+        let room = udp.receive_buffer_bytes().min(if is_holder {
+            usize::MAX
+        } else {
+            slot.receive_buffer_bytes()
+        });
+        let window = Window::of_socket(room.try_into().unwrap_or(u32::MAX).max(SMALL_WINDOW.bytes));
         let flow = Flow { source, destination: peer, source_port, destination_port: UDP_PORT };
-        Ok(Route { socket, flow, window: REMOTE_WINDOW, is_local, reach })
+        Ok(Route { socket, flow, window, is_local, reach })
     }
 
     fn open(&self, _: &Passive, interface: u32, address: IpAddr) -> Result<Socket, Status> {
@@ -299,6 +310,14 @@ impl network::Network for Network {
 
     fn is_alive(&self, route: &Route<Socket>) -> bool {
         matches!(&route.socket.link, Link::Local(peer) if !peer.has_ended.load(SeqCst))
+    }
+
+    fn sees_marks(&self, route: &Route<Socket>) -> bool {
+        self.udp_of(&route.socket.link).sees_marks()
+    }
+
+    fn keep_alive(&self) -> Option<Duration> {
+        self.keep_alive
     }
 
     fn may_delay_acks(&self, route: &Route<Socket>) -> bool {
@@ -347,7 +366,7 @@ impl network::Network for Network {
     fn send(
         &self,
         irql: &Passive,
-        route: &Route<Socket>,
+        (route, ip): (&Route<Socket>, IpFields),
         bytes: &[u8],
         segment_bytes: usize,
     ) -> Result<(), Status> {
@@ -369,24 +388,24 @@ impl network::Network for Network {
             return Ok(());
         }
         if let Some(capture) = &self.sources.udp.capture {
-            capture.record(Direction::Sent, &route.flow, bytes, segment_bytes);
+            capture.record(Direction::Sent, (&route.flow, ip), bytes, segment_bytes);
         }
         let to = on_interface(route.flow.destination, UDP_PORT, route.socket.interface);
-        self.udp_of(&route.socket.link).send(to, bytes, segment_bytes).map_err(status_of)
+        self.udp_of(&route.socket.link).send((to, ip), bytes, segment_bytes).map_err(status_of)
     }
 
     fn send_raw(
         &self,
         _: &Passive,
-        route: &Route<Socket>,
+        (route, ip): (&Route<Socket>, IpFields),
         bytes: &[u8],
         segment_bytes: usize,
     ) -> Result<(), Status> {
         if let Some(capture) = &self.sources.udp.capture {
-            capture.record(Direction::Sent, &route.flow, bytes, segment_bytes);
+            capture.record(Direction::Sent, (&route.flow, ip), bytes, segment_bytes);
         }
         self.udp_of(&route.socket.link)
-            .send_raw(&route.flow, bytes, segment_bytes)
+            .send_raw((&route.flow, ip), bytes, segment_bytes)
             .map_err(status_of)
     }
 
@@ -402,7 +421,8 @@ impl network::Network for Network {
 
     /// The reader sleeps on its sockets. If they have no room for this, it is about to wake.
     fn wake_peer(&self, _: &Passive, route: &Route<Socket>) {
-        let _ = self.sources.udp.slot.send((route.flow.destination, UDP_PORT).into(), &[], 0);
+        let to = ((route.flow.destination, UDP_PORT).into(), IpFields::DEFAULT);
+        let _ = self.sources.udp.slot.send(to, &[], 0);
     }
 
     #[inline(always)]

@@ -2,13 +2,16 @@
 
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use winverbs_abi::{Status, limits, traffic};
+use winverbs_framework::network::KEEP_ALIVE as USUAL_KEEP_ALIVE;
 
 use super::OpenError;
 use crate::link::faults::Plan;
 
 const FAULTS: &str = "WINVERBS_FAULTS";
+const KEEP_ALIVE: &str = "WINVERBS_KEEP_ALIVE";
 const LINK: &str = "WINVERBS_LINK";
 const PKEYS: &str = "WINVERBS_PKEYS";
 pub(crate) const PCAP: &str = "WINVERBS_PCAP";
@@ -20,6 +23,7 @@ pub(crate) struct Settings {
     /// The start of every port's partition table. Empty for the default.
     pub(crate) pkeys: Vec<u16>,
     pub(crate) faults: Plan,
+    pub(crate) keep_alive: Option<Duration>,
     pub(crate) traffic_folder: Option<PathBuf>,
 }
 
@@ -43,6 +47,7 @@ impl Settings {
                 && !faults.does_anything(),
             capture,
             faults,
+            keep_alive: keep_alive(&variable(KEEP_ALIVE)).map_err(refusal(KEEP_ALIVE))?,
             traffic_folder: path_in(traffic::FOLDER_VARIABLE),
             pkeys: pkeys(&variable(PKEYS)).map_err(refusal(PKEYS))?,
         })
@@ -54,6 +59,16 @@ fn allows_memory(link: &OsStr) -> Result<bool, String> {
         Some("" | "auto") => Ok(true),
         Some("udp") => Ok(false),
         _ => Err(r#"it must be "udp" or "auto""#.into()),
+    }
+}
+
+fn keep_alive(value: &OsStr) -> Result<Option<Duration>, String> {
+    let value = value.to_string_lossy().trim().to_lowercase();
+    match (value.as_str(), value.trim_end_matches('s').trim_end().parse()) {
+        ("", _) => Ok(Some(USUAL_KEEP_ALIVE)),
+        ("off", _) | (_, Ok(0)) => Ok(None),
+        (_, Ok(seconds @ ..=86_400)) => Ok(Some(Duration::from_secs(seconds))),
+        _ => Err(r#"it must be "off", or whole seconds up to 86400"#.into()),
     }
 }
 
@@ -92,6 +107,19 @@ mod tests {
         assert!(!shares(LINK, "udp") && !shares(PCAP, "out.pcap") && !shares(FAULTS, "loss=1%"));
         let refusal = r#"WINVERBS_LINK is "tcp\u{1b}"; it must be "udp" or "auto""#;
         assert_eq!(with(LINK, "tcp\x1b").unwrap_err(), refusal);
+    }
+
+    #[test]
+    fn the_keep_alive_time_is_in_seconds_or_off() {
+        let seconds =
+            |value| with(KEEP_ALIVE, value).map(|it| it.keep_alive.map(|it| it.as_secs()));
+        assert_eq!(
+            ["", "5", " 5 S ", "OFF", "0"].map(seconds),
+            [Some(30), Some(5), Some(5), None, None].map(Ok)
+        );
+        for value in ["5m", "5ms", "-1", "1.5", "86401", "s"] {
+            assert!(seconds(value).unwrap_err().contains("whole seconds"), "{value}");
+        }
     }
 
     #[test]

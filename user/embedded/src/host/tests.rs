@@ -66,7 +66,7 @@ fn a_group_reaches_each_member_once_and_a_closed_port_is_still_reported() {
     let route = networks[0].route(irql, interface, address, group, Recipient::Instance(0)).unwrap();
     assert!(!route.is_local && route.flow.source_port != UDP_PORT);
     for message in [b"first", b"again"] {
-        networks[0].send(irql, &route, message, message.len()).unwrap();
+        networks[0].send(irql, (&route, <_>::default()), message, message.len()).unwrap();
         for network in &networks {
             assert_eq!(next(network), (route.flow, Ok(message.to_vec())));
         }
@@ -74,7 +74,7 @@ fn a_group_reaches_each_member_once_and_a_closed_port_is_still_reported() {
 
     let nobody = Recipient::Claimant(Service { space: 6, address, port: 1 });
     let route = networks[1].route(irql, interface, address, address, nobody).unwrap();
-    networks[1].send(irql, &route, b"anyone?", 7).unwrap();
+    networks[1].send(irql, (&route, <_>::default()), b"anyone?", 7).unwrap();
     assert_eq!(next(&networks[1]), (route.flow, Err(Status::PORT_UNREACHABLE)));
 }
 
@@ -83,7 +83,8 @@ fn a_group_reaches_each_member_once_and_a_closed_port_is_still_reported() {
 fn what_a_wildcard_socket_takes_from_a_closed_port_is_reported_to_its_sender() {
     let (sender, member) = (network(), network());
     let flow = udp_flow(sender.sources.udp.instance, 255);
-    let stray = Arrival::Datagrams { flow, bytes: b"anyone?", segment_bytes: 7 };
+    let stray =
+        Arrival::Datagrams { flow, ip: <_>::default(), bytes: b"anyone?", segment_bytes: 7 };
     let everywhere = (Ipv4Addr::UNSPECIFIED, UDP_PORT).into();
     Relay::default().sort(relaying(&member), everywhere, stray, &mut |_| panic!("it is not ours"));
     assert_eq!(next(&sender), (flow, Err(Status::PORT_UNREACHABLE)));
@@ -95,8 +96,8 @@ fn a_datagram_from_an_instances_address_counts_only_from_its_socket() {
     let flow = udp_flow(sender.sources.udp.instance, receiver.sources.udp.instance);
     let to = (flow.destination, UDP_PORT).into();
     let forger = sys::Udp::bind((flow.source, 0).into(), sys::Sharing::Exclusive).unwrap();
-    forger.send(to, b"forged", 6).unwrap();
-    sender.sources.udp.slot.send(to, b"real", 4).unwrap();
+    forger.send((to, <_>::default()), b"forged", 6).unwrap();
+    sender.sources.udp.slot.send((to, <_>::default()), b"real", 4).unwrap();
     assert_eq!(next(&receiver), (flow, Ok(b"real".to_vec())));
 }
 
@@ -107,7 +108,13 @@ fn a_relayed_datagram_counts_only_from_this_machine_and_with_its_tag() {
     let remote =
         Flow { source: [192, 0, 2, 1].into(), destination: [192, 0, 2, 2].into(), ..local };
     let inner = Flow { source: [192, 0, 2, 9].into(), ..remote };
-    let relayed = Relayed { kind: Kind::Packets, flow: inner, bytes: b"inside", segment_bytes: 6 };
+    let relayed = Relayed {
+        kind: Kind::Packets,
+        flow: inner,
+        ip: <_>::default(),
+        bytes: b"inside",
+        segment_bytes: 6,
+    };
     network.sources.keys.set(inner.destination, Some([7; 16]));
     let tag = |recipient| network.sources.keys.tag(&relayed, recipient).unwrap();
     let (right, anothers) = (tag(local.destination), tag(local.source));
@@ -116,7 +123,12 @@ fn a_relayed_datagram_counts_only_from_this_machine_and_with_its_tag() {
     {
         relayed.emit(&mut datagram, tag);
         let (socket, mut seen) = ((flow.destination, UDP_PORT).into(), Vec::new());
-        let arrival = Arrival::Datagrams { flow, bytes: &datagram, segment_bytes: datagram.len() };
+        let arrival = Arrival::Datagrams {
+            flow,
+            ip: <_>::default(),
+            bytes: &datagram,
+            segment_bytes: datagram.len(),
+        };
         Relay::default().sort(relaying(&network), socket, arrival, &mut |arrival| match arrival {
             Arrival::Datagrams { flow, .. } => seen.push(flow),
             _ => panic!("only datagrams came"),
@@ -135,7 +147,7 @@ fn a_poller_that_takes_the_datagram_meant_to_wake_a_sleeper_wakes_it_instead() {
     let is_stopping = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| network.serve_control(&is_stopping, &Vec::new));
-        network.send(&passive(), &route, b"first", 5).unwrap();
+        network.send(&passive(), (&route, <_>::default()), b"first", 5).unwrap();
         let first = next(network).1;
         is_stopping.store(true, Relaxed);
         network.interrupt();
@@ -146,7 +158,7 @@ fn a_poller_that_takes_the_datagram_meant_to_wake_a_sleeper_wakes_it_instead() {
     while network.receive(&passive(), 0, &mut |_| {}) {}
     assert!(network.sources.events.begin_sleep());
 
-    network.send(&passive(), &route, b"again", 5).unwrap();
+    network.send(&passive(), (&route, <_>::default()), b"again", 5).unwrap();
     let start = Instant::now();
     while start.elapsed() < Duration::from_millis(50) {
         network.sources.events.mark_unread();

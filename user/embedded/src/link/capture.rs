@@ -8,11 +8,11 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::SystemTime;
 
-use etherparse::{IpHeaders, IpNumber, Ipv4Header, PacketBuilder};
-use winverbs_abi::Gid;
+use etherparse::{IpHeaders, IpNumber, Ipv4Header, Ipv6FlowLabel, Ipv6Header, PacketBuilder};
+use winverbs_abi::{Gid, IpFields};
 use winverbs_framework::network::{AddressHeader, Flow};
 use winverbs_locks::Mutex;
-use winverbs_roce::wire::icrc;
+use winverbs_roce::wire::{USUAL_HOP_LIMIT, icrc};
 
 use crate::sys::crc32;
 
@@ -20,8 +20,6 @@ use crate::sys::crc32;
 const FILE_HEADER: [u32; 6] = [0xA1B2_3C4D, 0x0004_0002, 0, 0, 1 << 18, 1];
 /// Datagrams that begin with this or more are between instances, and are no RoCE packets.
 const FIRST_PRIVATE_BYTE: u8 = 0xE0;
-
-const HOP_LIMIT: u8 = 64;
 
 pub(crate) struct Capture {
     /// Absent once a write has failed.
@@ -53,19 +51,28 @@ impl Capture {
     }
 
     #[cold]
-    pub(crate) fn record(&self, direction: Direction, flow: &Flow, bytes: &[u8], segment: usize) {
+    pub(crate) fn record(
+        &self,
+        direction: Direction,
+        (flow, ip): (&Flow, IpFields),
+        bytes: &[u8],
+        segment: usize,
+    ) {
         let mut open = self.file.lock();
         let Some(file) = open.as_mut() else { return };
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let mut records = Vec::new();
         for (index, packet) in (0..).zip(bytes.chunks(segment.max(1))) {
             // A datagram's ICRC is for the addresses that it travels between, not its header's.
-            let packet = AddressHeader::open(packet).map_or(packet, |(_, inside)| inside);
+            let inside = AddressHeader::open(packet).map(|(header, inside)| (header.ip, inside));
+            let (ip, packet) = inside.unwrap_or((ip, packet));
             if packet.first().is_none_or(|first| *first >= FIRST_PRIVATE_BYTE) {
                 continue;
             }
             let identification = icrc::verify(crc32, flow, index, packet).unwrap_or(index);
-            let Some(frame) = self.frame(direction, flow, identification, packet) else { continue };
+            let Some(frame) = self.frame(direction, flow, (identification, ip), packet) else {
+                continue;
+            };
             let length = frame.len() as u32;
             let header = [now.as_secs() as u32, now.subsec_nanos(), length, length];
             records.extend(header.map(u32::to_le_bytes).as_flattened());
@@ -87,24 +94,31 @@ impl Capture {
         &self,
         direction: Direction,
         flow: &Flow,
-        identification: u16,
+        (identification, fields): (u16, IpFields),
         packet: &[u8],
     ) -> Option<Vec<u8>> {
         let ethernet = match direction {
             Direction::Sent => PacketBuilder::ethernet2(self.hardware_address, [0; 6]),
             Direction::Received => PacketBuilder::ethernet2([0; 6], self.hardware_address),
         };
+        let hop_limit = if fields.hop_limit == 0 { USUAL_HOP_LIMIT } else { fields.hop_limit };
         let ip = if let (IpAddr::V4(from), IpAddr::V4(to)) = (flow.source, flow.destination) {
             let ip =
-                Ipv4Header::new(0, HOP_LIMIT, IpNumber::UDP, from.octets(), to.octets()).ok()?;
-            let ip = Ipv4Header { identification, dont_fragment: true, ..ip };
+                Ipv4Header::new(0, hop_limit, IpNumber::UDP, from.octets(), to.octets()).ok()?;
+            let (dscp, ecn) =
+                ((fields.traffic_class >> 2).try_into().ok()?, fields.ecn().try_into().ok()?);
+            let ip = Ipv4Header { identification, dont_fragment: true, dscp, ecn, ..ip };
             ethernet.ip(IpHeaders::Ipv4(ip, <_>::default()))
         } else {
-            ethernet.ipv6(
-                Gid::from(flow.source).bytes,
-                Gid::from(flow.destination).bytes,
-                HOP_LIMIT,
-            )
+            let ip = Ipv6Header {
+                traffic_class: fields.traffic_class,
+                flow_label: Ipv6FlowLabel::try_new(fields.flow_label).ok()?,
+                hop_limit,
+                source: Gid::from(flow.source).bytes,
+                destination: Gid::from(flow.destination).bytes,
+                ..Ipv6Header::default()
+            };
+            ethernet.ip(IpHeaders::Ipv6(ip, <_>::default()))
         };
         let mut frame = Vec::new();
         ip.udp(flow.source_port, flow.destination_port).write(&mut frame, packet).ok()?;

@@ -201,7 +201,7 @@ impl Receiver {
 /// loopback, and one that has a ring to us sends only what it relays, and requests to a claim.
 #[inline]
 fn is_forged(rings: &[Arc<InboundRing>], arrival: &Arrival<'_>) -> bool {
-    let &Arrival::Datagrams { flow, bytes, segment_bytes } = arrival else { return false };
+    let &Arrival::Datagrams { flow, bytes, segment_bytes, .. } = arrival else { return false };
     let has_ring =
         || rings.iter().any(|ring| ring.flow.source == flow.source && !ring.has_ended.load(SeqCst));
     let is_request = || {

@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 
-use winverbs_abi::Status;
+use winverbs_abi::{IpFields, Status};
 use winverbs_framework::network::instance;
 use winverbs_framework::network::{Arrival, Flow, MAX_BATCH_BYTES, Service};
 use winverbs_roce::UDP_PORT;
@@ -105,16 +105,16 @@ impl Relay {
         arrival: Arrival<'_>,
         deliver: Deliver<'_>,
     ) {
-        let (flow, bytes, segment_bytes) = match arrival {
-            Arrival::Datagrams { flow, bytes, segment_bytes } => {
-                (flow, bytes, segment_bytes.max(1))
+        let (flow, ip, bytes, segment_bytes) = match arrival {
+            Arrival::Datagrams { flow, ip, bytes, segment_bytes } => {
+                (flow, ip, bytes, segment_bytes.max(1))
             }
             Arrival::Undelivered { flow, bytes, cause } => {
                 return self.take_back(with, flow, bytes, cause, deliver);
             }
             other => return deliver(other),
         };
-        let packets = Relayed { kind: Kind::Packets, flow, bytes, segment_bytes };
+        let packets = Relayed { kind: Kind::Packets, flow, ip, bytes, segment_bytes };
         let is_local = flow.source.is_loopback() && flow.destination.is_loopback();
         if flow.destination_port != UDP_PORT {
             // The socket is one that only sends.
@@ -265,21 +265,22 @@ impl Relay {
     /// What the system refuses is lost, as it may be on any network.
     fn send(&mut self, with: Relaying<'_>, to: IpAddr, relayed: Relayed<'_>) {
         relayed.emit(&mut self.datagram, with.keys.tag(&relayed, to).unwrap_or(0));
-        let _ = with.link.slot.send((to, UDP_PORT).into(), &self.datagram, self.datagram.len());
+        let to = ((to, UDP_PORT).into(), IpFields::DEFAULT);
+        let _ = with.link.slot.send(to, &self.datagram, self.datagram.len());
     }
 }
 
 /// Gives packets to this instance's driver.
 #[inline]
 fn keep(link: &UdpLink, packets: Relayed<'_>, deliver: Deliver<'_>) {
-    let Relayed { flow, bytes, segment_bytes, .. } = packets;
+    let Relayed { flow, ip, bytes, segment_bytes, .. } = packets;
     // What an instance sends to itself is in the capture already.
     if let Some(capture) = &link.capture
         && flow.source != addresses::slot(link.instance)
     {
-        capture.record(Direction::Received, &flow, bytes, segment_bytes);
+        capture.record(Direction::Received, (&flow, ip), bytes, segment_bytes);
     }
-    deliver(Arrival::Datagrams { flow, bytes, segment_bytes });
+    deliver(Arrival::Datagrams { flow, ip, bytes, segment_bytes });
 }
 
 #[cfg(test)]

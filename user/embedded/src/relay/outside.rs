@@ -245,10 +245,12 @@ impl OutsideAddress {
         batch.push_bytes(&cm::headers(disconnect.pkey), &disconnect.message);
         let (sizes, to) = (batch.sizes(), on_interface(disconnect.peer, UDP_PORT, self.interface));
         let _ = match udp.reach() {
-            Reach::AllByRawSocket => {
-                udp.send_raw(&flow, sizes.seal_raw(crc32, &flow, &mut buffer), sizes.bytes)
-            }
-            _ => udp.send(to, sizes.seal(crc32, &flow, &mut buffer), sizes.bytes),
+            Reach::AllByRawSocket => udp.send_raw(
+                (&flow, <_>::default()),
+                sizes.seal_raw(crc32, &flow, &mut buffer),
+                sizes.bytes,
+            ),
+            _ => udp.send((to, <_>::default()), sizes.seal(crc32, &flow, &mut buffer), sizes.bytes),
         };
     }
 }

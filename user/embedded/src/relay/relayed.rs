@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 
 use siphasher::sip::SipHasher13;
-use winverbs_abi::Gid;
+use winverbs_abi::{Gid, IpFields};
 use winverbs_framework::network::Flow;
 use winverbs_locks::RwLock;
 use winverbs_roce::UDP_PORT;
@@ -31,7 +31,9 @@ pub(crate) enum Kind {
 #[repr(C)]
 struct Header {
     kind: Kind,
-    reserved: [u8; 3],
+    traffic_class: u8,
+    hop_limit: u8,
+    reserved: u8,
     segment_bytes: U16,
     source_port: U16,
     source: [u8; 16],
@@ -46,6 +48,8 @@ pub(crate) const HEADER_BYTES: usize = size_of::<Header>();
 pub(crate) struct Relayed<'a> {
     pub(crate) kind: Kind,
     pub(crate) flow: Flow,
+    /// The header has no room for the flow label.
+    pub(crate) ip: IpFields,
     pub(crate) bytes: &'a [u8],
     pub(crate) segment_bytes: usize,
 }
@@ -60,13 +64,22 @@ impl<'a> Relayed<'a> {
             source_port: header.source_port.get(),
             destination_port: UDP_PORT,
         };
-        Some(Self { kind: header.kind, flow, bytes, segment_bytes: header.segment_bytes.into() })
+        let ip = IpFields::new(header.traffic_class, header.hop_limit, 0);
+        Some(Self {
+            kind: header.kind,
+            flow,
+            ip,
+            bytes,
+            segment_bytes: header.segment_bytes.into(),
+        })
     }
 
     pub(crate) fn emit(&self, into: &mut Vec<u8>, tag: u64) {
         let header = Header {
             kind: self.kind,
-            reserved: [0; _],
+            traffic_class: self.ip.traffic_class,
+            hop_limit: self.ip.hop_limit,
+            reserved: 0,
             segment_bytes: (self.segment_bytes as u16).into(),
             source_port: self.flow.source_port.into(),
             source: Gid::from(self.flow.source).bytes,

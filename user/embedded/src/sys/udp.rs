@@ -7,48 +7,24 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{SendFlags, sendto};
 use socket2::{Domain, MsgHdr, Socket, Type};
+use winverbs_abi::IpFields;
+use winverbs_framework::network::control::{Messages, Settable};
 use winverbs_framework::network::{Flow, on_interface};
 use winverbs_roce::UDP_PORT;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{SEGMENT_OPTION, SegmentBytes, Sharing, Udp};
+use super::{SEGMENT_OPTION, SegmentBytes, Sharing, Udp, set_fields};
 
 /// The limit of older kernels.
 const MAX_SEGMENTS: usize = 64;
-/// The system grants what its limit allows.
-pub(super) const WANTED_BUFFER_BYTES: usize = 4 << 20;
+/// The system grants what its limit allows. From another machine, what the socket holds bounds the rate
+/// on a long path.
+const LOCAL_BUFFER_BYTES: usize = 4 << 20;
+pub(super) const RECEIVE_BUFFER_BYTES: usize = 16 << 20;
+/// Less than an interface's usual queue of 1,000 packets, so that a sender waits here and is not dropped
+/// there.
+pub(super) const SEND_BUFFER_BYTES: usize = 256 << 10;
 
 pub(super) const IPPROTO_UDP: i32 = 17;
-
-/// Linux's `cmsghdr`, and Windows's `WSACMSGHDR`.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct ControlHeader {
-    length: usize,
-    option: [i32; 2],
-}
-
-/// The control message that gives a send its segment size.
-#[derive(IntoBytes, Immutable)]
-#[repr(C)]
-struct SegmentSize {
-    header: ControlHeader,
-    bytes: SegmentBytes,
-    padding: [u8; size_of::<usize>() - size_of::<SegmentBytes>()],
-}
-
-/// The start of the first control message with this level and type.
-#[inline]
-pub(super) fn control_value<T: FromBytes>(mut control: &[u8], option: [i32; 2]) -> Option<T> {
-    loop {
-        let (header, value) = ControlHeader::read_from_prefix(control).ok()?;
-        if header.option == option {
-            return T::read_from_prefix(value).ok().map(|(value, _)| value);
-        }
-        let length = Some(header.length).filter(|length| *length >= size_of::<ControlHeader>())?;
-        control = control.get(length.checked_next_multiple_of(size_of::<usize>())?..)?;
-    }
-}
 
 impl Udp {
     /// A socket that sends to multicast groups, from a port that the system picks.
@@ -77,10 +53,45 @@ impl Udp {
         }
     }
 
+    pub(crate) fn sees_marks(&self) -> bool {
+        self.sees_marks
+    }
+
+    /// If the system refuses the fields but takes the send with fewer, later sends set only those.
     #[inline]
     pub(super) fn try_send(
         &self,
+        (to, ip): (SocketAddr, IpFields),
+        bytes: &[u8],
+        segment_bytes: usize,
+    ) -> io::Result<usize> {
+        let known = Settable::from_code(self.settable.load(Relaxed));
+        let mut settable = if ip == IpFields::DEFAULT { Settable::Nothing } else { known };
+        loop {
+            let mut control = Messages::default();
+            if bytes.len() > segment_bytes {
+                control.push([IPPROTO_UDP, SEGMENT_OPTION], segment_bytes as SegmentBytes);
+            }
+            set_fields(&mut control, to.is_ipv4(), ip, settable);
+            match (self.send_with(to, &control, bytes, segment_bytes), settable.fewer()) {
+                (Err(error), Some(fewer)) if error.kind() == ErrorKind::InvalidInput => {
+                    settable = fewer
+                }
+                (result, _) => {
+                    if result.is_ok() && ip != IpFields::DEFAULT && settable < known {
+                        self.settable.store(settable as u8, Relaxed);
+                    }
+                    return result;
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn send_with(
+        &self,
         to: SocketAddr,
+        control: &Messages,
         bytes: &[u8],
         segment_bytes: usize,
     ) -> io::Result<usize> {
@@ -88,12 +99,9 @@ impl Udp {
         // At least what the system charges, for the data and for each datagram.
         let cost = 2 * bytes.len() + 1024 * bytes.len().div_ceil(segment_bytes.max(1)).max(1);
         self.send_room.fetch_sub(cost as isize, Relaxed);
-        if bytes.len() <= segment_bytes {
+        if control.as_bytes().is_empty() {
             return Ok(sendto(socket, bytes, SendFlags::empty(), &to)?);
         }
-        let length = size_of::<ControlHeader>() + size_of::<SegmentBytes>();
-        let header = ControlHeader { length, option: [IPPROTO_UDP, SEGMENT_OPTION] };
-        let control = SegmentSize { header, bytes: segment_bytes as _, padding: [0; _] };
         let (to, data) = (to.into(), [IoSlice::new(bytes)]);
         let message = MsgHdr::new().with_addr(&to).with_buffers(&data);
         socket.sendmsg(&message.with_control(control.as_bytes()), 0)
@@ -112,6 +120,14 @@ impl Udp {
         }
         !is_full
     }
+}
+
+pub(super) fn size_buffers(socket: &Socket, own: IpAddr) -> io::Result<()> {
+    let (receive, send) = match own.is_loopback() {
+        true => (LOCAL_BUFFER_BYTES, LOCAL_BUFFER_BYTES),
+        false => (RECEIVE_BUFFER_BYTES, SEND_BUFFER_BYTES),
+    };
+    socket.set_recv_buffer_size(receive).and_then(|()| socket.set_send_buffer_size(send))
 }
 
 /// Makes a socket a member of a group on the interface that has this index and address.
@@ -160,30 +176,5 @@ pub(super) fn flow(source: SocketAddr, destination: SocketAddr) -> Flow {
         destination: destination.ip(),
         source_port: source.port(),
         destination_port: destination.port(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_control_value_is_found_behind_another_and_never_past_the_end() {
-        let message = |kind, bytes| {
-            let length = size_of::<ControlHeader>() + size_of::<SegmentBytes>();
-            let header = ControlHeader { length, option: [IPPROTO_UDP, kind] };
-            SegmentSize { header, bytes, padding: [0; _] }
-        };
-        let control = [message(1, 100), message(2, 200)];
-        let find = |control, kind| control_value::<SegmentBytes>(control, [IPPROTO_UDP, kind]);
-        assert_eq!(
-            [1, 2, 3].map(|kind| find(control.as_bytes(), kind)),
-            [Some(100), Some(200), None]
-        );
-        assert_eq!(
-            find(&control.as_bytes()[..size_of::<SegmentSize>() + size_of::<ControlHeader>()], 2),
-            None
-        );
-        assert_eq!(find(&[0; 64], 2), None);
     }
 }

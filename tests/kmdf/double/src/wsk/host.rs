@@ -70,7 +70,7 @@ impl Socket {
             // SAFETY: the call has filled that many bytes.
             let datagram = unsafe { buffer[..length].assume_init_ref() };
             self.indicate(
-                (SocketAddr::new(from.ip().to_canonical(), from.port()), own.ip()),
+                (SocketAddr::new(from.ip().to_canonical(), from.port()), own.ip(), <_>::default()),
                 &[&[datagram]],
                 None,
             );

@@ -1,6 +1,7 @@
 //! Winsock Kernel's datagram and raw sockets. IRPs complete on another thread, at dispatch level, and
 //! a send's buffers are read only then.
 
+mod control;
 mod host;
 mod receive;
 mod socket;
@@ -181,14 +182,8 @@ unsafe fn send_list(
             control,
         )
     };
-    let segment = control.map(|control| {
-        let bytes = control.get(16..20).unwrap_or(&[0; 4]);
-        let expected = receive::control_message(IPPROTO_UDP, UDP_SEND_MSG_SIZE, bytes);
-        let is_it = control.len() == expected.len() && control[..20] == expected[..20];
-        require(is_it, Rule::BadArgument, "only the control message for segmenting is modelled")
-            .map(|()| u32::from_ne_bytes(bytes.try_into().expect("there are four")) as usize)
-    });
-    let (segment, to) = (segment.transpose()?, to.ok_or(Status::INVALID_PARAMETER)?);
+    let (segment, ip) = socket.read_control(control.unwrap_or_default())?;
+    let to = to.ok_or(Status::INVALID_PARAMETER)?;
     if segment.is_some() && with_wire(|wire| wire.lacks_offloads) {
         return Err(Status::INVALID_PARAMETER);
     }
@@ -202,7 +197,7 @@ unsafe fn send_list(
             next = Next.as_ref();
             std::slice::from_raw_parts(mdl.MappedSystemVa.cast::<u8>().add(offset), Buffer.Length)
         };
-        socket.send(to, bytes.to_vec(), segment)?;
+        socket.send((to, ip), bytes.to_vec(), segment)?;
     }
     Ok(0)
 }

@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use wdk_sys::{MDL, MDL_SOURCE_IS_NONPAGED_POOL};
-use winverbs_abi::Status;
+use winverbs_abi::{IpFields, Status};
 
+use super::control::control_message;
 use super::socket::Socket;
 use crate::DISPATCH;
 use crate::cpu::as_driver;
@@ -32,14 +33,6 @@ pub fn lists_not_kept() -> usize {
 pub(super) struct Datagram {
     pub(super) pieces: Vec<Vec<u8>>,
     pub(super) control: Vec<u8>,
-}
-
-pub(super) fn control_message(level: u32, kind: u32, data: &[u8]) -> Vec<u8> {
-    let length = size_of::<WSACMSGHDR>() + data.len();
-    let mut message =
-        [&length.to_ne_bytes()[..], &level.to_ne_bytes(), &kind.to_ne_bytes(), data].concat();
-    message.resize(length.next_multiple_of(8), 0);
-    message
 }
 
 struct List {
@@ -104,7 +97,7 @@ impl Socket {
     /// other list has its packets cut in two.
     pub(super) fn indicate(
         &self,
-        (from, to): (SocketAddr, IpAddr),
+        (from, to, ip): (SocketAddr, IpAddr, IpFields),
         datagrams: &[&[&[u8]]],
         segment_bytes: Option<u32>,
     ) {
@@ -117,7 +110,12 @@ impl Socket {
         let destination = self.options().multicast.tells_destination.then_some(destination);
         let segment = segment_bytes
             .map(|bytes| control_message(IPPROTO_UDP, UDP_COALESCED_INFO, &bytes.to_ne_bytes()));
-        let control: Vec<_> = destination.into_iter().chain(segment).flatten().collect();
+        let control: Vec<_> = destination
+            .into_iter()
+            .chain([self.show_fields(ip)])
+            .chain(segment)
+            .flatten()
+            .collect();
         let is_cut = LISTS.fetch_add(1, SeqCst).is_multiple_of(2);
         let cut = |packet: &&[u8]| {
             let (front, back) = packet.split_at(packet.len() / 3);

@@ -8,6 +8,7 @@ use parking_lot::{Mutex, RwLock};
 use wdk_sys::{NTSTATUS, PVOID};
 use winverbs_abi::Status;
 
+use super::control::{IP_ECN, IP_RECVTOS, IP_RECVTTL};
 use crate::headers::wsk::*;
 use crate::netio;
 use crate::rules::{Rule, violate};
@@ -34,6 +35,8 @@ pub(super) struct Options {
     pub(super) forbids_fragments: bool,
     pub(super) tells_errors: bool,
     pub(super) coalesces: bool,
+    /// The options that have IP fields shown.
+    pub(super) shown_fields: Vec<u32>,
     pub(super) multicast: Multicast,
 }
 
@@ -93,6 +96,9 @@ impl Socket {
             }
             (_, IP_DONTFRAGMENT, _) if is_own_level => options.forbids_fragments = is_on,
             (_, IP_RECVERR, _) if is_own_level => options.tells_errors = is_on,
+            (_, IP_ECN | IP_RECVTOS | IP_RECVTTL, _) if is_own_level && is_on => {
+                options.shown_fields.push(code)
+            }
             (IPPROTO_IP | IPPROTO_IPV6, _, Some(own)) => {
                 options.multicast.set(own.ip(), (level, code), input)?
             }

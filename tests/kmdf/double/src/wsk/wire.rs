@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU16, Ordering::SeqCst};
 
 use etherparse::{Ipv4Header, UdpHeader};
 use parking_lot::Mutex;
-use winverbs_abi::Status;
+use winverbs_abi::{IpFields, Status};
 
 use super::host;
 use super::socket::{SOCKETS, Socket, bound_to};
@@ -18,6 +18,7 @@ pub struct Packet {
     pub to: SocketAddr,
     /// 0 over IPv6.
     pub identification: u16,
+    pub ip: IpFields,
     pub may_be_fragmented: bool,
     pub has_checksum: bool,
     pub payload: Vec<u8>,
@@ -31,6 +32,8 @@ pub type Filter = Box<dyn FnMut(IpAddr, &[u8]) -> bool + Send>;
 pub struct Wire {
     pub filter: Option<Filter>,
     pub lacks_offloads: bool,
+    /// It refuses a send that names a traffic class or a hop limit.
+    pub sets_only_ecn: bool,
     pub forbids_raw_sockets: bool,
     /// It coalesces, and gives no `UDP_COALESCED_INFO`.
     pub hides_coalescing: bool,
@@ -58,7 +61,9 @@ fn next_identification() -> u16 {
 
 /// Packets between the same two ports arrive together. Each but the last is as long as the first.
 pub fn receive(train: &[Packet]) {
-    let Some(&Packet { from, to, has_checksum, ref payload, .. }) = train.first() else { return };
+    let Some(&Packet { from, to, ip, has_checksum, ref payload, .. }) = train.first() else {
+        return;
+    };
     let with_header = |packet: &Packet| {
         let length = (UdpHeader::LEN + packet.payload.len()) as u16;
         let header = UdpHeader {
@@ -71,7 +76,7 @@ pub fn receive(train: &[Packet]) {
     };
     if let Some(raw) = bound_to((to.ip(), 0).into()).filter(|_| to.is_ipv6()) {
         train.iter().for_each(|one| {
-            raw.indicate(((from.ip(), 0).into(), to.ip()), &[&[&with_header(one)]], None)
+            raw.indicate(((from.ip(), 0).into(), to.ip(), ip), &[&[&with_header(one)]], None)
         });
     }
     // RFC 8200 has a receiver drop those.
@@ -87,12 +92,12 @@ pub fn receive(train: &[Packet]) {
         if socket.options().coalesces && packets.len() > 1 && !to.ip().is_multicast() {
             let is_announced = !with_wire(|wire| wire.hides_coalescing);
             socket.indicate(
-                (from, to.ip()),
+                (from, to.ip(), ip),
                 &[&packets],
                 is_announced.then_some(payload.len() as u32),
             );
         } else {
-            socket.indicate((from, to.ip()), &Vec::from_iter(packets.chunks(1)), None);
+            socket.indicate((from, to.ip(), ip), &Vec::from_iter(packets.chunks(1)), None);
         }
     }
 }
@@ -101,7 +106,7 @@ impl Socket {
     /// One buffer of a send, as the packets that leave. A raw one is rewritten in place.
     fn packets_of(
         &self,
-        to: SocketAddr,
+        (to, fields): (SocketAddr, IpFields),
         bytes: &mut [u8],
         segment_bytes: Option<usize>,
     ) -> Result<Vec<Packet>, Status> {
@@ -112,6 +117,7 @@ impl Socket {
                 from,
                 to,
                 identification: if self.is_ipv4 { next_identification() } else { 0 },
+                ip: fields,
                 may_be_fragmented: !options.forbids_fragments,
                 has_checksum: true,
                 payload: payload.to_vec(),
@@ -145,6 +151,7 @@ impl Socket {
             from: (from.ip(), udp.source_port).into(),
             to: (to.ip(), udp.destination_port).into(),
             identification: ip.identification,
+            ip: IpFields::new(bytes[1], ip.time_to_live, 0),
             may_be_fragmented: !ip.dont_fragment,
             has_checksum: udp.checksum != 0,
             payload: payload.to_vec(),
@@ -155,11 +162,11 @@ impl Socket {
 
     pub(super) fn send(
         &self,
-        to: SocketAddr,
+        (to, ip): (SocketAddr, IpFields),
         mut bytes: Vec<u8>,
         segment_bytes: Option<usize>,
     ) -> Result<(), Status> {
-        let mut train = self.packets_of(to, &mut bytes, segment_bytes)?;
+        let mut train = self.packets_of((to, ip), &mut bytes, segment_bytes)?;
         let is_closed = with_wire(|wire| {
             wire.packets_sent += train.len();
             train.retain(|one| {

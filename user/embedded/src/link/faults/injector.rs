@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use winverbs_locks::Mutex;
 
+use winverbs_abi::IpFields;
 use winverbs_framework::network::{Arrival, Flow, PacingMessage};
 
 use super::{Dice, Mishap, Plan};
@@ -32,7 +33,7 @@ struct State {
 }
 
 enum Held {
-    Packet { flow: Flow, bytes: Vec<u8>, is_shared: bool },
+    Packet { flow: Flow, ip: IpFields, bytes: Vec<u8>, is_shared: bool },
     Departure(Flow),
 }
 
@@ -105,13 +106,17 @@ impl State {
 
     fn take(&mut self, arrival: &Arrival<'_>) {
         match *arrival {
-            Arrival::Datagrams { flow, bytes, segment_bytes } => {
-                bytes.chunks(segment_bytes.max(1)).for_each(|one| self.throw(flow, one, false));
+            Arrival::Datagrams { flow, ip, bytes, segment_bytes } => {
+                bytes
+                    .chunks(segment_bytes.max(1))
+                    .for_each(|one| self.throw((flow, ip), one, false));
             }
             Arrival::Shared { flow, batch, segment_bytes } => {
                 let mut bytes = vec![0; batch.length()];
                 batch.copy_out(0, &mut bytes).expect("the lengths are equal");
-                bytes.chunks(segment_bytes.max(1)).for_each(|one| self.throw(*flow, one, true));
+                bytes
+                    .chunks(segment_bytes.max(1))
+                    .for_each(|one| self.throw((*flow, IpFields::DEFAULT), one, true));
             }
             // It says that all before it has arrived.
             Arrival::Departed { flow } => {
@@ -122,7 +127,7 @@ impl State {
         }
     }
 
-    fn throw(&mut self, flow: Flow, packet: &[u8], is_shared: bool) {
+    fn throw(&mut self, (flow, ip): (Flow, IpFields), packet: &[u8], is_shared: bool) {
         let (mut bytes, mut due, mut copies) =
             (packet.to_vec(), Instant::now() + self.dice.delay(), 1);
         match self.dice.throw(packet) {
@@ -137,7 +142,7 @@ impl State {
         for bytes in
             std::iter::repeat_n(bytes, if self.held_bytes < MAX_HELD_BYTES { copies } else { 0 })
         {
-            self.hold(due, Held::Packet { flow, bytes, is_shared });
+            self.hold(due, Held::Packet { flow, ip, bytes, is_shared });
         }
     }
 
@@ -162,10 +167,10 @@ impl Held {
     fn deliver(self, deliver: &mut dyn FnMut(Arrival<'_>)) {
         match self {
             Self::Departure(flow) => deliver(Arrival::Departed { flow }),
-            Self::Packet { flow, bytes, is_shared: false } => {
-                deliver(Arrival::Datagrams { flow, bytes: &bytes, segment_bytes: bytes.len() });
+            Self::Packet { flow, ip, bytes, is_shared: false } => {
+                deliver(Arrival::Datagrams { flow, ip, bytes: &bytes, segment_bytes: bytes.len() });
             }
-            Self::Packet { flow, bytes, is_shared: true } => {
+            Self::Packet { flow, bytes, is_shared: true, .. } => {
                 deliver(Arrival::Shared {
                     flow: &flow,
                     batch: bytes.as_slice().into(),

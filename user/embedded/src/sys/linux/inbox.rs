@@ -4,14 +4,14 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 
-use winverbs_abi::Status;
-use winverbs_framework::network::{Arrival, Flow};
+use winverbs_abi::{IpFields, Status};
+use winverbs_framework::network::{Arrival, Flow, control};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::udp::UDP_GRO;
+use super::udp::{UDP_GRO, read_fields};
 use super::{Udp, checked};
 use crate::sys::socket_address;
-use crate::sys::udp::{IPPROTO_UDP, control_value, flow};
+use crate::sys::udp::{IPPROTO_UDP, flow};
 
 /// Soft-RoCE's packets are not coalesced, so several are taken at once.
 const DATAGRAMS: usize = 16;
@@ -34,12 +34,13 @@ struct Slot {
     /// Room for a `sockaddr_in6`.
     peer: [u32; 7],
     /// Aligned for `cmsghdr`.
-    control: [u64; 16],
+    control: [u64; 24],
 }
 
 struct Filled {
     slot: usize,
     flow: Flow,
+    ip: IpFields,
     length: usize,
     /// The segment size, or why a datagram of ours was not delivered.
     kind: Result<usize, Status>,
@@ -83,8 +84,8 @@ impl Slot {
 
     /// `header` is this slot's, as the system has filled it.
     #[inline]
-    fn control_value<T: FromBytes>(&self, header: &libc::msghdr, option: [i32; 2]) -> Option<T> {
-        control_value(self.control.as_bytes().get(..header.msg_controllen as _)?, option)
+    fn control(&self, header: &libc::msghdr) -> &[u8] {
+        self.control.as_bytes().get(..header.msg_controllen as _).unwrap_or_default()
     }
 }
 
@@ -102,10 +103,10 @@ impl Inbox {
     }
 
     pub(crate) fn arrivals(&self) -> impl Iterator<Item = Arrival<'_>> {
-        self.filled.iter().map(|&Filled { slot, flow, length, kind }| {
+        self.filled.iter().map(|&Filled { slot, flow, ip, length, kind }| {
             let bytes = &self.slots[slot].bytes[..length];
             match kind {
-                Ok(segment_bytes) => Arrival::Datagrams { flow, bytes, segment_bytes },
+                Ok(segment_bytes) => Arrival::Datagrams { flow, ip, bytes, segment_bytes },
                 Err(cause) => Arrival::Undelivered { flow, bytes, cause },
             }
         })
@@ -130,11 +131,13 @@ impl Inbox {
         self.filled.clear();
         for (slot, header) in self.headers.iter().enumerate().take(count as usize) {
             let Some(peer) = self.slots[slot].peer() else { continue };
-            let segment =
-                self.slots[slot].control_value::<i32>(&header.msg_hdr, [IPPROTO_UDP, UDP_GRO]);
+            let shown = self.slots[slot].control(&header.msg_hdr);
+            let segment = control::value::<i32>(shown, [IPPROTO_UDP, UDP_GRO]);
+            let ip =
+                if udp.sees_marks { read_fields(shown, peer.is_ipv4()) } else { <_>::default() };
             let length = header.msg_len as usize;
             let kind = Ok(segment.map_or(length, |bytes| bytes as usize));
-            self.filled.push(Filled { slot, flow: flow(peer, udp.address()), length, kind });
+            self.filled.push(Filled { slot, flow: flow(peer, udp.address()), ip, length, kind });
         }
         Ok(self.filled.iter().map(|filled| filled.length).sum())
     }
@@ -149,7 +152,8 @@ impl Inbox {
         let Ok(length) = usize::try_from(length) else { return false };
         udp.note_error();
         let options = [[libc::SOL_IP, libc::IP_RECVERR], [libc::SOL_IPV6, libc::IPV6_RECVERR]];
-        let report = options.into_iter().find_map(|option| slot.control_value(&header, option));
+        let report =
+            options.into_iter().find_map(|option| control::value(slot.control(&header), option));
         let cause = match report.map(|ErrorReport { errno, origin }| (origin, errno)) {
             Some((libc::SO_EE_ORIGIN_LOCAL, _)) => None,
             Some((_, libc::ECONNREFUSED)) => Some(Status::PORT_UNREACHABLE),
@@ -158,8 +162,8 @@ impl Inbox {
             _ => None,
         };
         if let Some((cause, peer)) = cause.zip(slot.peer()) {
-            let flow = flow(udp.address(), peer);
-            self.filled.push(Filled { slot: DATAGRAMS, flow, length, kind: Err(cause) });
+            let (flow, ip) = (flow(udp.address(), peer), IpFields::DEFAULT);
+            self.filled.push(Filled { slot: DATAGRAMS, flow, ip, length, kind: Err(cause) });
         }
         true
     }

@@ -26,7 +26,7 @@ pub(crate) use process::{Thread, prefer_prompt_wake_ups, set_process_hooks, spaw
 pub(crate) use shared::{MemoryHandle, SharedMemory};
 pub(crate) use stream::{Listener, Stream, Watched, wait_for_any};
 pub(crate) use udp::Udp;
-pub(super) use udp::{SEGMENT_OPTION, SegmentBytes};
+pub(super) use udp::{SEGMENT_OPTION, SegmentBytes, set_fields};
 pub(crate) use unmaps::{ThreadFence, UnmapReports};
 
 pub(crate) fn is_exhaustion(error: &io::Error) -> bool {

@@ -7,16 +7,18 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZero;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU8, AtomicU32, Ordering::Relaxed};
 
 use socket2::{Domain, Socket, Type};
 
 use super::private::Private;
+use winverbs_abi::IpFields;
+use winverbs_framework::network::control::{self, Kind, Messages, Settable};
 use winverbs_framework::network::{Flow, Reach};
 
 use super::{Inbox, checked};
 use crate::sys::Sharing;
-use crate::sys::udp::{WANTED_BUFFER_BYTES, group_address, join_group};
+use crate::sys::udp::{group_address, join_group, size_buffers};
 
 const UDP_NO_CHECK6_RX: i32 = 102;
 /// `UDP_SEGMENT`, and the type of its value.
@@ -30,6 +32,9 @@ pub(crate) struct Udp {
     pub(in crate::sys) socket: Private<Socket>,
     pub(in crate::sys) address: SocketAddr,
     pub(in crate::sys) can_segment: AtomicBool,
+    /// A [`Settable`].
+    pub(in crate::sys) settable: AtomicU8,
+    pub(in crate::sys) sees_marks: bool,
     /// Bytes of the send buffer that are known to be free.
     pub(in crate::sys) send_room: AtomicIsize,
     /// 0 if the error queue is thought empty, or else 1 + the reads that have put it off.
@@ -50,7 +55,7 @@ impl Udp {
         None
     }
 
-    pub(crate) fn send_raw(&self, _: &Flow, _: &[u8], _: usize) -> io::Result<()> {
+    pub(crate) fn send_raw(&self, _: (&Flow, IpFields), _: &[u8], _: usize) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
 
@@ -63,8 +68,7 @@ impl Udp {
         prepare(&socket)?;
         socket.bind(&address.into())?;
         let address = socket.local_addr()?.as_socket().unwrap_or(address);
-        socket.set_recv_buffer_size(WANTED_BUFFER_BYTES)?;
-        socket.set_send_buffer_size(WANTED_BUFFER_BYTES)?;
+        size_buffers(&socket, address.ip())?;
         if address.is_ipv4() {
             set_option(&socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
             set_option(&socket, libc::IPPROTO_IP, libc::IP_RECVERR, 1)?;
@@ -73,6 +77,8 @@ impl Udp {
             set_option(&socket, libc::IPPROTO_UDP, UDP_NO_CHECK6_RX, 1)?;
             set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_RECVERR, 1)?;
         }
+        // Between instances the fields travel in an address header.
+        let sees_marks = !address.ip().is_loopback() && show_fields(&socket, address.is_ipv4());
         // Kernels without the offloads are only slower.
         let _ = set_option(&socket, libc::IPPROTO_UDP, UDP_GRO, 1);
         let can_segment = set_option(&socket, libc::IPPROTO_UDP, SEGMENT_OPTION, 0).is_ok().into();
@@ -80,6 +86,8 @@ impl Udp {
             socket,
             address,
             can_segment,
+            settable: (Settable::All as u8).into(),
+            sees_marks,
             send_room: 0.into(),
             errors_put_off: AtomicU32::new(0),
         })
@@ -100,13 +108,13 @@ impl Udp {
     #[inline]
     pub(crate) fn send(
         &self,
-        to: SocketAddr,
+        (to, ip): (SocketAddr, IpFields),
         bytes: &[u8],
         segment_bytes: usize,
     ) -> io::Result<()> {
         let mut attempts = 0;
         loop {
-            let Err(error) = self.try_send(to, bytes, segment_bytes) else { return Ok(()) };
+            let Err(error) = self.try_send((to, ip), bytes, segment_bytes) else { return Ok(()) };
             attempts += 1;
             match error.raw_os_error() {
                 // The device cannot segment. The ICRCs of this batch assume that it does, so
@@ -150,6 +158,51 @@ impl Udp {
     pub(crate) fn note_error(&self) {
         self.errors_put_off.fetch_max(1, Relaxed);
     }
+}
+
+/// Those of the traffic class, the hop limit and the flow label.
+const fn field_kinds(is_ipv4: bool) -> [Kind; 3] {
+    use libc::{IP_TOS, IP_TTL, IPV6_FLOWINFO, IPV6_HOPLIMIT, IPV6_TCLASS, SOL_IP, SOL_IPV6};
+    let label = [SOL_IPV6, IPV6_FLOWINFO];
+    match is_ipv4 {
+        true => [[SOL_IP, IP_TOS], [SOL_IP, IP_TTL], label],
+        false => [[SOL_IPV6, IPV6_TCLASS], [SOL_IPV6, IPV6_HOPLIMIT], label],
+    }
+}
+
+/// Tells whether the traffic class will be shown. A sandbox may lack any of these.
+fn show_fields(socket: &Socket, is_ipv4: bool) -> bool {
+    use libc::{IP_RECVTOS, IP_RECVTTL, IPV6_FLOWINFO, IPV6_RECVHOPLIMIT, IPV6_RECVTCLASS};
+    let (level, class, others) = match is_ipv4 {
+        true => (libc::SOL_IP, IP_RECVTOS, &[IP_RECVTTL][..]),
+        false => (libc::SOL_IPV6, IPV6_RECVTCLASS, &[IPV6_RECVHOPLIMIT, IPV6_FLOWINFO][..]),
+    };
+    others.iter().for_each(|name| _ = set_option(socket, level, *name, 1));
+    set_option(socket, level, class, 1).is_ok()
+}
+
+/// Linux refuses a flow label once any program in the namespace has leased one for itself.
+#[inline]
+pub(in crate::sys) fn set_fields(
+    control: &mut Messages,
+    is_ipv4: bool,
+    ip: IpFields,
+    can: Settable,
+) {
+    let [class, hops, label] = field_kinds(is_ipv4);
+    let own_label = if can == Settable::All && !is_ipv4 { ip.flow_label.to_be() } else { 0 };
+    let wanted =
+        [(class, ip.traffic_class.into()), (hops, ip.hop_limit.into()), (label, own_label)];
+    for (kind, value) in wanted.into_iter().filter(|it| it.1 != 0 && can != Settable::Nothing) {
+        control.push::<u32>(kind, value);
+    }
+}
+
+#[inline]
+pub(super) fn read_fields(control: &[u8], is_ipv4: bool) -> IpFields {
+    let [class, hops, label] = field_kinds(is_ipv4);
+    let [class, hops] = [class, hops].map(|kind| control::small_value(control, kind).unwrap_or(0));
+    IpFields::new(class, hops, control::value(control, label).map_or(0, u32::from_be))
 }
 
 fn set_option(socket: &Socket, level: i32, name: i32, value: i32) -> io::Result<()> {

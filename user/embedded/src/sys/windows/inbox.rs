@@ -10,7 +10,8 @@ use windows_sys::Win32::Networking::WinSock::{
     IP_PKTINFO, IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, IPV6_PKTINFO, UDP_COALESCED_INFO, WSABUF,
     WSAMSG,
 };
-use winverbs_abi::Status;
+use winverbs_abi::{IpFields, Status};
+use winverbs_framework::network::control::{self, windows as fields};
 use winverbs_framework::network::{Arrival, Flow};
 use winverbs_roce::wire::raw::{UDP_HEADER_BYTES, source_port_if_unchecked};
 use winverbs_roce::wire::unannounced_segment_bytes;
@@ -18,7 +19,7 @@ use zerocopy::IntoBytes;
 
 use super::Udp;
 use super::undelivered::Report;
-use crate::sys::udp::{control_value, flow};
+use crate::sys::udp::flow;
 use crate::sys::{crc32, socket_address};
 
 /// The most that one coalesced datagram holds.
@@ -34,6 +35,7 @@ pub(crate) struct Inbox {
 
 struct Datagram {
     flow: Flow,
+    ip: IpFields,
     place: std::ops::Range<usize>,
     segment_bytes: usize,
 }
@@ -52,6 +54,7 @@ impl Inbox {
     pub(crate) fn arrivals(&self) -> impl Iterator<Item = Arrival<'_>> {
         let datagrams = self.datagrams.iter().map(|one| Arrival::Datagrams {
             flow: one.flow,
+            ip: one.ip,
             bytes: &self.bytes[one.place.clone()],
             segment_bytes: one.segment_bytes,
         });
@@ -93,7 +96,12 @@ impl Inbox {
                 self.used + UDP_HEADER_BYTES..self.used + length,
             );
             self.used = place.end;
-            self.datagrams.push(Datagram { flow, segment_bytes: place.len(), place });
+            self.datagrams.push(Datagram {
+                flow,
+                ip: <_>::default(),
+                segment_bytes: place.len(),
+                place,
+            });
         }
         Ok(())
     }
@@ -101,8 +109,8 @@ impl Inbox {
     /// Reads once. An error comes with the peer that it is about, if it names one.
     #[inline]
     pub(super) fn append(&mut self, udp: &Udp) -> Result<(), (io::Error, Option<SocketAddr>)> {
-        // Room for an address of either family, and for the one control message that is asked for.
-        let (mut peer, mut control) = ([0_u32; 7], [0_u64; 5]);
+        // Room for an address of either family, and for the control messages that are asked for.
+        let (mut peer, mut control) = ([0_u32; 7], [0_u64; 20]);
         let room = &mut self.bytes[self.used..][..DATAGRAM_BYTES];
         let mut data = WSABUF { len: room.len() as u32, buf: room.as_mut_ptr() };
         let mut message = WSAMSG {
@@ -124,12 +132,14 @@ impl Inbox {
         if let Some(peer) = peer {
             let place = self.used..self.used + length as usize;
             let mut flow = flow(peer, udp.address());
-            let control = control.as_bytes();
-            let v4 = control_value::<[u8; 4]>(control, [IPPROTO_IP, IP_PKTINFO]).map(IpAddr::from);
+            let control =
+                control.as_bytes().get(..message.Control.len as usize).unwrap_or_default();
+            let ip = fields::read(control, peer.is_ipv4());
+            let v4 = control::value::<[u8; 4]>(control, [IPPROTO_IP, IP_PKTINFO]).map(IpAddr::from);
             let v6 =
-                control_value::<[u8; 16]>(control, [IPPROTO_IPV6, IPV6_PKTINFO]).map(IpAddr::from);
+                control::value::<[u8; 16]>(control, [IPPROTO_IPV6, IPV6_PKTINFO]).map(IpAddr::from);
             flow.destination = v4.or(v6).unwrap_or(flow.destination);
-            let segment = control_value::<u32>(control, [IPPROTO_UDP, UDP_COALESCED_INFO as i32]);
+            let segment = control::value::<u32>(control, [IPPROTO_UDP, UDP_COALESCED_INFO as i32]);
             let unannounced = || {
                 let train = udp
                     .has_coalesced
@@ -138,7 +148,7 @@ impl Inbox {
             };
             let segment_bytes = segment.map_or_else(unannounced, |bytes| bytes as usize);
             self.used = place.end;
-            self.datagrams.push(Datagram { flow, place, segment_bytes });
+            self.datagrams.push(Datagram { flow, ip, place, segment_bytes });
         }
         Ok(())
     }

@@ -32,7 +32,7 @@ pub(crate) use process::{Thread, prefer_prompt_wake_ups, set_process_hooks, spaw
 pub(crate) use shared::{Marker, MarkerProbe, MemoryHandle, SharedMemory};
 pub(crate) use stream::{Listener, Stream, Wakeup, Watched, wait_for_any};
 pub(crate) use udp::Udp;
-pub(super) use udp::{SEGMENT_OPTION, SegmentBytes};
+pub(super) use udp::{SEGMENT_OPTION, SegmentBytes, set_fields};
 
 pub(crate) fn is_exhaustion(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(WSAEMFILE | WSAENOBUFS | WSA_NOT_ENOUGH_MEMORY))

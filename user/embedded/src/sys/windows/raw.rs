@@ -5,12 +5,13 @@ use std::net::SocketAddr;
 
 use socket2::{Domain, Protocol, Socket, Type};
 use windows_sys::Win32::Networking::WinSock::IPPROTO_RAW;
+use winverbs_abi::IpFields;
 use winverbs_framework::network::{Flow, Reach};
 use winverbs_roce::UDP_PORT;
 use winverbs_roce::wire::raw;
 
 use super::{Udp, wine};
-use crate::sys::udp::WANTED_BUFFER_BYTES;
+use crate::sys::udp::{RECEIVE_BUFFER_BYTES, SEND_BUFFER_BYTES};
 
 pub(super) enum Raw {
     /// The UDP socket is on loopback, or only sends over IPv6.
@@ -38,10 +39,10 @@ impl Raw {
             socket.bind(&address.into())?;
             io::Result::Ok(if own.is_ipv4() {
                 socket.set_header_included_v4(true)?;
-                socket.set_send_buffer_size(WANTED_BUFFER_BYTES)?;
+                socket.set_send_buffer_size(SEND_BUFFER_BYTES)?;
                 Self::Sender(socket)
             } else if own.port() == UDP_PORT {
-                socket.set_recv_buffer_size(WANTED_BUFFER_BYTES)?;
+                socket.set_recv_buffer_size(RECEIVE_BUFFER_BYTES)?;
                 Self::Receiver(socket)
             } else {
                 Self::NotNeeded
@@ -70,13 +71,13 @@ impl Udp {
 
     pub(crate) fn send_raw(
         &self,
-        flow: &Flow,
+        (flow, ip): (&Flow, IpFields),
         bytes: &[u8],
         segment_bytes: usize,
     ) -> io::Result<()> {
         let socket = self.raw_sender().ok_or(ErrorKind::Unsupported)?;
         let (to, _turn) = (SocketAddr::new(flow.destination, 0).into(), wine::take_turn_to_send());
-        raw::ipv4_packets(flow, bytes, segment_bytes).try_for_each(|(headers, packet)| {
+        raw::ipv4_packets((flow, ip), bytes, segment_bytes).try_for_each(|(headers, packet)| {
             socket.send_to_vectored(&[IoSlice::new(&headers), IoSlice::new(packet)], &to).map(drop)
         })
     }

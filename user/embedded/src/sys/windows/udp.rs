@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::windows::io::AsRawSocket;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU8, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use socket2::{Domain, Socket, Type};
@@ -16,7 +16,9 @@ use windows_sys::Win32::Networking::WinSock::{
     WSAEventSelect, WSAID_WSARECVMSG, WSAIoctl, WSAMSG, setsockopt,
 };
 use windows_sys::Win32::System::IO::OVERLAPPED;
+use winverbs_abi::IpFields;
 use winverbs_framework::network::MAX_BATCH_BYTES;
+use winverbs_framework::network::control::{Settable, windows as fields};
 
 use super::event::Event;
 use super::poller::{poll, watch_for};
@@ -24,10 +26,11 @@ use super::raw::Raw;
 use super::undelivered::{self, Undelivered};
 use super::{Inbox, SharedMemory, checked, wine};
 use crate::sys::Sharing;
-use crate::sys::udp::{WANTED_BUFFER_BYTES, group_address, join_group};
+use crate::sys::udp::{group_address, join_group, size_buffers};
 
 pub(in crate::sys) const SEGMENT_OPTION: i32 = UDP_SEND_MSG_SIZE;
 pub(in crate::sys) type SegmentBytes = u32;
+pub(in crate::sys) use fields::set as set_fields;
 const READS_PER_TURN: usize = 16;
 /// Reports are given after the data that came before them, but not put off for ever.
 const TURNS_BEFORE_REPORTS: u32 = 64;
@@ -48,6 +51,9 @@ pub(crate) struct Udp {
     pub(in crate::sys) address: SocketAddr,
     pub(super) receive_message: ReceiveMessage,
     pub(in crate::sys) can_segment: AtomicBool,
+    /// A [`Settable`].
+    pub(in crate::sys) settable: AtomicU8,
+    pub(in crate::sys) sees_marks: bool,
     /// Bytes of the send buffer that are known to be free.
     pub(in crate::sys) send_room: AtomicIsize,
     undelivered: Undelivered,
@@ -70,8 +76,7 @@ impl Udp {
         set_option(&socket, SOL_SOCKET, option, 1)?;
         socket.bind(&name.into()).map_err(as_in_use)?;
         address.set_port(socket.local_addr()?.as_socket().unwrap_or(address).port());
-        socket.set_recv_buffer_size(WANTED_BUFFER_BYTES)?;
-        socket.set_send_buffer_size(WANTED_BUFFER_BYTES)?;
+        size_buffers(&socket, address.ip())?;
         match address {
             _ if address.ip().is_loopback() || sharing == Sharing::Shared => {}
             SocketAddr::V4(_) => set_option(&socket, IPPROTO_IP, IP_DONTFRAGMENT, 1)?,
@@ -88,10 +93,17 @@ impl Udp {
         let coalesce = || {
             set_option(&socket, IPPROTO_UDP, UDP_RECV_MAX_COALESCED_SIZE, MAX_BATCH_BYTES as u32)
         };
+        // Between instances the fields travel in an address header.
+        let level = if address.is_ipv4() { IPPROTO_IP } else { IPPROTO_IPV6 };
+        let [_, _, sees_marks] =
+            [fields::RECEIVE_TRAFFIC_CLASS, fields::RECEIVE_HOP_LIMIT, fields::ECN]
+                .map(|option| !ip.is_loopback() && set_option(&socket, level, option, 1).is_ok());
         Ok(Self {
             raw: Raw::open(address),
             has_coalesced: may_coalesce && coalesce().is_ok(),
             can_segment: set_option(&socket, IPPROTO_UDP, UDP_SEND_MSG_SIZE, 0).is_ok().into(),
+            settable: (Settable::All as u8).into(),
+            sees_marks,
             send_room: 0.into(),
             receive_message: find_receive_message(&socket)?,
             socket,
@@ -123,7 +135,7 @@ impl Udp {
     #[inline]
     pub(crate) fn send(
         &self,
-        to: SocketAddr,
+        (to, ip): (SocketAddr, IpFields),
         bytes: &[u8],
         segment_bytes: usize,
     ) -> io::Result<()> {
@@ -137,7 +149,7 @@ impl Udp {
             return Ok(());
         }
         let (to, _turn) = (wine::exact(to), wine::take_turn_to_send());
-        let Err(error) = self.try_send(to, bytes, segment_bytes) else { return Ok(()) };
+        let Err(error) = self.try_send((to, ip), bytes, segment_bytes) else { return Ok(()) };
         let is_refused =
             matches!(error.raw_os_error(), Some(WSAEINVAL | WSAEMSGSIZE | WSAEOPNOTSUPP));
         if is_refused && bytes.len() > segment_bytes {

@@ -15,6 +15,7 @@ pub struct ConnectParams<'a> {
     retry_count: u8,
     rnr_retry_count: u8,
     ack_timeout: u8,
+    traffic_class: u8,
     mtu: u16,
 }
 
@@ -29,6 +30,7 @@ impl<'a> ConnectParams<'a> {
             retry_count: 7,
             rnr_retry_count: 7,
             ack_timeout: 17,
+            traffic_class: 0,
             mtu: 0,
         }
     }
@@ -43,7 +45,8 @@ impl<'a> ConnectParams<'a> {
         Self { responder_resources, ..self }
     }
 
-    /// Reads and atomics that we may have in flight, if the peer offers as many. The default is 16.
+    /// Reads and atomics that we may have in flight, if the peer offers as many. The default is 16,
+    /// which cards can take too. Short reads need more to fill a long path, and up to 128 are allowed.
     pub const fn initiator_depth(self, initiator_depth: u8) -> Self {
         Self { initiator_depth, ..self }
     }
@@ -62,6 +65,11 @@ impl<'a> ConnectParams<'a> {
     /// request sets it.
     pub const fn ack_timeout(self, ack_timeout: u8) -> Self {
         Self { ack_timeout, ..self }
+    }
+
+    /// The [traffic class](crate::IpHeader::with_traffic_class) of both ends' packets. The request sets it.
+    pub const fn traffic_class(self, traffic_class: u8) -> Self {
+        Self { traffic_class, ..self }
     }
 
     /// A bound on the [MTU](crate::QpChange::mtu), for a path that is narrower than the local
@@ -102,6 +110,7 @@ impl<'a> ConnectParams<'a> {
             retry_count: self.retry_count,
             rnr_retry_count: self.rnr_retry_count,
             ack_timeout: self.ack_timeout,
+            traffic_class: self.traffic_class,
             shared_receives: qp.moved_by_driver.is_some_and(|qp| qp.receive_depth() == 0).into(),
             // A C program flushes its own, as on Linux.
             flushes_at_end: qp.moved_by_driver.is_some_and(|qp| !qp.posts_raw()).into(),

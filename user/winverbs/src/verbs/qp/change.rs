@@ -4,6 +4,8 @@ use std::net::IpAddr;
 
 use winverbs_abi::{self as abi, Access, QpKind, QpMask, QpState};
 
+use crate::IpHeader;
+
 /// A transition of a queue pair, for programs that connect without the connection manager.
 ///
 /// | To | Datagrams need | A connection needs | A reliable one also needs |
@@ -103,6 +105,12 @@ impl QpChange {
         self.with(QpMask::PATH)
     }
 
+    /// The traffic class, hop limit and flow label. They are part of the [path](Self::path), so give both.
+    pub fn ip_header(mut self, IpHeader(ip): IpHeader) -> Self {
+        self.attributes.ip = ip;
+        self
+    }
+
     setters! {
         /// The device's port, from 1.
         port: u8 => PORT;
@@ -161,6 +169,7 @@ pub struct QpAttributes {
     pub access: Access,
     pub gid_index: u16,
     pub peer: IpAddr,
+    pub ip_header: IpHeader,
     pub mtu: u16,
     pub peer_qp: u32,
     /// The next that is expected.
@@ -187,6 +196,7 @@ impl QpAttributes {
             access: Access::from_bits_retain(raw.access),
             gid_index: raw.gid_index,
             peer: raw.peer_gid.address(),
+            ip_header: IpHeader(raw.ip),
             mtu: raw.mtu,
             peer_qp: raw.peer_qp,
             receive_psn: raw.receive_psn,
