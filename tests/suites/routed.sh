@@ -21,9 +21,10 @@ await() {
 
 remove_path() {
 	local machine
+	server=''
 	for machine in near router far; do
 		[[ -e /run/netns/$machine ]] || continue
-		ip netns pids $machine | xargs -r kill -KILL || true
+		ip netns pids $machine | xargs -r kill -KILL 2>/dev/null || true
 		ip netns delete $machine
 	done
 }
@@ -75,6 +76,21 @@ make_path() {
 	for machine in near far; do await is_up $machine; done
 }
 
+# The two machines with no router between them.
+make_cable() {
+	local machine
+	remove_path
+	for machine in near far; do ip netns add $machine; done
+	ip -n near link add cable type veth peer name cable netns far
+	address near cable $NEAR $NEAR6
+	address far cable $FAR $FAR6
+	for machine in near far; do
+		ip -n $machine route add default dev cable
+		on $machine ethtool -K cable tx-udp-segmentation off >/dev/null
+		await is_up $machine
+	done
+}
+
 # background NAME COMMAND...: returns when it listens.
 background() {
 	: >"$work/$1.log"
@@ -82,7 +98,22 @@ background() {
 	await grep -qi 'listening\|connected' "$work/$1.log"
 }
 
-serve() { background "$1" on "$1" "${AS_NOBODY[@]}" "$work/network" serve "$2:$PORT"; }
+# serve_for write|read: starts the server for such a flow, in place of any other. One beside the client
+# would hold their address, and pass the client's packets on.
+serve_for() {
+	local machine=far address=$FAR
+	stop_server
+	[[ $1 == write ]] || machine=near address=$NEAR
+	background server on $machine "${AS_NOBODY[@]}" "$work/network" serve "$address:$PORT"
+	server=$(jq .pid "$work/server.log")
+}
+
+has_ended() { ! grep -qs '^State:.[^Z]' "/proc/$1/status"; }
+
+stop_server() {
+	[[ -z ${server:-} ]] || { kill -KILL "$server" && await has_ended "$server"; }
+	server=''
+}
 
 # flow write|read SECONDS
 flow() {

@@ -49,7 +49,7 @@ pub struct PathCounts {
 
 #[derive(Default)]
 pub(crate) struct Bottleneck {
-    busy_until: Instant,
+    pub(crate) busy_until: Instant,
     pub(crate) counts: PathCounts,
 }
 

@@ -203,5 +203,7 @@ impl Wire {
     /// What no node has taken was for an address that nobody has.
     pub(crate) fn discard_arrived(&mut self) {
         self.in_flight = self.in_flight.split_off(&(self.now, u64::MAX));
+        // A test that keeps the log reads no counts, and may use any number of addresses.
+        self.bottlenecks.retain(|_, it| !self.is_logging || it.busy_until > self.now);
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use winverbs_driver::Driver;
-use winverbs_framework::network::{Interface, Window};
+use winverbs_framework::network::{Interface, SMALL_WINDOW, Window};
 use winverbs_framework::{Instant, Resource, Shared};
 
 use crate::heap::{enter_driver, until_granted};
@@ -17,8 +17,6 @@ use crate::{Datagram, Fate, Path, PathCounts};
 
 /// Longer than any protocol waits.
 const PATIENCE: Duration = Duration::from_secs(600);
-/// What Linux grants for a socket if its limit is 4 MiB.
-const ROOM: u32 = 8 << 20;
 
 #[derive(Clone)]
 pub struct World(Arc<Inner>);
@@ -83,7 +81,7 @@ impl World {
         let load = || {
             let (wire, wake_at) = (self.0.wire.clone(), Mutex::new(Instant::NEVER));
             let (before_send, is_down, loans) = Default::default();
-            let room = ROOM.into();
+            let room = SMALL_WINDOW.bytes.into();
             let host =
                 Sim { wire, addresses, before_send, wake_at, machine_bytes, is_down, room, loans };
             let _driver = enter_driver();
@@ -125,7 +123,7 @@ impl World {
         self.0.wire.lock().local_window = Some(window);
     }
 
-    /// The way into every address from now on. Runs on such paths are long, so this ends the log.
+    /// The way into every address from now on. Runs on such paths are long, so counts replace the log.
     pub fn set_path(&self, path: Path) {
         let mut wire = self.0.wire.lock();
         (wire.path, wire.is_logging) = (path, false);
@@ -278,7 +276,11 @@ impl Node {
         until_granted(set, Result::is_err).unwrap();
     }
 
-    /// For connections that are made from now on.
+    pub fn recovery_bytes(&self) -> usize {
+        self.driver.recovery_bytes()
+    }
+
+    /// For connections that are made from now on. At first it is about what the default path's queue holds.
     pub fn set_room(&self, bytes: u32) {
         self.driver.host().room.store(bytes, Relaxed);
     }

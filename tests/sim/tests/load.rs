@@ -6,7 +6,6 @@ use std::time::Duration;
 use winverbs_abi::ring::SendOpcode::{self, Read, Send, Write, WriteImmediate};
 use winverbs_abi::ring::WorkStatus;
 use winverbs_abi::{Counter, Destroy};
-use winverbs_framework::network::SMALL_WINDOW;
 use winverbs_sim::{Client, Fate, Node, Pair, Side, Terms, World, pattern};
 
 const CHUNK: usize = 256 << 10;
@@ -97,8 +96,6 @@ fn queue_pairs_to_one_peer_share_its_window_fairly_and_never_overflow_it() {
     for opcode in [Write, Read] {
         let world = World::new(1);
         let [near, far] = [(); 2].map(|()| Arc::new(Client::new(&world.add_node())));
-        // The link's queue holds what a socket of this size does.
-        [&near, &far].into_iter().for_each(|end| end.node.set_room(SMALL_WINDOW.bytes));
         let flows: Vec<_> =
             (0..12).map(|_| join(Side::new(&near), Side::new(&far), Terms::default())).collect();
         let moved = stream(&world, &flows, opcode, Duration::from_millis(40));

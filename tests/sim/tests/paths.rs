@@ -77,6 +77,8 @@ impl Run {
         let server = Arc::new(Client::new(&world.add_node()));
         let clients: Vec<_> =
             (0..senders).map(|_| Arc::new(Client::new(&world.add_node()))).collect();
+        // What Linux grants a socket if its limit is 4 MiB.
+        clients.iter().chain([&server]).for_each(|end| end.node.set_room(8 << 20));
         clients.iter().for_each(|client| prepare([&client.node, &server.node]));
         world.share_bottleneck(clients.iter().map(|client| client.node.ipv4).collect());
         let bottleneck = if opcode == Read { &clients[0] } else { &server }.node.clone();

@@ -137,7 +137,7 @@ fn the_dispatcher_refuses_at_once_and_the_worker_by_a_completion() {
     let long = ConnectParameters { data: PrivateData::new(&[0; 57]).unwrap(), ..link.parameters() };
     assert_eq!(start(long).status(), Status::INVALID_BUFFER_SIZE);
     assert_eq!(
-        start(ConnectParameters { initiator_depth: 17, ..link.parameters() }).status(),
+        start(ConnectParameters { initiator_depth: 129, ..link.parameters() }).status(),
         Status::READ_DEPTH_LIMIT
     );
 

@@ -58,6 +58,11 @@ impl<P: Platform> Driver<P> {
         &self.engine.host
     }
 
+    /// What all connections hold to recover from loss and reordering.
+    pub fn recovery_bytes(&self) -> usize {
+        self.engine.budget.used()
+    }
+
     /// What all providers hold together.
     pub fn account(&self) -> &Account {
         &self.account

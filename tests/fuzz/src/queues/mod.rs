@@ -148,8 +148,8 @@ impl Stage {
             ack_timeout: setting.pick(&[14, 0, 1, 31]),
             retry_count: setting.pick(&[7, 7, 1, 0]),
             rnr_retry_count: setting.pick(&[7, 7, 1, 0]),
-            initiator_depth: setting.pick(&[4, 16, 1, 2, 0]),
-            responder_resources: setting.pick(&[4, 16, 1, 2, 0]),
+            initiator_depth: setting.pick(&[4, 128, 1, 2, 0]),
+            responder_resources: setting.pick(&[4, 128, 1, 2, 0]),
             notify_when_drained: 1,
             ..Terms::default().0
         };

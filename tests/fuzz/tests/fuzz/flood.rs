@@ -21,7 +21,9 @@ pub(crate) fn forged_address(random: &mut fastrand::Rng) -> IpAddr {
 }
 
 fn request(source: IpAddr, to: SocketAddr, sender: u32) -> Message<'static> {
-    let body = Body::Request(Request { traffic_class: 0, flow_label: 0,
+    let body = Body::Request(Request {
+        traffic_class: 0,
+        flow_label: 0,
         service: Some((cm::CONNECTION_SPACE, to.port())),
         is_reliable: true,
         source,

@@ -15,6 +15,7 @@ use crate::machine::{Handle, Machine, Memory, Ticket, eventually};
 
 pub(crate) const BUFFER_BYTES: usize = 100_000;
 const PORT: u16 = 7471;
+pub(crate) const TRAFFIC_CLASS: u8 = 0x68;
 const SHAPES: [Shape; 3] = [Shape::completions(16), Shape::sends(8, 1, 0), Shape::receives(8, 1)];
 
 pub(crate) struct Side {
@@ -23,6 +24,7 @@ pub(crate) struct Side {
     pub(crate) pd: abi::Handle,
     pub(crate) cq: abi::Handle,
     pub(crate) qp: abi::Handle,
+    pub(crate) number: u32,
     pub(crate) endpoint: abi::Handle,
     pub(crate) buffer: Arc<Memory>,
     /// Those of the three rings, and then the buffer's.
@@ -75,7 +77,7 @@ impl Side {
             kind: kind as u8,
             ..Default::default()
         };
-        let qp = handle.call(create)?.handle;
+        let QpCreated { handle: qp, number, .. } = handle.call(create)?;
         let (required, _) = QpMask::for_kind(kind, QpState::Reset, QpState::Init).unwrap();
         let mask = (QpMask::STATE | required).bits();
         let state = QpState::Init as u8;
@@ -88,6 +90,7 @@ impl Side {
             pd,
             cq,
             qp,
+            number,
             endpoint,
             buffer,
             pins,
@@ -120,6 +123,7 @@ impl Side {
             retry_count: 7,
             rnr_retry_count: 7,
             ack_timeout: 16,
+            traffic_class: TRAFFIC_CLASS,
             data: PrivateData::new(data).unwrap(),
             ..Default::default()
         }

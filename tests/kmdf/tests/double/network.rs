@@ -11,7 +11,7 @@ use winverbs_roce::wire::{self, Batch, icrc};
 use winverbs_wdf_double::pool::drivers_allocations;
 use winverbs_wdf_double::wsk::{self, Packet, with_wire};
 
-use crate::client::{Side, connected};
+use crate::client::{Side, TRAFFIC_CLASS, connected};
 use crate::machine::{ETHERNET, ETHERNET_V6, Machine, eventually};
 
 const AFAR: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 99));
@@ -54,15 +54,20 @@ fn answer(body: Body<'_>, is_winverbs: bool) {
         mad[6..8].fill(0);
     }
     let from = (request.to.ip(), 0xC123).into();
-    let mut packet = Packet {
+    let packet = Packet {
         from,
         to: request.from,
         has_checksum: is_winverbs,
         payload: vec![0; 280],
         ..request
     };
+    receive(packet, &cm::headers(0xFFFF), &mad);
+}
+
+/// The packet's payload must have the length of the headers, `data` and the ICRC.
+fn receive(mut packet: Packet, headers: &wire::Headers, data: &[u8]) {
     let (flow, mut batch) = (flow_of(&packet), Batch::new(&mut packet.payload, 1));
-    assert!(batch.push_bytes(&cm::headers(0xFFFF), &mad));
+    assert!(batch.push_bytes(headers, data));
     batch.sizes().seal(winverbs_kmdf::crc32, &flow, &mut packet.payload);
     wsk::receive(&[packet]);
 }
@@ -97,7 +102,7 @@ fn any_peer_accepts_what_it_is_sent_and_is_heard_without_a_checksum() {
         side.length.set(WRITE_BYTES);
         side.post_send(SendOpcode::Write, &side).unwrap();
         // Nothing is acknowledged, so the last of these have waited for a timer.
-        assert!(data_sent(65).iter().all(is_acceptable), "{addresses:?}");
+        assert!(data_sent(18).iter().all(is_acceptable), "{addresses:?}");
     }
 }
 
@@ -106,7 +111,50 @@ fn winverbs_is_sent_segments_on_the_udp_socket() {
     let machine = Machine::with_driver();
     let side = connected_afar(&machine, (ETHERNET, AFAR), true);
     side.post_send(SendOpcode::Write, &side).unwrap();
-    assert!(data_sent(64).iter().all(|packet| packet.has_checksum && !packet.may_be_fragmented));
+    assert!(data_sent(16).iter().all(|packet| packet.has_checksum && !packet.may_be_fragmented));
+}
+
+#[test]
+fn the_traffic_class_reaches_the_wire_by_either_socket_and_sends_go_on_if_windows_refuses_it() {
+    for (addresses, is_winverbs, sets_only_ecn) in [
+        ((ETHERNET, AFAR), false, true),
+        ((ETHERNET, AFAR), true, false),
+        ((ETHERNET_V6, AFAR_V6), true, false),
+        ((ETHERNET, AFAR), true, true),
+    ] {
+        let machine = Machine::with_driver();
+        with_wire(|wire| wire.sets_only_ecn = sets_only_ecn);
+        let side = connected_afar(&machine, addresses, is_winverbs);
+        side.post_send(SendOpcode::Write, &side).unwrap();
+        let wanted = if is_winverbs && sets_only_ecn { 0 } else { TRAFFIC_CLASS };
+        assert!(
+            data_sent(2).iter().all(|packet| packet.ip.traffic_class == wanted),
+            "{addresses:?}"
+        );
+    }
+}
+
+#[test]
+fn a_marked_packet_is_answered_with_a_congestion_notice() {
+    const CONGESTION_NOTICE: u8 = 0x81;
+    for addresses in [(ETHERNET, AFAR), (ETHERNET_V6, AFAR_V6)] {
+        let machine = Machine::with_driver();
+        let side = connected_afar(&machine, addresses, true);
+        let opcode = wire::Opcode::reliable(wire::Operation::Write, wire::Position::Only);
+        let expected = winverbs_roce::Psn::new(side.query().qp.receive_psn);
+        let headers = wire::Headers::new(opcode, 0xFFFF, side.number, expected);
+        let packet = Packet {
+            from: (addresses.1, 0xC123).into(),
+            to: (addresses.0, 4791).into(),
+            identification: 0,
+            ip: IpFields::new(3, 60, 0),
+            may_be_fragmented: false,
+            has_checksum: true,
+            payload: vec![0; 32],
+        };
+        receive(packet, &headers, &[]);
+        assert_eq!(data_sent(2)[1].payload[0], CONGESTION_NOTICE);
+    }
 }
 
 #[test]
@@ -134,7 +182,8 @@ fn a_connect_to_a_closed_port_fails_without_a_timeout() {
 }
 
 fn write(client: &Side, server: &Side, count: usize) {
-    const DEPTH: usize = 8;
+    // With more in flight a backlog forms, and that is copied.
+    const DEPTH: usize = 2;
     client.length.set(WRITE_BYTES);
     for index in 0..count + DEPTH {
         if index >= DEPTH {

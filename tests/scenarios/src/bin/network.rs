@@ -72,7 +72,7 @@ fn new_region(side: &Side) -> Region {
 
 fn serve(provider: &Provider, address: SocketAddr) {
     let (listener, mut clients) = (provider.listen(address).unwrap(), Vec::new());
-    println!(r#"{{"event": "listening"}}"#);
+    println!(r#"{{"event": "listening", "pid": {}}}"#, std::process::id());
     loop {
         let side = new_side(listener.next_request(Duration::MAX).unwrap());
         let region = new_region(&side);

@@ -129,7 +129,8 @@ fn a_wrong_call_is_refused_at_once_by_name_and_a_wrong_address_by_an_event() {
 
     id.resolve_address(None, listener.local_address().unwrap()).unwrap();
     id.resolve_route().unwrap();
-    for params in [PARAMS.private_data(&[0; 57]), PARAMS.initiator_depth(17), PARAMS.retry_count(8)]
+    for params in
+        [PARAMS.private_data(&[0; 57]), PARAMS.initiator_depth(129), PARAMS.retry_count(8)]
     {
         assert_eq!(kind_of(id.connect(nobody, &params)), ErrorKind::LimitExceeded);
     }

@@ -86,6 +86,7 @@ struct Run<'a> {
     talks: Vec<Talk>,
     mails: Vec<Mail>,
     digest: DefaultHasher,
+    keeps_alive: bool,
     seen: &'a Seen,
 }
 
@@ -121,6 +122,10 @@ impl<'a> Run<'a> {
             Plan { seed: random.u64(..), loss, duplicate, corrupt, reorder, breakage, delay };
         let weather = Arc::new(Mutex::new(Weather { dice: Dice::new(plan), partition: None }));
         let for_rule = weather.clone();
+        // Ends that never hear a greeting treat each other as they do Linux.
+        let are_strangers = random.u8(..3) == 0;
+        let keeps_alive = random.bool();
+        world.set_keep_alive(keeps_alive.then_some(winverbs_framework::network::KEEP_ALIVE));
         world.set_rule(move |datagram| {
             let Weather { dice, partition } = &mut *for_rule.lock().unwrap();
             let (flow, now) = (datagram.flow, Duration::from_nanos(datagram.sent_at.0));
@@ -128,7 +133,7 @@ impl<'a> Run<'a> {
                 now < until && cut.contains(&flow.source) != cut.contains(&flow.destination)
             });
             let fate = match dice.throw(&datagram.bytes) {
-                _ if is_cut => Fate::Drop,
+                _ if is_cut || (are_strangers && datagram.name() == "greeting") => Fate::Drop,
                 Some(Mishap::Lost) => Fate::Drop,
                 Some(Mishap::Duplicated) => Fate::Duplicate,
                 Some(Mishap::Corrupted(bit)) => Fate::Corrupt(bit),
@@ -147,7 +152,19 @@ impl<'a> Run<'a> {
         world.hold_workers(true);
         let nodes = (0..random.usize(2..=4)).map(|_| world.add_node_with_memory(1 << 30)).collect();
         let (programs, workers, talks, mails, digest) = Default::default();
-        Self { world, random, weather, nodes, programs, workers, talks, mails, digest, seen }
+        Self {
+            world,
+            keeps_alive,
+            random,
+            weather,
+            nodes,
+            programs,
+            workers,
+            talks,
+            mails,
+            digest,
+            seen,
+        }
     }
 
     /// An open program, which may be new.
@@ -292,7 +309,16 @@ impl<'a> Run<'a> {
     #[track_caller]
     fn come_to_rest(&mut self) {
         let end = self.world.now() + Duration::from_secs(600);
-        while self.act() || self.run_a_worker() || self.world.tick() {
+        let mut acted_at = self.world.now();
+        loop {
+            // Keep-alive probes go on for as long as connections do.
+            let only_probes =
+                self.keeps_alive && self.world.now() > acted_at + Duration::from_secs(200);
+            if self.act() || self.run_a_worker() {
+                acted_at = self.world.now();
+            } else if only_probes || !self.world.tick() {
+                return;
+            }
             assert!(self.world.now() < end, "the world never comes to rest");
         }
     }
@@ -317,11 +343,13 @@ impl<'a> Run<'a> {
         self.talks.iter_mut().for_each(Talk::assert_flushed);
 
         (0..self.programs.len()).for_each(|program| self.close(program));
+        self.keeps_alive = false;
         self.come_to_rest();
         self.pass_time();
         (self.talks, self.mails, self.programs) = Default::default();
         for node in &self.nodes {
             assert_eq!(node.holdings(), (0, 0, 0), "sockets, queues or charges remain after close");
+            assert_eq!(node.recovery_bytes(), 0, "held packets remain after close");
         }
         self.digest.finish()
     }

@@ -112,7 +112,10 @@ fn the_first_packet_before_ready_to_send_wakes_a_waiter_once() {
 
 #[test]
 fn counters_agree_with_the_wire_for_the_queue_pair_its_port_and_the_driver() {
-    let Pair { world, client, server } = &Pair::connected(Terms::default());
+    let world = winverbs_sim::World::new(1);
+    world.make_local(winverbs_framework::network::SMALL_WINDOW);
+    let Pair { world, client, server } =
+        &Pair::in_world(world, winverbs_abi::QpKind::Reliable, Terms::default());
     let mut turns = [Fate::Drop, Fate::Deliver, Fate::Deliver, Fate::Duplicate].into_iter();
     world.set_rule(move |one| match one.name() {
         "write" => turns.next().unwrap_or(Fate::Deliver),

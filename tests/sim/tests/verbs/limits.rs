@@ -178,5 +178,6 @@ fn a_program_that_ignores_its_queues_depth_gets_no_more_work_in_progress() {
     for _ in 0..16 {
         side.post_send(side.target(Write, 0), &[]);
     }
-    assert_eq!(side.client.node.world.take_names(), ["write"; 8]);
+    let names = side.client.node.world.take_names();
+    assert_eq!(names.iter().filter(|name| **name == "write").count(), 8);
 }
