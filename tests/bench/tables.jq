@@ -72,6 +72,29 @@ def judged(parts):
 
 def compared(parts): (["Work", "WinVerbs", "Beside", "Ratio"] | header), (judged(parts) | [.work, .ours, .theirs, .ratio] | row);
 
+# Rates in Mbit/s, each with its ratio to TCP's, and at a bottleneck with the share of frames that it dropped.
+def paths:
+  .network.figures as $figures
+  | def rate($path; $who; $tcp):
+      $figures["\($path).\($who)"] as $rate
+      | ($rate | shown("") | sub("  "; " ") | rtrimstr(" "))
+      + (if $who == $tcp then "" else ", \($rate.median / $figures["\($path).\($tcp)"].median | two_places) ×" end)
+      + (if $path | endswith("k") then ", \($figures["\($path).\($who).dropped"].median | two_places)% dropped" else "" end);
+    def rates($title; $path; $suffix): [$title, (("tcp", "write", "read") | rate($path; . + $suffix; "tcp" + $suffix))] | row;
+    (["Path", "TCP", "Writes", "Reads"] | header),
+    rates("1 ms"; "1ms"; ""), rates("20 ms"; "20ms"; ""),
+    rates("1 ms, 1% swapped with the next"; "swapped"; ""), rates("1 ms, 1% lost"; "lost"; ""),
+    (("16", "64") as $queue | "100 Mbit/s, \($queue) KB queue" as $title
+      | rates($title; "\($queue)k"; ""), rates("The same, eight senders"; "\($queue)k"; "_eight"),
+        (["The same, our share beside one TCP flow", "", (("write", "read") | $figures["\($queue)k.\(.)_share"] | shown("%") | sub(" %"; "%"))] | row)),
+    (["A `veth` pair, no segmentation offload", "", (("write", "read") | $figures["cable.\(.)"] | shown("MB/s"))] | row);
+
+def small_messages:
+  .network.figures as $figures
+  | (["Path", "Its queue holds", "Alone", "Beside bulk writes", "The same, 95th percentile"] | header),
+    ((["100 Mbit/s, 64 KB queue", "5.1 ms", "64k"], ["1 Gbit/s, 20 ms", "20 ms", "20ms"]) as [$title, $queue, $path]
+      | [$title, $queue, (("ping_alone", "ping", "ping_95") | $figures["\($path).\(.)"] | shown("ms"))] | row);
+
 def table($name):
   if $name == "targets" then
     (["Work", "WinVerbs", "Peer", "Ratio", "Target", ""] | header),
@@ -82,6 +105,8 @@ def table($name):
       | [.work, (.ours | sub(" \\(.*"; "")), (if .ratio == "" then "" else "\(.ratio) × \(.peer)" end), .target, .verdict] | row)
   elif $name == "others" then compared(others)
   elif $name == "counts" then compared(counts)
+  elif $name == "paths" then paths
+  elif $name == "small" then small_messages
   else error("no table is called \($name)")
   end;
 

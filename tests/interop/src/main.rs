@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! winverbs-interop rping-server ADDRESS:PORT COUNT
-//! winverbs-interop rping-client ADDRESS:PORT COUNT SIZE
+//! winverbs-interop rping-client ADDRESS:PORT COUNT SIZE [IDLE_SECONDS]
 //! winverbs-interop ucmatose-server|ucmatose-client ADDRESS:PORT CONNECTIONS COUNT SIZE
 //! winverbs-interop rds-server|rds-client LOCAL_IP PEER_IP connect|accept
 //! winverbs-interop check-capture FILE SOURCE...
@@ -16,6 +16,7 @@ mod ucmatose;
 use std::error::Error;
 use std::net::IpAddr;
 use std::process::ExitCode;
+use std::time::Duration;
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
@@ -33,8 +34,9 @@ fn main() -> ExitCode {
 fn run(arguments: &[&str]) -> Outcome {
     match *arguments {
         ["rping-server", address, count] => rping::serve(address.parse()?, count.parse()?),
-        ["rping-client", address, count, size] => {
-            rping::ping(address.parse()?, count.parse()?, size.parse()?)
+        ["rping-client", address, count, size, ref idle @ ..] => {
+            let idle = Duration::from_secs(idle.first().map_or(Ok(0), |seconds| seconds.parse())?);
+            rping::ping(address.parse()?, count.parse()?, size.parse()?, idle)
         }
         [role @ ("ucmatose-server" | "ucmatose-client"), address, connections, count, size] => {
             let run = if role == "ucmatose-server" { ucmatose::serve } else { ucmatose::join };

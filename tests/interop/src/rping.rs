@@ -2,9 +2,10 @@
 //! server writes the same bytes. The server answers each of the two with a message.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use winverbs::{
-    Access, ConnectParams, Memory, Provider, ReceiveWork, Region, RemoteMemory, SendWork,
+    Access, ConnectParams, Counter, Memory, Provider, ReceiveWork, Region, RemoteMemory, SendWork,
 };
 
 use crate::Outcome;
@@ -59,12 +60,17 @@ pub(crate) fn serve(address: SocketAddr, count: usize) -> Outcome {
     Ok(peer.endpoint.disconnect(&peer.qp, WAIT)?)
 }
 
-pub(crate) fn ping(address: SocketAddr, count: usize, size: usize) -> Outcome {
+/// The connection is `idle` for a while before the first round.
+pub(crate) fn ping(address: SocketAddr, count: usize, size: usize, idle: Duration) -> Outcome {
     let peer = Peer::new(Provider::open()?.resolve(address)?, 4)?;
     let source = peer.pd.create_region(size, Access::REMOTE_READ)?;
     let sink = peer.pd.create_region(size, Access::REMOTE_WRITE)?;
     expect_message(&peer)?;
     peer.endpoint.connect(&peer.qp, &PARAMS, WAIT)?;
+    std::thread::sleep(idle);
+    if !idle.is_zero() && peer.qp.counters()?.get(Counter::PacketsReceived) == 0 {
+        return Err("the idle connection has had no answer to a probe".into());
+    }
     let offer = |region: &Region| -> Outcome {
         let message = [&region.remote().to_bytes()[..], &(size as u32).to_be_bytes()].concat();
         complete(&peer, SendWork::send(Memory::inline(&message)))?;

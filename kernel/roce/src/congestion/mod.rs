@@ -35,6 +35,8 @@ const BEARABLE_EXCESS: u64 = 4;
 /// Growth slows as loss nears this, so that many senders on a short queue do not drive it higher.
 const MOST_LOSS: u64 = WHOLE / 28;
 
+/// The largest window, whatever a peer says of its room.
+pub(crate) const MOST_BYTES: u32 = 64 << 20;
 /// How long a receiver's room bounds the window after packets last went to it, in nanoseconds.
 const ROOM_MEMORY: u64 = 1_000_000_000;
 
@@ -67,7 +69,7 @@ impl Controller {
     /// A peer that does not tell its room is taken to have as much as we do. Soft-RoCE and cards have no
     /// socket buffer at all.
     pub fn new(room: u32, packet_cost: u32) -> Self {
-        let packet = u64::from(packet_cost.max(1));
+        let (room, packet) = (room.min(MOST_BYTES), u64::from(packet_cost.max(1)));
         Self {
             window: (INITIAL_WINDOW * packet).min(room.into()).max(packet),
             remainder: 0,
@@ -88,7 +90,7 @@ impl Controller {
     }
 
     pub fn set_peer_room(&mut self, bytes: u32) {
-        self.peer_room.bytes = bytes;
+        self.peer_room.bytes = bytes.min(MOST_BYTES);
     }
 
     /// `is_limiting` says that the senders use the window, without which its size proves nothing.
@@ -153,7 +155,7 @@ impl Controller {
             (&mut self.own_room, feedback.has_fetched),
             (&mut self.peer_room, feedback.has_delivered),
         ];
-        rooms.into_iter().fold(u32::MAX, |least, (room, is_used)| {
+        rooms.into_iter().fold(MOST_BYTES, |least, (room, is_used)| {
             if is_used {
                 room.matters_until = now.after(ROOM_MEMORY);
             }

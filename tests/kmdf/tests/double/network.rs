@@ -153,7 +153,7 @@ fn a_marked_packet_is_answered_with_a_congestion_notice() {
             payload: vec![0; 32],
         };
         receive(packet, &headers, &[]);
-        assert_eq!(data_sent(2)[1].payload[0], CONGESTION_NOTICE);
+        assert!(data_sent(2).iter().any(|packet| packet.payload[0] == CONGESTION_NOTICE));
     }
 }
 

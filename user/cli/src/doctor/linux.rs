@@ -7,7 +7,7 @@ use winverbs::HostKind;
 
 use super::finding::Finding;
 
-/// What the embedded host asks for.
+/// Enough for many senders on this machine, and for 1 Gbit/s over a path of 20 ms.
 const WANTED_BUFFER_BYTES: u64 = 4 << 20;
 
 pub(super) fn findings(_: Option<HostKind>) -> Vec<Finding> {
@@ -49,7 +49,7 @@ fn buffers() -> Finding {
         Some((receive, send)) => Finding::warning(
             CHECK,
             format!(
-                "only {receive} bytes to receive and {send} to send, so many senders at once lose packets"
+                "only {receive} bytes to receive and {send} to send, so long paths are slow, and many senders at once lose packets"
             ),
             remedy,
         ),

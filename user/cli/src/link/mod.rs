@@ -20,7 +20,8 @@ pub(crate) use spin::{Spinner, note_processors};
 /// The most that a queue pair made here takes inline.
 pub(crate) const INLINE_BYTES: usize = 80;
 
-/// A crashed machine shows only as failed work, so a side that waits writes nothing to it this often.
+/// Failed work shows a crashed machine much sooner than the driver's own probes do, so a side that waits
+/// writes nothing to it this often.
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_millis(300);
 const KEEP_ALIVE_ID: u64 = u64::MAX;
 /// Lets a lost disconnect request or reply be sent again.

@@ -111,10 +111,10 @@ impl Udp {
     #[cold]
     fn find_send_room(&self) -> bool {
         let socket: &Socket = &self.socket;
-        // After an error, the next send reports whatever is wrong.
-        let is_full =
-            poll(&mut [PollFd::new(socket, PollFlags::WRNORM)], Some(&Timespec::default()))
-                == Ok(0);
+        let mut watched = [PollFd::new(socket, PollFlags::WRNORM)];
+        // An ICMP error that waits makes the socket ready too. If the call fails, the next send says why.
+        let is_full = poll(&mut watched, Some(&Timespec::default())).is_ok()
+            && !watched[0].revents().intersects(PollFlags::WRNORM | PollFlags::NVAL);
         if !is_full {
             self.send_room.store(socket.send_buffer_size().unwrap_or(0) as isize / 2, Relaxed);
         }

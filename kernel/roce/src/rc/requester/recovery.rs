@@ -12,6 +12,7 @@ use winverbs_framework::heap::{self, Owned};
 
 use super::holes::Holes;
 use super::{Probe, Requester, psn_of};
+use crate::congestion::MOST_BYTES;
 use crate::rc::budget::Budget;
 use crate::rc::early::{EarlyPackets, RELEASES_AT_ONCE};
 use crate::rc::retry::Retry;
@@ -301,8 +302,9 @@ impl<Ticket> Requester<Ticket> {
             _ => requests.1,
         };
         let departed = (recovery.executed - self.oldest).saturating_sub(responses.0) + beyond;
-        self.departed =
-            (departed as u32).saturating_mul(self.window.cost(mtu.bytes(), mtu.bytes()));
+        // Beyond a whole window they count again, so that one missing response bounds what follows it.
+        let cost = self.window.cost(mtu.bytes(), mtu.bytes());
+        self.departed = (departed * u64::from(cost)).min(MOST_BYTES.into()) as u32;
         self.has_repairs = requests.1 + responses.1 != 0;
         self.recovery_due = recovery.requests.deadline().min(recovery.responses.deadline());
     }
