@@ -108,7 +108,7 @@ serve_for() {
 	server=$(jq .pid "$work/server.log")
 }
 
-has_ended() { ! grep -qs '^State:.[^Z]' "/proc/$1/status"; }
+has_ended() { [[ ! -e /proc/$1 ]]; }
 
 stop_server() {
 	[[ -z ${server:-} ]] || { kill -KILL "$server" && await has_ended "$server"; }

@@ -21,7 +21,7 @@ const INITIAL_WINDOW: u64 = 16;
 /// Tenths of the window that are kept after congestion, as in CUBIC.
 const KEPT_TENTHS: u64 = 7;
 /// A burst is what the pace allows in this many nanoseconds, and at most one segmented send.
-const BURST_TIME: u64 = 250_000;
+const BURST_TIME: u64 = 350_000;
 const LARGEST_BURST: u64 = 64;
 
 /// The share of packets that are lost is kept in parts of this.
@@ -136,8 +136,9 @@ impl Controller {
 
     /// How much the window grows in a round trip.
     fn step(&self, now: Instant, has_queue: bool) -> u64 {
-        // TCP's half a segment, and on a long path about as much as CUBIC.
-        let beside_tcp = self.packet * 3 / 4 + self.window / 1024;
+        // A little less than TCP's half a segment, as a full queue drops fewer of our smaller packets. On
+        // a long path, about as much as CUBIC.
+        let beside_tcp = self.packet * 3 / 5 + self.window / 1024;
         let step = match self.peak {
             _ if has_queue => beside_tcp,
             0 => self.window,
