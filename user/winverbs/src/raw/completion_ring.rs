@@ -109,6 +109,17 @@ impl<T> CompletionRing<T> {
         self.header().producer.load(Acquire) == self.header().consumer.load(Relaxed)
     }
 
+    /// Whether an unpolled completion from the index `start` on passes `test`, and the index after the
+    /// last completion. A `start` that has been polled stands for the oldest that has not.
+    pub fn peek(&self, start: u32, test: impl Fn(&CompletionEntry) -> bool) -> (bool, u32) {
+        let (header, consumer) = (self.header(), self.consumer.lock());
+        let (oldest, end) = (header.consumer.load(Relaxed), header.producer.load(Acquire));
+        let is_unpolled = start.wrapping_sub(oldest) <= end.wrapping_sub(oldest);
+        let ring = self.entries(&consumer).ring();
+        let mut unpolled = indexes(if is_unpolled { start } else { oldest }, end);
+        (unpolled.any(|index| test(&sized(ring.entry(index).read(0)))), end)
+    }
+
     /// Lends the thread to the driver. A caller that has armed the queue is about to sleep.
     #[inline]
     pub fn progress(&self) {

@@ -179,7 +179,7 @@ impl<H: Header> WorkRing<H> {
     }
 
     /// The work that is posted and not yet polled.
-    pub(crate) fn outstanding(&self) -> u32 {
+    pub fn outstanding(&self) -> u32 {
         let retired = self.retired.count.load(Acquire);
         self.posted().wrapping_sub(retired)
     }
