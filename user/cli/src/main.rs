@@ -9,6 +9,8 @@ mod greeting;
 mod info;
 mod interrupt;
 mod link;
+#[cfg(windows)]
+mod networkdirect;
 mod output;
 mod partner;
 mod partner_server;
@@ -77,10 +79,14 @@ enum Command {
     /// Measure latency, bandwidth, the message or connection rate, or RDS
     #[command(subcommand)]
     Bench(bench::Command),
-    /// Run a program that uses libibverbs or librdmacm, with WinVerbs in their place
+    /// Run a program that uses libibverbs, librdmacm or NetworkDirect on WinVerbs
     Run(run::Arguments),
-    /// Unpack those two libraries and their headers, and print the folder
+    /// Unpack the libraries and headers for those, and print the folder
     Libs(run::LibsArguments),
+    /// Offer the NetworkDirect provider to every program on this machine, or stop doing so
+    #[cfg(windows)]
+    #[command(subcommand, name = "networkdirect")]
+    NetworkDirect(networkdirect::Command),
     /// Use reliable datagram sockets
     #[command(subcommand)]
     Rds(rds::Command),
@@ -94,6 +100,8 @@ impl Command {
         match &self {
             Self::Run(arguments) => return run::run(arguments, output),
             Self::Libs(arguments) => return run::run_libs(arguments, output),
+            #[cfg(windows)]
+            Self::NetworkDirect(command) => return networkdirect::run(command, output),
             _ => interrupt::install()?,
         }
         // It has most to say when there is no provider.
@@ -113,6 +121,8 @@ impl Command {
             Self::Rds(command) => rds::run(provider, &command, output),
             Self::Partner(arguments) => partner_server::run(provider, &arguments, output),
             Self::Run(_) | Self::Libs(_) | Self::Doctor(_) => Ok(()),
+            #[cfg(windows)]
+            Self::NetworkDirect(_) => Ok(()),
         }?;
         output.check()
     }

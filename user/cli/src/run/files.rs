@@ -1,4 +1,4 @@
-//! The C libraries and their headers, which this program carries inside itself.
+//! The libraries and their headers, which this program carries inside itself.
 
 use std::fs;
 use std::io::{self, Write};
@@ -8,7 +8,7 @@ use twox_hash::XxHash3_128;
 
 use crate::failure::{Failure, Kind, Result};
 
-pub(super) struct Files(Vec<(&'static str, &'static [u8])>);
+pub(crate) struct Files(Vec<(&'static str, &'static [u8])>);
 
 impl Files {
     pub(super) fn embedded() -> Result<Self> {
@@ -19,11 +19,25 @@ impl Files {
             Failure::new(Kind::Other, "this build of winverbs has no C libraries")
                 .hint("they need Linux with glibc on x86-64 or AArch64, or Windows with MSVC")
         })?;
-        Ok(Self([&[(SHARED_LIBRARY, shared)], LIBRARIES, HEADERS].concat()))
+        let files = [&[(SHARED_LIBRARY, shared)], LIBRARIES, HEADERS].concat();
+        #[cfg(windows)]
+        let files = {
+            let catalog = winverbs_embed::shared_library!(winverbs_catalog);
+            let catalog = (winverbs_catalog::SHARED_LIBRARY, catalog.ok_or_else(no_provider)?);
+            [files, Self::provider()?.0, vec![catalog, winverbs_networkdirect::HEADER]].concat()
+        };
+        Ok(Self(files))
+    }
+
+    /// The NetworkDirect provider alone.
+    #[cfg(windows)]
+    pub(crate) fn provider() -> Result<Self> {
+        let provider = winverbs_embed::shared_library!(winverbs_networkdirect);
+        Ok(Self(vec![(winverbs_catalog::PROVIDER_LIBRARY, provider.ok_or_else(no_provider)?)]))
     }
 
     /// A folder's name that no other build has.
-    pub(super) fn build_name(&self) -> String {
+    pub(crate) fn build_name(&self) -> String {
         let hash =
             |sum: u128, (_, bytes): &(_, &[u8])| sum.rotate_left(1) ^ XxHash3_128::oneshot(bytes);
         format!("{}-{:016x}", env!("CARGO_PKG_VERSION"), self.0.iter().fold(0, hash) as u64)
@@ -35,7 +49,7 @@ impl Files {
 
     /// Each file that is missing or differs appears in one step, so runs may race, and a program
     /// that has the old one mapped keeps it.
-    pub(super) fn write_to(&self, folder: &Path) -> io::Result<()> {
+    pub(crate) fn write_to(&self, folder: &Path) -> io::Result<()> {
         for (name, bytes) in &self.0 {
             let path = folder.join(name);
             // On Windows the rename fails if another run has won and already uses the file.
@@ -48,6 +62,11 @@ impl Files {
         }
         Ok(())
     }
+}
+
+#[cfg(windows)]
+fn no_provider() -> Failure {
+    Failure::new(Kind::Other, "this build of winverbs has no NetworkDirect provider")
 }
 
 /// Only the owner may write there, whatever the umask allows.

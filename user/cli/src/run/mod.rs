@@ -1,8 +1,10 @@
-//! `winverbs run` and `winverbs libs`: C programs on our libibverbs and librdmacm.
+//! `winverbs run` and `winverbs libs`: programs on our libibverbs, librdmacm and NetworkDirect.
 
-mod files;
+pub(crate) mod files;
 mod folder;
 mod place;
+#[cfg(windows)]
+mod preload;
 mod process;
 mod summary;
 
@@ -49,7 +51,8 @@ pub(crate) fn run(arguments: &Arguments, output: &Output) -> Result<()> {
         Failure::io(kind, format_args!("run {}", Path::new(program).display()), &error)
     };
     let mut command = Command::new(program);
-    lead_to_libraries(command.args(words), &place::provide(&Files::embedded()?)?);
+    let libraries = place::provide(&Files::embedded()?)?;
+    lead_to_libraries(command.args(words), &libraries);
     let is_counted = arguments.require || arguments.summary;
     if cfg!(windows) && is_counted {
         // The installed driver records nothing.
@@ -62,7 +65,10 @@ pub(crate) fn run(arguments: &Arguments, output: &Output) -> Result<()> {
         // Signals and the exit status then need no passing on.
         return Err(cannot_run(std::os::unix::process::CommandExt::exec(&mut command)));
     }
+    #[cfg(unix)]
     let status = process::wait_for(&mut command).map_err(cannot_run)?;
+    #[cfg(windows)]
+    let status = process::wait_for(&mut command, &libraries).map_err(cannot_run)?;
     let traffic = Traffic::read(folder.path());
     folder.remove();
     let traffic =

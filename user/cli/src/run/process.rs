@@ -42,9 +42,12 @@ pub(super) fn wait_for(command: &mut Command) -> io::Result<ExitStatus> {
 
 /// The console gives Ctrl-C to the program too, and that decides what it means.
 #[cfg(windows)]
-pub(super) fn wait_for(command: &mut Command) -> io::Result<ExitStatus> {
+pub(super) fn wait_for(
+    command: &mut Command,
+    libraries: &std::path::Path,
+) -> io::Result<ExitStatus> {
     crate::interrupt::install().map_err(|failure| io::Error::other(failure.message))?;
-    command.status()
+    super::preload::spawn(command, &libraries.join(winverbs_catalog::SHARED_LIBRARY))?.wait()
 }
 
 pub(super) fn end_with(status: ExitStatus) -> ! {
