@@ -50,6 +50,13 @@ function Find-WdkTool([string] $Name) {
     $found.FullName
 }
 
+# The command carries the NetworkDirect provider inside itself.
+function Find-WinVerbsCommand {
+    $found = Get-Command winverbs -CommandType Application -ErrorAction Ignore | Select-Object -First 1
+    if (-not $found) { throw "-NetworkDirect needs winverbs.exe on the path. Run 'cargo install --locked --path user/cli'." }
+    $found.Source
+}
+
 function Get-Adapter {
     Get-PnpDevice -InstanceId 'ROOT\*' -ErrorAction Ignore |
         Where-Object { $_.HardwareID -contains $WinVerbs.HardwareId }

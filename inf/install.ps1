@@ -6,11 +6,14 @@ Installs or updates the driver, creates its device, and opens UDP port 4791 in t
 If the package is test-signed, this machine will trust its certificate until uninstall.ps1 runs.
 .PARAMETER RemoteAddress
 Who may send to the port, on domain and private networks. RoCE has no authentication.
+.PARAMETER NetworkDirect
+Also adds the NetworkDirect provider to the Winsock catalog, with 'winverbs networkdirect install'.
 #>
 [CmdletBinding()]
-param([string] $Package, [string[]] $RemoteAddress = 'LocalSubnet')
+param([string] $Package, [string[]] $RemoteAddress = 'LocalSubnet', [switch] $NetworkDirect)
 . "$PSScriptRoot/common.ps1"
 
+$command = if ($NetworkDirect) { Find-WinVerbsCommand }
 $Package = Resolve-Package $Package
 if (-not (Test-Path -LiteralPath (Join-Path $Package 'winverbs.cat'))) {
     throw "The package in '$Package' is not signed. Run sign.ps1."
@@ -39,6 +42,7 @@ Remove-NetFirewallRule -Name $WinVerbs.FirewallRule -ErrorAction Ignore
 $null = New-NetFirewallRule -Name $WinVerbs.FirewallRule -DisplayName 'WinVerbs (RoCEv2)' `
     -Direction Inbound -Action Allow -Protocol UDP -LocalPort 4791 `
     -RemoteAddress $RemoteAddress -Profile Domain, Private
+if ($NetworkDirect) { Invoke-Program $command 'networkdirect', 'install' }
 
 $adapter = Get-Adapter | Select-Object -First 1
 if ($mustRestart) {

@@ -2,10 +2,14 @@
 <#
 .SYNOPSIS
 Removes the device, the driver, the firewall rule and the trust in the test certificate.
+.PARAMETER NetworkDirect
+Also removes the NetworkDirect provider. If it stays, its programs use the embedded host.
 #>
 [CmdletBinding()]
-param()
+param([switch] $NetworkDirect)
 . "$PSScriptRoot/common.ps1"
+
+if ($NetworkDirect) { Invoke-Program (Find-WinVerbsCommand) 'networkdirect', 'uninstall' }
 
 # pnputil's code for a success that needs a restart.
 $restart = 3010
