@@ -146,14 +146,12 @@ fn params<'a>(pair: &Pair, reads: ReadLimits, data: &'a [u8]) -> ConnectParams<'
         .rnr_retry_count(if shares_receives { ENDLESS_RNR_RETRIES } else { RNR_RETRIES })
 }
 
-/// For the steps after the first message. A peer that has left has aborted, and one that has turned
-/// down our reply has refused.
-fn late_failure(error: Error) -> Status {
+/// For the steps after the first message. A peer that has left has aborted. `if_turned_down` is for one
+/// whose program has seen our message and said no.
+fn late_failure(error: Error, if_turned_down: Status) -> Status {
     let reason = error.rejection().map(Rejection::reason);
     match error.kind() {
-        ErrorKind::Refused if reason == Some(Rejection::BY_APPLICATION) => {
-            Status::CONNECTION_REFUSED
-        }
+        ErrorKind::Refused if reason == Some(Rejection::BY_APPLICATION) => if_turned_down,
         ErrorKind::Refused | ErrorKind::InvalidState => Status::CONNECTION_ABORTED,
         _ => error.into(),
     }
@@ -259,7 +257,7 @@ impl Connection {
         let accepted = state.endpoint()?.start_accept(&state.pair()?.qp, &ConnectParams::new())?;
         state.phase = Phase::Accepting;
         drop(state);
-        Ok(self.establish(request, accepted))
+        Ok(self.establish(request, accepted, Status::CONNECTION_ABORTED))
     }
 
     /// Reserves an unused connector for a listener's next request.
@@ -290,17 +288,22 @@ impl Connection {
         })?;
         state.phase = Phase::Accepting;
         drop(state);
-        Ok(self.establish(request, accepted))
+        Ok(self.establish(request, accepted, Status::CONNECTION_REFUSED))
     }
 
-    fn establish(self: &Arc<Self>, request: Request<'_>, accepted: Pending<()>) -> Status {
+    fn establish(
+        self: &Arc<Self>,
+        request: Request<'_>,
+        accepted: Pending<()>,
+        if_turned_down: Status,
+    ) -> Status {
         let (step, connection) = (self.step(|state| state.abandon(Phase::Failed)), self.clone());
         request.also_in(&self.handshake).start(async move {
             accepted.await.map_err(|error| {
                 let data = error.rejection().map(|rejection| rejection.private_data().to_vec());
                 let mut state = connection.state.lock();
                 state.data = data.or(state.data.take());
-                late_failure(error)
+                late_failure(error, if_turned_down)
             })?;
             let end = connection.prepare_for_traffic()?;
             step.finish(|state| state.phase = Phase::Connected);
@@ -335,7 +338,7 @@ impl Connection {
         require(has_message, Status::CONNECTION_INVALID)?;
         let rejected = state.endpoint()?.reject(data);
         state.abandon(Phase::Failed);
-        rejected.map_err(late_failure)
+        rejected.map_err(|error| late_failure(error, Status::CONNECTION_ABORTED))
     }
 
     pub(crate) fn notify_disconnect(self: &Arc<Self>, request: Request<'_>) -> Result<Status> {

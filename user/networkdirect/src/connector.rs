@@ -77,8 +77,8 @@ impl IND2Connector_Impl for Connector_Impl {
     }
 
     unsafe fn CompleteConnect(&self, overlapped: *mut OVERLAPPED) -> HRESULT {
-        // SAFETY: by the contract.
         guard_status(|| {
+            // SAFETY: by the contract.
             self.connection.complete_connect(unsafe { self.requests.prepare(overlapped) }?)
         })
     }
@@ -143,8 +143,8 @@ impl IND2Connector_Impl for Connector_Impl {
     }
 
     unsafe fn NotifyDisconnect(&self, overlapped: *mut OVERLAPPED) -> HRESULT {
-        // SAFETY: by the contract.
         guard_status(|| {
+            // SAFETY: by the contract.
             self.connection.notify_disconnect(unsafe { self.requests.prepare(overlapped) }?)
         })
     }

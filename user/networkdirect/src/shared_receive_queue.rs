@@ -1,8 +1,8 @@
 //! `IND2SharedReceiveQueue`.
 
 use std::future::poll_fn;
-use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::sync::{Arc, Weak};
+use std::task::{Poll, Waker};
 
 use windows_core::{HRESULT, implement};
 use winverbs_abi::limits::{QUEUE_DEPTH, SEGMENTS};
@@ -29,7 +29,7 @@ struct Threshold {
     /// With 0, notifications wait for a later `Modify`.
     receives: usize,
     /// Those notifications. They take their place in the driver once there is a threshold.
-    waiting: Vec<Waker>,
+    waiting: Vec<Weak<Waker>>,
 }
 
 implement_overlapped!(SharedReceiveQueue_Impl);
@@ -49,16 +49,21 @@ impl SharedReceiveQueue {
     }
 }
 
-impl Threshold {
-    fn poll(&mut self, context: &Context<'_>) -> Poll<usize> {
-        if self.receives != 0 {
-            return Poll::Ready(self.receives);
+/// Waits until there is one.
+async fn current(threshold: &Mutex<Threshold>) -> usize {
+    // The list does not keep a notification that has been cancelled.
+    let mut listed = None;
+    poll_fn(|context| {
+        let mut threshold = threshold.lock();
+        if threshold.receives != 0 {
+            return Poll::Ready(threshold.receives);
         }
-        if !self.waiting.iter().any(|waker| waker.will_wake(context.waker())) {
-            self.waiting.push(context.waker().clone());
-        }
+        let waker = listed.insert(Arc::new(context.waker().clone()));
+        threshold.waiting.retain(|waker| waker.strong_count() > 0);
+        threshold.waiting.push(Arc::downgrade(waker));
         Poll::Pending
-    }
+    })
+    .await
 }
 
 impl IND2SharedReceiveQueue_Impl for SharedReceiveQueue_Impl {
@@ -82,7 +87,7 @@ impl IND2SharedReceiveQueue_Impl for SharedReceiveQueue_Impl {
             let receives = threshold as usize;
             let new = Threshold { receives, waiting: Vec::new() };
             let earlier = std::mem::replace(&mut *self.threshold.lock(), new);
-            earlier.waiting.into_iter().for_each(Waker::wake);
+            earlier.waiting.iter().filter_map(Weak::upgrade).for_each(|waker| waker.wake_by_ref());
             // The limit given last holds for all who wait, and outlasts the wait that has given it.
             drop(self.srq.start_wait_for_limit(receives.min(self.srq.depth()))?);
             Ok(())
@@ -95,7 +100,7 @@ impl IND2SharedReceiveQueue_Impl for SharedReceiveQueue_Impl {
             let request = unsafe { self.requests.prepare(overlapped) }?;
             let (srq, threshold) = (self.srq.clone(), self.threshold.clone());
             Ok(request.start(async move {
-                let receives = poll_fn(|context| threshold.lock().poll(context)).await;
+                let receives = current(&threshold).await;
                 Ok(srq.start_wait_for_limit(receives.min(srq.depth()))?.await?)
             }))
         })

@@ -93,10 +93,9 @@ fn queue_load(child: &Child, thread: &OwnedHandle, library: &Path) -> io::Result
     // SAFETY: it changes only the child.
     let place = unsafe { VirtualAllocEx(process, null(), bytes, kind, PAGE_READWRITE) };
     check(!place.is_null())?;
+    let from = path.as_ptr().cast();
     // SAFETY: the path has that many bytes.
-    check(
-        unsafe { WriteProcessMemory(process, place, path.as_ptr().cast(), bytes, null_mut()) } != 0,
-    )?;
+    check(unsafe { WriteProcessMemory(process, place, from, bytes, null_mut()) } != 0)?;
     // SAFETY: the names are terminated strings. All processes of one architecture have that DLL at
     // one address, and the function takes one pointer, as an asynchronous call does.
     check(unsafe {
