@@ -1,7 +1,7 @@
 /* Listeners and connectors. */
 #include "harness.h"
 
-static constexpr HRESULT ADDRESS_ALREADY_ASSOCIATED = HRESULT(0xC0000238);
+static constexpr HRESULT ADDRESS_ALREADY_ASSOCIATED = HRESULT(0xC0000238), BAD_NETWORK_NAME = HRESULT(0xC00000CC);
 
 /* No length travels, so the peer's data comes padded with zeros. */
 static void check_data(IND2Connector *connector, const char *wanted, ULONG length, ULONG padded)
@@ -263,6 +263,7 @@ SCENARIO(ALWAYS, a_destination_that_cannot_be_used_is_refused_at_once)
     OK(end.connector->Bind(host, host.size));
     EQUAL(end.start_connect(Address(is_ipv4 ? "::1" : "127.0.0.1", 7471)), ND_NETWORK_UNREACHABLE);
     EQUAL(end.start_connect(Address(is_ipv4 ? "239.1.1.1" : "ff05::1", 7471)), ND_INVALID_ADDRESS);
+    EQUAL(end.start_connect(Address(is_ipv4 ? "0.0.0.0" : "::", 7471)), BAD_NETWORK_NAME);
     EQUAL(end.connector->Connect(end.pair, nullptr, 0, 0, 0, nullptr, 0, &end.request), ND_INVALID_ADDRESS);
 }
 

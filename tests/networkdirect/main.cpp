@@ -1,4 +1,4 @@
-/* scenarios ADDRESS [NAME [ARGUMENT]] */
+/* scenarios ADDRESS [NAME [ARGUMENT]]. It first loads the DLL that SCENARIO_PRELOAD names, if there is one. */
 #include "harness.h"
 
 Address host;
@@ -227,9 +227,8 @@ int main(int count, char **words)
     WSADATA winsock;
     HOLDS(count >= 2);
     OK(WSAStartup(MAKEWORD(2, 2), &winsock));
-    /* `winverbs run` shows the provider to its own program alone, and a scenario has started this one. */
-    if (getenv("SCENARIO_CHILD"))
-        LoadLibraryA("winverbs_catalog.dll");
+    if (const char *library = getenv("SCENARIO_PRELOAD"))
+        LoadLibraryA(library);
     host = Address(host_text = words[1]);
     argument = count > 3 ? words[3] : "";
     HANDLE mapping = CreateFileMappingW(INVALID_HANDLE_VALUE, nullptr, PAGE_READWRITE, 0, BLOCKS * MEMORY, nullptr);
@@ -244,6 +243,6 @@ int main(int count, char **words)
         passed++;
     }
     HOLDS(passed > 0);
-    printf("%d scenarios of NetworkDirect have passed at %s\n", passed, host_text);
+    printf("  %s: %d passed at %s\n", count > 2 ? words[2] : "scenarios", passed, host_text);
     return 0;
 }

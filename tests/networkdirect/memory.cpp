@@ -136,14 +136,10 @@ SCENARIO(ALWAYS, binding_a_bound_window_or_invalidating_an_unbound_one_is_an_inv
     never.b.expect(Nd2RequestTypeInvalidate, ND_INVALID_DEVICE_REQUEST);
 }
 
-/* The argument is any DLL with the name msmpi.dll. MS-MPI keeps memory registered after it is freed, and uses
+/* The suite preloads an empty msmpi.dll. MS-MPI keeps memory registered after it is freed, and uses
  * the registration for what is allocated there next. The installed driver would send the old pages. */
 SCENARIO(ASKED, ms_mpi_may_keep_a_registration_for_new_memory_at_its_address)
 {
-    HOLDS(LoadLibraryA(argument));
-    CloseHandle(file);
-    OK(winverbs::open_adapter(host, host.size, (IND2Adapter **)adapter.out()));
-    OK(adapter->CreateOverlappedFile(&file));
     Joined ends;
     char *memory = (char *)VirtualAlloc(nullptr, 4096, MEM_COMMIT, PAGE_READWRITE);
     auto region = registered(memset(memory, 1, 4096), 4096, 0);

@@ -35,7 +35,8 @@ SCENARIO(ALWAYS, a_peer_that_is_killed_has_disconnected)
     startup.cb = sizeof startup;
     GetModuleFileNameA(nullptr, program, sizeof program);
     snprintf(line, sizeof line, "scenarios %s a_child_sends_and_stays %d", host_text, listening.address.port());
-    SetEnvironmentVariableA("SCENARIO_CHILD", "1");
+    /* `winverbs run` shows the provider to its own program alone. */
+    SetEnvironmentVariableA("SCENARIO_PRELOAD", "winverbs_catalog.dll");
     HOLDS(CreateProcessA(program, line, nullptr, nullptr, FALSE, 0, nullptr, nullptr, &startup, &child));
     OK(end.receive(100000));
     accept_from(listening, end);

@@ -19,11 +19,12 @@ if is_full; then
 fi
 
 echo "  with rping on the Linux build, in both roles"
+on_linux() { WINVERBS_HOST=embedded linux_afar "$@"; }
 RPING=(rping -V -C 10 -S 5000 -p 7174)
-linux_afar run -- "${RPING[@]}" -s -a "198.51.100.$LINUX_HOST" >"$work/rping" 2>&1 &
+on_linux run -- "${RPING[@]}" -s -a "198.51.100.$LINUX_HOST" >"$work/rping" 2>&1 &
 rping=$!
 for ((try = 0; ; try++)); do
-	! linux_afar status | grep -q "listener 198.51.100.$LINUX_HOST:7174" || break
+	! on_linux status | grep -q "listener 198.51.100.$LINUX_HOST:7174" || break
 	((try < 600)) || fail "rping has not started: $(<"$work/rping")"
 	sleep 0.05
 done
@@ -33,6 +34,6 @@ wait $rping || fail "rping -s: $(<"$work/rping")"
 exec {said}< <(nd_scenarios "198.51.100.$WINDOWS_HOST" rping_server)
 rping=$!
 read -r -u "$said" _ || fail "the server has not started"
-linux_afar run -- "${RPING[@]}" -c -a "198.51.100.$WINDOWS_HOST" >"$work/rping" 2>&1 || fail "rping -c: $(<"$work/rping")"
+on_linux run -- "${RPING[@]}" -c -a "198.51.100.$WINDOWS_HOST" >"$work/rping" 2>&1 || fail "rping -c: $(<"$work/rping")"
 wait $rping || fail "the server has failed"
 exec {said}<&-

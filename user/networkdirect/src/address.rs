@@ -24,11 +24,10 @@ pub(crate) fn addresses_of(device: &Device) -> Result<Vec<SocketAddr>> {
     Ok(device.gids(PORT)?.into_iter().flatten().map(with_scope).collect())
 }
 
-pub(crate) fn has_address(device: &Device, address: SocketAddr) -> bool {
+pub(crate) fn has_address(device: &Device, address: SocketAddr) -> Result<bool> {
     let is_elsewhere = matches!(address, SocketAddr::V6(it)
         if it.ip().is_unicast_link_local() && ![0, device.interface_index()].contains(&it.scope_id()));
-    let is_listed = |gids: Vec<_>| gids.contains(&Some(address.ip().to_canonical()));
-    !is_elsewhere && device.gids(PORT).is_ok_and(is_listed)
+    Ok(!is_elsewhere && device.gids(PORT)?.contains(&Some(address.ip().to_canonical())))
 }
 
 /// # Safety

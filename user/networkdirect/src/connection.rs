@@ -185,6 +185,8 @@ impl Connection {
 
     /// An endpoint with a path to `peer` through this adapter.
     fn resolve(&self, state: &mut State, peer: SocketAddr) -> Result<Endpoint> {
+        // The driver would take a wildcard for loopback, as Linux does.
+        require(!peer.ip().is_unspecified(), Status::BAD_NETWORK_NAME)?;
         let refusal = |error: Error| match error.kind() {
             ErrorKind::InvalidInput => Status::INVALID_ADDRESS,
             _ => error.into(),

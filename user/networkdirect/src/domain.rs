@@ -37,7 +37,7 @@ impl Domain {
 
     /// Refuses an address that is neither this adapter's nor a wildcard.
     pub(crate) fn check_local(&self, address: SocketAddr) -> Result {
-        let is_own = address.ip().is_unspecified() || has_address(self.device(), address);
+        let is_own = address.ip().is_unspecified() || has_address(self.device(), address)?;
         require(is_own, Status::INVALID_ADDRESS)
     }
 

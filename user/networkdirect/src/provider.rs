@@ -75,7 +75,7 @@ impl IND2Provider_Impl for Provider_Impl {
         guard(|| {
             // SAFETY: by the contract.
             let address = unsafe { address::read(address, size) }?;
-            let device = self.find(|device| has_address(device, address))?;
+            let device = self.find(|device| has_address(device, address) == Ok(true))?;
             // SAFETY: by the contract.
             unsafe { put(id, device.ok_or(Status::INVALID_ADDRESS)?.guid()) }
         })

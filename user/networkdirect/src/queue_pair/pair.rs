@@ -138,7 +138,10 @@ impl Pair {
     /// Fails if another connector has it, or if it has been connected or flushed.
     pub(crate) fn claim(&self, new: Weak<dyn Owner>) -> Result {
         let mut owner = self.owner.lock();
-        require(owner.is_none() && self.qp.state() == QpState::Init, Status::CONNECTION_ACTIVE)?;
+        if owner.is_some() || self.qp.state() != QpState::Init {
+            // The driver's removal flushes it too, and is the better cause to give.
+            return self.qp.query().map_err(Status::from).and(Err(Status::CONNECTION_ACTIVE));
+        }
         *owner = Some(new);
         Ok(())
     }
