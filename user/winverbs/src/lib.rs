@@ -38,6 +38,10 @@
 //! # Ok::<_, winverbs::Error>(())
 //! ```
 //!
+//! # Streams
+//! A program that only moves bytes needs none of that: [`Stream`] and [`StreamListener`] are used as
+//! `TcpStream` and `TcpListener` are.
+//!
 //! # Objects
 //! A [`Provider`] leads to [`Device`]s, [`Endpoint`]s and [`Listener`]s; a device to
 //! [`ProtectionDomain`]s and [`CompletionQueue`]s; a domain to [`QueuePair`]s and memory. Each
@@ -81,6 +85,7 @@ mod overview;
 pub mod raw;
 pub mod rds;
 mod signal;
+pub mod stream;
 mod thread;
 #[doc(hidden)]
 pub mod traffic;
@@ -106,6 +111,7 @@ pub use host::session::CallCounts;
 pub use memory::work::{ReceiveWork, SendWork};
 pub use memory::{Buffer, Memory, Region, RemoteMemory, Slice};
 pub use overview::{ListenerStatus, PathStatus, ProcessStatus, QpStatus};
+pub use stream::{Stream, StreamListener};
 pub use verbs::channel::{
     Channel, CompletionChannel, CqEvent, CqWatch, DeviceChannel, DeviceEvent, DeviceEventKind,
     SrqWatch, Watch,

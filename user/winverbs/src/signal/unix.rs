@@ -83,6 +83,13 @@ impl Waitable {
     }
 }
 
+impl Signal {
+    /// False in the child of a fork, and once the program has closed its descriptors.
+    pub(crate) fn is_usable(&self) -> bool {
+        self.waitable.process == std::process::id() && self.waitable.reader.get().is_some()
+    }
+}
+
 impl AsFd for Signal {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.watched().reader.fd.as_fd()

@@ -148,15 +148,21 @@ impl CompletionQueue {
         self.0.has_been_waited_on.store(true, Relaxed);
         let event = Pending::start(session, WAIT, notify, |done| done.map(drop))?;
         if !arm.is_empty() {
-            self.0.header().signal.fetch_or(arm.bits(), SeqCst);
-            fence(SeqCst);
-            session.host.stop_polling();
+            self.arm(arm);
         }
         Ok(event)
     }
 
+    /// Has these completions too end the notifications that are pending.
+    pub(crate) fn arm(&self, arm: Arm) {
+        self.0.header().signal.fetch_or(arm.bits(), SeqCst);
+        fence(SeqCst);
+        self.object().session.host.stop_polling();
+    }
+
+    /// Polls, and does not lend the thread to the driver.
     #[inline]
-    fn take(&self, completions: &mut [Completion]) -> Result<usize> {
+    pub(crate) fn take(&self, completions: &mut [Completion]) -> Result<usize> {
         if self.0.is_empty() {
             return self.0.check().map(|()| 0);
         }

@@ -300,6 +300,10 @@ impl Endpoint {
         }
     }
 
+    pub(crate) fn provider(&self) -> &Provider {
+        &self.provider
+    }
+
     pub(crate) fn session(&self) -> &Session {
         &self.object.session
     }
