@@ -7,7 +7,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-int rsocket(int domain, int type, int protocol);
 void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t);
 
 static __thread long allocations;
@@ -194,7 +193,6 @@ SCENARIO(OURS, what_is_not_supported_says_so)
     struct ibv_qp_init_attr raw = queues_of(&end, IBV_QPT_RAW_PACKET);
     struct rdma_cm_id *id;
     FAILS(ibv_create_qp(end.pd, &raw), NULL, EOPNOTSUPP);
-    FAILS(rsocket(AF_INET, SOCK_STREAM, 0), -1, EOPNOTSUPP);
     FAILS(ibv_create_cq_ex(context, &tagged), NULL, EOPNOTSUPP);
     FAILS(rdma_create_id(NULL, &id, NULL, RDMA_PS_IB), -1, EOPNOTSUPP);
     close_end(&end);

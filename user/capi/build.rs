@@ -39,6 +39,8 @@ fn main() {
         files.extend(has_libraries.then(link_preload));
         // The driver's threads outlive a `dlclose`.
         println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+        // librspreload.so replaces `socket`, and would make the driver's own sockets rsockets.
+        println!("cargo::rustc-cdylib-link-arg=-Wl,--defsym=socket=winverbs_system_socket");
     }
     let refuse = |Export { name, refusal, .. }: &Export| {
         refusal
@@ -59,6 +61,11 @@ fn exports() -> Vec<Export> {
             continue;
         }
         let (target, names) = line.split_once(':').map_or((None, line), |(to, it)| (Some(to), it));
+        let target = match target {
+            Some("linux_only") if variable("CARGO_CFG_TARGET_OS") == "linux" => None,
+            Some("linux_only") => Some("refuse_with_minus_one"),
+            target => target,
+        };
         for name in names.split_whitespace() {
             let (library, versions) = section.expect("a section comes first");
             let refusal = target.and_then(|target| target.strip_prefix("refuse_with_"));

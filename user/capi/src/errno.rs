@@ -78,6 +78,24 @@ impl From<&winverbs::Error> for Errno {
     }
 }
 
+impl From<std::io::Error> for Errno {
+    fn from(error: std::io::Error) -> Self {
+        use std::io::ErrorKind as Kind;
+        if let Some(ours) = error.get_ref().and_then(|it| it.downcast_ref::<winverbs::Error>()) {
+            return ours.into();
+        }
+        let errno = error.raw_os_error().unwrap_or(match error.kind() {
+            Kind::BrokenPipe => libc::EPIPE,
+            Kind::ConnectionReset => libc::ECONNRESET,
+            Kind::InvalidData => libc::EPROTO,
+            Kind::InvalidInput => libc::EINVAL,
+            Kind::NotConnected => libc::ENOTCONN,
+            _ => libc::EIO,
+        });
+        Self(errno).because(&error.to_string())
+    }
+}
+
 impl From<winverbs::Error> for Errno {
     fn from(error: winverbs::Error) -> Self {
         (&error).into()

@@ -12,6 +12,8 @@ mod cm;
 mod device_files;
 mod errno;
 mod pointer;
+#[cfg(target_os = "linux")]
+mod rsocket;
 mod sys;
 mod texts;
 mod unsupported;
@@ -38,5 +40,6 @@ pub const HEADERS: &[(&str, &[u8])] = files![
     "include/infiniband/verbs_constants.h",
     "include/infiniband/verbs_types.h",
     "include/rdma/rdma_cma.h",
-    "include/rdma/rdma_verbs.h"
+    "include/rdma/rdma_verbs.h",
+    "include/rdma/rsocket.h"
 ];

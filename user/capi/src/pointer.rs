@@ -109,6 +109,20 @@ impl Ref<c_char> {
 impl<T> Out<T> {
     pub(crate) const NULL: Self = Self(std::ptr::null_mut());
 
+    /// # Safety
+    /// `pointer` must keep the module's invariant.
+    #[cfg(target_os = "linux")]
+    pub(crate) unsafe fn new(pointer: *mut T) -> Self {
+        Self(pointer)
+    }
+
+    /// # Safety
+    /// The place must have room for whatever is written through the result.
+    #[cfg(target_os = "linux")]
+    pub(crate) unsafe fn cast<Other>(self) -> Out<Other> {
+        Out(self.0.cast())
+    }
+
     pub(crate) fn as_ptr(self) -> *mut T {
         self.0
     }

@@ -31,7 +31,7 @@ const FAMILIES: [u16; 2] = [sys::AF_INET as _, sys::AF_INET6 as _];
 
 impl Ref<sockaddr_storage> {
     /// `None` if it is null or has no family. Reads no more than the family needs.
-    pub(super) fn optional_address(self) -> Result<Option<SocketAddr>> {
+    pub(crate) fn optional_address(self) -> Result<Option<SocketAddr>> {
         // SAFETY: every socket address begins with its family.
         let family = unsafe { self.cast::<u16>() }.optional();
         Ok(Some(match family.copied() {
