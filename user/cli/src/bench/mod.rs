@@ -7,6 +7,7 @@ mod pace;
 mod rate;
 pub(crate) mod rds;
 mod session;
+mod stream;
 
 use std::time::Duration;
 
@@ -31,6 +32,8 @@ pub(crate) enum Command {
     Verbs(Verbs),
     /// Send RDS messages, and RDMA writes under each notification semantics
     Rds(rds::Arguments),
+    /// Compare a byte stream with TCP on loopback: the round trip, and the throughput
+    Stream(stream::Arguments),
 }
 
 #[derive(clap::Subcommand)]
@@ -121,6 +124,7 @@ pub(crate) fn run(provider: &Provider, command: &Command, output: &Output) -> Re
     match command {
         Command::Verbs(command) => run_verbs(provider, command, output),
         Command::Rds(arguments) => rds::run(provider, arguments, output),
+        Command::Stream(arguments) => stream::run(provider, arguments, output),
     }
 }
 

@@ -257,7 +257,7 @@ pub(super) fn check_processor(processor: Option<usize>) -> Result<()> {
 }
 
 /// Pins this thread alone, so that the library's own stay free.
-fn pin(processor: Option<usize>) -> Result<()> {
+pub(super) fn pin(processor: Option<usize>) -> Result<()> {
     link::note_processors();
     match processor {
         Some(id) if !core_affinity::set_for_current(CoreId { id }) => {
