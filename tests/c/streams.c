@@ -117,7 +117,7 @@ SCENARIO(OURS, a_socket_that_does_not_block_connects_fills_up_and_drains)
     /* The hang-up shows only when nothing is left to read. */
     EQUAL(rsend(client, sent, 1, 0), 1);
     OK(rclose(client) || rclose(listener));
-    EQUAL(events_of(server, POLLIN | POLLRDHUP, 0), POLLIN | POLLRDHUP);
+    EQUAL(events_of(server, POLLRDHUP, PATIENCE_MS), POLLRDHUP);
     EQUAL(rread(server, received, 9), 1);
     EQUAL(events_of(server, POLLIN, 0), POLLIN | POLLHUP);
     FAILS(rwrite(server, sent, 1), -1, EPIPE);

@@ -4,6 +4,8 @@
 
 # shellcheck source=tests/suites/stock-programs.sh
 . tests/suites/stock-programs.sh
+# shellcheck source=tests/suites/stock-rsockets.sh
+. tests/suites/stock-rsockets.sh
 # shellcheck source=tests/suites/middleware-programs.sh
 . tests/suites/middleware-programs.sh
 
@@ -35,6 +37,12 @@ stock_against_linux() {
 	cc -shared -fPIC tests/tools/slow-connect.c -o "$stock_home/slow-connect.so"
 	every_pair ours linux $rounds
 	every_pair linux ours $rounds
+
+	WRITABLE=([ours]=$stock_home [linux]=$(on_linux printenv TMPDIR))
+	cc -shared -fPIC tests/tools/route-to-self.c -o "$RXE_LAB_SHARE/route-to-self.so" -libverbs
+	UDPONG_PRELOAD[linux]=$RXE_LAB_SHARE/route-to-self.so
+	every_rsocket_pair ours linux 3
+	every_rsocket_pair linux ours 3
 
 	# On Soft-RoCE, Debian's UCX drops every datagram that comes over IPv4.
 	local test on_rxe

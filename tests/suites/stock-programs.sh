@@ -53,13 +53,14 @@ listens() {
 	case $server_side,$1 in
 	here,tcp | plain,tcp) [[ -n $(ss -Hltn "sport = $stock_port") ]] ;;
 	*,tcp) [[ -n $("on_$server_side" ss -Hltn "sport = $stock_port") ]] ;;
+	*,udp) [[ -n $("on_$server_side" ss -Hlun "sport = $stock_port") ]] ;;
 	linux,cm) on_linux rdma resource show cm_id | grep -q 'LISTEN.* pid ' ;;
 	*,cm) grep -q ': listening$' "$stock_log" ;;
 	*) grep -q "$1" "$stock_log" ;;
 	esac
 }
 
-# serve tcp|cm|TEXT COMMAND...: starts a server, and waits until it listens or has printed TEXT.
+# serve tcp|udp|cm|TEXT COMMAND...: starts a server, and waits until it listens or has printed TEXT.
 serve() {
 	local deadline=$((SECONDS + 120))
 	rm -f "$stock_logs"/* && : >"$stock_log"

@@ -1,9 +1,10 @@
-//! The other end of Linux's `rping` and `ucmatose`, and of `rds-peer.c`, on the library.
+//! The other end of Linux's `rping`, `ucmatose` and `rstream`, and of `rds-peer.c`, on the library.
 //!
 //! ```text
 //! winverbs-interop rping-server ADDRESS:PORT COUNT
 //! winverbs-interop rping-client ADDRESS:PORT COUNT SIZE
 //! winverbs-interop ucmatose-server|ucmatose-client ADDRESS:PORT CONNECTIONS COUNT SIZE
+//! winverbs-interop rstream-server|rstream-client ADDRESS:PORT ITERATIONS COUNT SIZE
 //! winverbs-interop rds-server|rds-client LOCAL_IP PEER_IP connect|accept
 //! winverbs-interop check-capture FILE SOURCE...
 //! ```
@@ -11,6 +12,7 @@
 mod peer;
 mod rds;
 mod rping;
+mod rstream;
 mod ucmatose;
 
 use std::error::Error;
@@ -39,6 +41,10 @@ fn run(arguments: &[&str]) -> Outcome {
         [role @ ("ucmatose-server" | "ucmatose-client"), address, connections, count, size] => {
             let run = if role == "ucmatose-server" { ucmatose::serve } else { ucmatose::join };
             run(address.parse()?, connections.parse()?, count.parse()?, size.parse()?)
+        }
+        [role @ ("rstream-server" | "rstream-client"), address, iterations, count, size] => {
+            let run = if role == "rstream-server" { rstream::serve } else { rstream::join };
+            run(address, [iterations.parse()?, count.parse()?, size.parse()?])
         }
         [role @ ("rds-server" | "rds-client"), local, peer, start @ ("connect" | "accept")] => {
             let run = if role == "rds-server" { rds::serve } else { rds::join };

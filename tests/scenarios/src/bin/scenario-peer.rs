@@ -7,6 +7,7 @@
 //! | `exit` | Exits, dropping nothing, on receiving the message `exit` |
 //! | `share` | Only binds, with `reuse_address` |
 //! | `rds` | Echoes on an RDS socket instead, with the cookie of 8 bytes that can be written |
+//! | `stream` | Takes one stream, which tells it how to end: see `serve_stream` |
 //!
 //! On Linux the messages `ask the others`, `have children` and `scribble` have it do that first.
 
@@ -23,6 +24,9 @@ fn main() {
     let (mode, address) = (arguments[1].as_str(), arguments[2].parse().unwrap());
     if mode == "rds" {
         return println!("{}", echo_rds(address).unwrap_err());
+    }
+    if mode == "stream" {
+        return serve_stream(address).unwrap();
     }
     if mode == "share" {
         return println!("{}", share(address).unwrap_err());
@@ -76,6 +80,25 @@ fn echo_rds(address: std::net::SocketAddr) -> Result<()> {
             socket.send(&echo, got.source, WAIT)?;
         }
     }
+}
+
+/// Sends back all but the first byte. Then it leaves at once, in the way which that byte names.
+fn serve_stream(address: std::net::SocketAddr) -> std::io::Result<()> {
+    use std::io::Write;
+    let listener = winverbs::StreamListener::bind(address)?;
+    println!("{}", listener.local_addr()?);
+    exit_when_input_ends();
+    let ((mut stream, _), mut bytes) = (listener.accept()?, Vec::new());
+    stream.read_to_end(&mut bytes)?;
+    stream.write_all(&bytes[1..])?;
+    match bytes[0] {
+        b'd' => drop(stream),
+        b'f' => std::mem::forget(stream),
+        _ => loop {
+            std::thread::park();
+        },
+    }
+    Ok(())
 }
 
 fn echo(side: &Side, may_exit: bool) -> Result<()> {

@@ -41,7 +41,7 @@ enum Kind {
 fn kind_of(level: c_int, name: c_int) -> Kind {
     use libc::*;
     match (level, name) {
-        (SOL_SOCKET, SO_REUSEADDR | SO_KEEPALIVE | SO_OOBINLINE | SO_BROADCAST)
+        (SOL_SOCKET, SO_REUSEADDR | SO_REUSEPORT | SO_KEEPALIVE | SO_OOBINLINE | SO_BROADCAST)
         | (IPPROTO_TCP, TCP_NODELAY | TCP_CORK | TCP_QUICKACK)
         | (IPPROTO_IPV6, IPV6_V6ONLY) => Kind::Switch,
         (SOL_SOCKET, SO_PRIORITY)
