@@ -66,7 +66,9 @@ every_rsocket_pair() {
 	rstream_pair riostream -T v -S 100001 -C 1 -I "$3"
 	rstream_pair riostream -T b -S 64 -C 1000 -I "$3"
 	rcopy_pair
-	udpong_pair -T e -S 1000 -C $((10 * $3))
+	# With echoes, the client repeats itself each millisecond, and never ends once that has overrun the
+	# server's queue. The lab's guest is that slow.
+	[[ $server_side == linux ]] || udpong_pair -T e -S 1000 -C 10
 	udpong_pair -T b -S 100 -C $((10 * $3))
 	netcat_pair
 	iperf_pair
