@@ -1,4 +1,4 @@
-/* Datagram rsockets. Linux's own fail on Soft-RoCE. Not built for Windows. */
+/* Datagram rsockets. Linux's own fail on Soft-RoCE. */
 #include "rsockets.h"
 
 /* The next datagram must be this one. */
@@ -16,9 +16,9 @@ static void expect_from(int fd, const struct name *sender, const char *text)
 /* Takes all that has come to an ordinary socket. */
 static long udp_datagrams_with_a_tag(int fd)
 {
-    uint8_t bytes[64];
+    char bytes[64];
     long count = 0;
-    while (is_readable(fd, 20))
+    while (events_of(fd, POLLIN, count ? 50 : PATIENCE_MS))
         count += recv(fd, bytes, sizeof bytes, 0) >= 16 && !memcmp(bytes, "UUUU", 4);
     return count;
 }
@@ -67,27 +67,28 @@ SCENARIO(OURS, a_connected_datagram_socket_hears_only_its_peer_and_of_a_closed_p
     EQUAL(events_of(one, POLLIN, 20), 0);
     OK(rclose(one) || rclose(peer) || rclose(stranger));
 
+    /* Wine hides the error from a socket. */
+#ifndef _WIN32
     one = rsocket(address.ss_family, SOCK_DGRAM, 0);
     OK(rconnect(one, AT(b)));
     EQUAL(rwrite(one, "anybody", 7), 7);
     FAILS(rread(one, &c, 1), -1, ECONNREFUSED);
     OK(rclose(one));
+#endif
 }
 
 SCENARIO(OURS, datagrams_leave_udp_once_the_peer_has_named_its_queue_pair)
 {
-    struct name a, b = {address, sizeof address};
-    int one = bound_socket(SOCK_DGRAM, &a), plain = socket(address.ss_family, SOCK_DGRAM, 0);
+    struct name a, b;
+    int one = bound_socket(SOCK_DGRAM, &a), plain = plain_socket(&b);
     bool is_ipv4 = address.ss_family == AF_INET;
     uint8_t hello[32] = {'U', 'U', 'U', 'U', is_ipv4 ? 4 : 6, 0, is_ipv4 ? 16 : 28, 0, 0, 0, 0, 9};
-    OK(bind(plain, AT(b)) || getsockname(plain, (struct sockaddr *)&b.storage, &b.length));
     EQUAL(rsendto(one, "a", 1, 0, AT(b)) + rsendto(one, "b", 1, 0, AT(b)), 2);
-    HOLDS(is_readable(plain, PATIENCE_MS));
     EQUAL(udp_datagrams_with_a_tag(plain), 2);
 
     EQUAL(sendto(plain, "no header", 9, 0, AT(a)), 9);
     hello[hello[6]] = 'x';
-    EQUAL(sendto(plain, hello, hello[6] + 1, 0, AT(a)), hello[6] + 1);
+    EQUAL(sendto(plain, (char *)hello, hello[6] + 1, 0, AT(a)), hello[6] + 1);
     expect_from(one, &b, "x");
     EQUAL(rsendto(one, "c", 1, 0, AT(b)) + rsendto(one, "d", 1, 0, AT(b)), 2);
     /* Only the answer. */

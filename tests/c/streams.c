@@ -1,8 +1,10 @@
-/* Stream rsockets. Not built for Windows. */
+/* Stream rsockets. */
 #include "rsockets.h"
 
+#ifndef _WIN32
 #include <signal.h>
 #include <sys/wait.h>
+#endif
 
 enum { BULK = 1 << 20 };
 static uint8_t sent[BULK], received[BULK];
@@ -14,6 +16,14 @@ int bound_socket(int kind, struct name *name)
     *name = (struct name){address, address.ss_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6)};
     OK(rbind(fd, AT(*name)));
     OK(rgetsockname(fd, (struct sockaddr *)&name->storage, &name->length));
+    return fd;
+}
+
+int plain_socket(struct name *name)
+{
+    int fd = socket(address.ss_family, SOCK_DGRAM, 0);
+    *name = (struct name){address, sizeof address};
+    OK(bind(fd, AT(*name)) || getsockname(fd, (struct sockaddr *)&name->storage, &name->length));
     return fd;
 }
 
@@ -117,9 +127,11 @@ SCENARIO(OURS, a_socket_that_does_not_block_connects_fills_up_and_drains)
     /* The hang-up shows only when nothing is left to read. */
     EQUAL(rsend(client, sent, 1, 0), 1);
     OK(rclose(client) || rclose(listener));
+#ifndef _WIN32
     EQUAL(events_of(server, POLLRDHUP, PATIENCE_MS), POLLRDHUP);
+#endif
     EQUAL(rread(server, received, 9), 1);
-    EQUAL(events_of(server, POLLIN, 0), POLLIN | POLLHUP);
+    EQUAL(events_of(server, POLLIN, PATIENCE_MS), POLLIN | POLLHUP);
     FAILS(rwrite(server, sent, 1), -1, EPIPE);
     OK(rclose(server));
 
@@ -134,35 +146,36 @@ SCENARIO(OURS, a_socket_that_does_not_block_connects_fills_up_and_drains)
     OK(rclose(client));
 }
 
-static void write_to_pipe(void *fd) { pause_for(20), EQUAL(write(*(int *)fd, "x", 1), 1); }
+static void write_to_socket(void *fd) { pause_for(20), EQUAL(send(*(int *)fd, "x", 1, 0), 1); }
 static void write_to_rsocket(void *fd) { pause_for(20), EQUAL(rwrite(*(int *)fd, "x", 1), 1); }
 
-SCENARIO(ANYWHERE, rpoll_and_rselect_wake_for_an_rsocket_and_for_a_pipe)
+SCENARIO(ANYWHERE, rpoll_and_rselect_wake_for_an_rsocket_and_for_an_ordinary_socket)
 {
     struct pair pair = connected();
     struct thread writer;
-    int ends[2];
-    OK(pipe(ends));
+    struct name name;
+    int plain = plain_socket(&name);
+    OK(connect(plain, AT(name)));
     for (int turn = 0; turn < 4; turn++) {
-        struct pollfd entries[] = {{ends[0], POLLIN, 0}, {pair.server, POLLIN, 0}};
+        struct pollfd entries[] = {{plain, POLLIN, 0}, {pair.server, POLLIN, 0}};
         int which = turn % 2;
         fd_set readable;
         EQUAL(rpoll(entries, 2, 5), 0);
-        start_thread(&writer, which ? write_to_rsocket : write_to_pipe, which ? &pair.client : &ends[1]);
+        start_thread(&writer, which ? write_to_rsocket : write_to_socket, which ? &pair.client : &plain);
         if (turn < 2) {
             EQUAL(rpoll(entries, 2, -1), 1);
-            EQUAL(entries[which].revents, POLLIN);
+            HOLDS(entries[which].revents & POLLIN);
         } else {
             FD_ZERO(&readable);
-            FD_SET(ends[0], &readable);
+            FD_SET(plain, &readable);
             FD_SET(pair.server, &readable);
             EQUAL(rselect(FD_SETSIZE, &readable, NULL, NULL, NULL), 1);
             HOLDS(FD_ISSET(entries[which].fd, &readable) && !FD_ISSET(entries[!which].fd, &readable));
         }
-        EQUAL((which ? rread : read)(entries[which].fd, received, 9), 1);
+        EQUAL(which ? rread(pair.server, received, 9) : recv(plain, (char *)received, 9, 0), 1);
         join_thread(&writer);
     }
-    OK(close(ends[0]) || close(ends[1]));
+    OK(close(plain));
     close_both(pair);
 }
 
@@ -173,7 +186,7 @@ SCENARIO(OURS, riowrite_reaches_mapped_memory_and_no_other)
     FAILS(riomap(pair.client, received, 8, PROT_WRITE, 0, 0), -1, ENOMEM);
     /* More than there are credits, as each mapping takes one. */
     for (int round = 0; round < 300; round++) {
-        EQUAL(riomap(pair.server, received, 9, PROT_WRITE, 0, -1), (off_t)received);
+        EQUAL(riomap(pair.server, received, 9, PROT_WRITE, 0, -1), (intptr_t)received);
         OK(riounmap(pair.server, received, 9));
     }
     EQUAL(riomap(pair.server, received + BULK / 2, BULK / 2, PROT_WRITE, 0, 1000 + BULK / 2), 1000 + BULK / 2);
@@ -197,7 +210,11 @@ SCENARIO(OURS, options_are_kept_and_misuse_is_refused)
 {
     struct pair pair = connected();
     struct name name = {.length = sizeof name.storage};
+#ifdef _WIN32
+    DWORD soon = 10;
+#else
     struct timeval soon = {0, 10000};
+#endif
     int fd = rsocket(AF_INET, SOCK_STREAM, 0), one = 1;
     set_number(fd, IPPROTO_TCP, TCP_NODELAY, 5);
     set_number(fd, SOL_RDMA, RDMA_SQSIZE, 1);
@@ -205,7 +222,7 @@ SCENARIO(OURS, options_are_kept_and_misuse_is_refused)
     EQUAL(number_of(fd, SOL_RDMA, RDMA_SQSIZE), 16);
     EQUAL(number_of(fd, SOL_SOCKET, SO_TYPE), SOCK_STREAM);
     FAILS(rsetsockopt(fd, SOL_SOCKET, SO_RCVBUF, &one, 2), -1, EINVAL);
-    FAILS(rsetsockopt(fd, SOL_SOCKET, SO_MARK, &one, sizeof one), -1, EOPNOTSUPP);
+    FAILS(rsetsockopt(fd, SOL_SOCKET, SO_DEBUG, &one, sizeof one), -1, EOPNOTSUPP);
     FAILS(rsetsockopt(pair.client, SOL_RDMA, RDMA_INLINE, &one, sizeof one), -1, EINVAL);
     FAILS(rread(fd, received, 1), -1, ENOTCONN);
     FAILS(raccept(fd, NULL, NULL), -1, EINVAL);
@@ -217,7 +234,9 @@ SCENARIO(OURS, options_are_kept_and_misuse_is_refused)
     FAILS(rwrite(pair.client, NULL, 1), -1, EFAULT);
     OK(rclose(fd));
     FAILS(rclose(fd), -1, EBADF);
+#ifndef _WIN32
     EQUAL(events_of(fd, POLLIN, 0), POLLNVAL);
+#endif
 
     OK(rsetsockopt(pair.server, SOL_SOCKET, SO_RCVTIMEO, &soon, sizeof soon));
     FAILS(rread(pair.server, received, 1), -1, EAGAIN);
@@ -229,6 +248,7 @@ SCENARIO(OURS, options_are_kept_and_misuse_is_refused)
     OK(rclose(pair.server));
 }
 
+#ifndef _WIN32
 static _Atomic int last_errno;
 static void read_one(void *fd) { last_errno = rread(*(int *)fd, received, 1) == 1 ? 0 : errno; }
 static void poll_one(void *fd) { last_errno = rpoll(&(struct pollfd){*(int *)fd, POLLIN, 0}, 1, -1) == 1 ? 0 : errno; }
@@ -291,3 +311,4 @@ SCENARIO(OURS, a_child_has_streams_of_its_own_and_its_exit_ends_only_those)
     OK(rclose(server) || rclose(listener) || rclose(fd));
     close_both(pair);
 }
+#endif

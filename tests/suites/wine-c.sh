@@ -10,7 +10,7 @@ mingw() {
 		-L"$work/dlls" -libverbs -lrdmacm -lws2_32
 }
 mingw user/capi/examples/hello.c -o "$work/hello.exe"
-mingw tests/c/{main,ends,transfers,queues,memory,connections,processes,misuse,extended,windows}.c -o "$work/scenarios.exe"
+mingw tests/c/{main,ends,transfers,queues,memory,connections,processes,misuse,extended,streams,datagram_sockets,windows}.c -o "$work/scenarios.exe"
 for link in auto udp; do
 	WINVERBS_LINK=$link exe run -- "$work/scenarios.exe" 127.0.0.1 2>"$work/warnings" | tail -n 1 ||
 		fail "$(tail "$work/warnings")"

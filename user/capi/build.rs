@@ -61,11 +61,6 @@ fn exports() -> Vec<Export> {
             continue;
         }
         let (target, names) = line.split_once(':').map_or((None, line), |(to, it)| (Some(to), it));
-        let target = match target {
-            Some("linux_only") if variable("CARGO_CFG_TARGET_OS") == "linux" => None,
-            Some("linux_only") => Some("refuse_with_minus_one"),
-            target => target,
-        };
         for name in names.split_whitespace() {
             let (library, versions) = section.expect("a section comes first");
             let refusal = target.and_then(|target| target.strip_prefix("refuse_with_"));

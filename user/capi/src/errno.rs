@@ -47,6 +47,12 @@ impl Errno {
         if holds { Ok(()) } else { Err(self.because(cause)) }
     }
 
+    /// The result of a call of the system's that fails with -1.
+    pub(crate) fn of_call(result: c_int) -> Result<c_int> {
+        let code = || std::io::Error::last_os_error().raw_os_error();
+        if result == -1 { Err(Self(code().map_or(libc::EIO, sys::errno_of))) } else { Ok(result) }
+    }
+
     #[cold]
     pub(crate) fn set(self) -> c_int {
         sys::set_errno(self.0);
@@ -84,7 +90,7 @@ impl From<std::io::Error> for Errno {
         if let Some(ours) = error.get_ref().and_then(|it| it.downcast_ref::<winverbs::Error>()) {
             return ours.into();
         }
-        let errno = error.raw_os_error().unwrap_or(match error.kind() {
+        let errno = error.raw_os_error().map(sys::errno_of).unwrap_or(match error.kind() {
             Kind::BrokenPipe => libc::EPIPE,
             Kind::ConnectionReset => libc::ECONNRESET,
             Kind::InvalidData => libc::EPROTO,

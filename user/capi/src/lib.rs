@@ -12,7 +12,6 @@ mod cm;
 mod device_files;
 mod errno;
 mod pointer;
-#[cfg(target_os = "linux")]
 mod rsocket;
 mod sys;
 mod texts;

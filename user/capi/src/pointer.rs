@@ -111,14 +111,12 @@ impl<T> Out<T> {
 
     /// # Safety
     /// `pointer` must keep the module's invariant.
-    #[cfg(target_os = "linux")]
     pub(crate) unsafe fn new(pointer: *mut T) -> Self {
         Self(pointer)
     }
 
     /// # Safety
     /// The place must have room for whatever is written through the result.
-    #[cfg(target_os = "linux")]
     pub(crate) unsafe fn cast<Other>(self) -> Out<Other> {
         Out(self.0.cast())
     }

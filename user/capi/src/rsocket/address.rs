@@ -1,10 +1,8 @@
 //! Addresses with their lengths, as the calls of sockets pass them.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::os::fd::AsRawFd;
 
-use libc::socklen_t;
-
+use super::system::{self, socklen_t};
 use crate::abi::sockaddr_storage;
 use crate::errno::{Errno, Result};
 use crate::pointer::{Out, Ref};
@@ -15,8 +13,9 @@ pub(super) fn unspecified(is_ipv6: bool) -> SocketAddr {
     (ip, 0).into()
 }
 
+/// Of `sockaddr_in6` or `sockaddr_in`.
 fn length_of(is_ipv6: bool) -> usize {
-    if is_ipv6 { size_of::<libc::sockaddr_in6>() } else { size_of::<libc::sockaddr_in>() }
+    if is_ipv6 { 28 } else { 16 }
 }
 
 /// `None` if it is null or has no family. An IPv4 address comes out as such, also if it was mapped.
@@ -30,12 +29,12 @@ pub(super) fn read(
     if address.is_null() {
         return Ok(None);
     }
-    check_length(size_of::<libc::sa_family_t>())?;
+    check_length(size_of::<u16>())?;
     // SAFETY: every socket address begins with its family.
-    match (*unsafe { address.cast::<libc::sa_family_t>() }.get()?).into() {
-        libc::AF_UNSPEC => return Ok(None),
-        libc::AF_INET => check_length(length_of(false))?,
-        libc::AF_INET6 if is_ipv6 => check_length(length_of(true))?,
+    match (*unsafe { address.cast::<u16>() }.get()?).into() {
+        system::AF_UNSPEC => return Ok(None),
+        system::AF_INET => check_length(length_of(false))?,
+        system::AF_INET6 if is_ipv6 => check_length(length_of(true))?,
         _ => return Err(Errno(libc::EAFNOSUPPORT).because("the address is of another family")),
     }
     Ok(address.optional_address()?.map(|address| match address.ip().to_canonical() {
@@ -78,6 +77,7 @@ impl Room {
 pub(super) fn bind(udp: &UdpSocket, address: SocketAddr) -> Result<()> {
     let (storage, length) = (sockaddr_storage::from(address), length_of(address.is_ipv6()));
     // SAFETY: the storage holds an address of that length.
-    let result = unsafe { libc::bind(udp.as_raw_fd(), (&raw const storage).cast(), length as _) };
-    super::socket::checked(result).map(drop)
+    let result =
+        unsafe { system::bind(system::number(udp), (&raw const storage).cast(), length as _) };
+    Errno::of_call(result).map(drop)
 }

@@ -2,15 +2,14 @@
 
 use std::ffi::c_int;
 use std::net::{Shutdown, SocketAddr};
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use libc::socklen_t;
 use winverbs::stream::nonblocking::{Acceptor, Connecting, LINGER, Waiter};
 use winverbs::{BindOptions, Endpoint, ListenOptions};
 
 use super::address::{self, Room, in_family, unspecified};
-use super::socket::{Descriptor, Direction, Role, Settings, Socket, State, checked};
+use super::socket::{Descriptor, Direction, Role, Settings, Socket, State};
+use super::system::{self, socklen_t};
 use super::waiting::wait;
 use crate::abi::sockaddr_storage;
 use crate::call::{guard, minus_one_if, or_minus_one};
@@ -28,19 +27,21 @@ extern "C" fn winverbs_rsocket(family: c_int, kind: c_int, protocol: c_int) -> c
         // librspreload.so tries every socket here first, so this is no cause for a warning.
         let refusal = || Errno::UNSUPPORTED.because("an rsocket is TCP or UDP, on IPv4 or IPv6");
         let flag = |asked, flag| if kind & asked != 0 { flag } else { 0 };
-        let descriptor = match (kind & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC), protocol) {
-            _ if ![libc::AF_INET, libc::AF_INET6].contains(&family) => return Err(refusal()),
-            (libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => Descriptor::for_stream()?,
-            (libc::SOCK_DGRAM, 0 | libc::IPPROTO_UDP) => Descriptor::for_datagrams(family)?,
+        let descriptor = match (kind & !(system::SOCK_NONBLOCK | system::SOCK_CLOEXEC), protocol) {
+            _ if ![system::AF_INET, system::AF_INET6].contains(&family) => return Err(refusal()),
+            (system::SOCK_STREAM, 0 | system::IPPROTO_TCP) => Descriptor::for_stream()?,
+            (system::SOCK_DGRAM, 0 | system::IPPROTO_UDP) => {
+                Descriptor::Datagram(system::udp_socket(family)?.into())
+            }
             _ => return Err(refusal()),
         };
         let state = State {
-            status_flags: flag(libc::SOCK_NONBLOCK, libc::O_NONBLOCK),
-            descriptor_flags: flag(libc::SOCK_CLOEXEC, libc::FD_CLOEXEC),
+            status_flags: flag(system::SOCK_NONBLOCK, system::O_NONBLOCK),
+            descriptor_flags: flag(system::SOCK_CLOEXEC, system::FD_CLOEXEC),
             ..State::new(descriptor, Role::Unused, Settings::DEFAULT)
         };
         let provider = process()?.provider.clone();
-        Ok(Socket::add(family == libc::AF_INET6, provider, state))
+        Ok(Socket::add(family == system::AF_INET6, provider, state))
     }))
 }
 
@@ -49,8 +50,8 @@ fn new_endpoint(settings: &Settings, address: Option<SocketAddr>) -> Result<Endp
     let endpoint = process()?.provider.create_endpoint()?;
     if let Some(address) = address {
         let options = BindOptions::new()
-            .reuse_address(settings.number(libc::SOL_SOCKET, libc::SO_REUSEADDR) != 0)
-            .ipv6_only(settings.number(libc::IPPROTO_IPV6, libc::IPV6_V6ONLY) != 0);
+            .reuse_address(settings.number(system::SOL_SOCKET, system::SO_REUSEADDR) != 0)
+            .ipv6_only(settings.number(system::IPPROTO_IPV6, system::IPV6_V6ONLY) != 0);
         endpoint.set_options(&options)?;
         endpoint.bind(address)?;
     }
@@ -65,7 +66,7 @@ extern "C" fn winverbs_rbind(fd: c_int, local: Ref<sockaddr_storage>, length: so
         let mut state = socket.state.lock();
         if let Some(udp) = state.udp() {
             address::bind(udp, in_family(local, socket.is_ipv6))?;
-            return state.datagrams().map(drop);
+            return state.datagrams(socket.is_ipv6).map(drop);
         }
         let is_unbound = matches!(state.role, Role::Unused) && state.endpoint.is_none();
         Errno::INVALID.unless(is_unbound, "the socket has an address already")?;
@@ -124,13 +125,17 @@ fn start_connecting(fd: c_int, address: Ref<sockaddr_storage>, length: socklen_t
     let state = &mut *socket.state.lock();
     if let Some(udp) = state.udp().cloned() {
         // SAFETY: the caller's address has been read, and has that length.
-        checked(unsafe { libc::connect(udp.as_raw_fd(), address.as_ptr().cast(), length) })?;
-        state.datagrams()?.inspect(|datagrams| datagrams.set_peer(udp.peer_addr().ok()));
+        Errno::of_call(unsafe {
+            system::connect(system::number(&udp), address.as_ptr().cast(), length)
+        })?;
+        state
+            .datagrams(socket.is_ipv6)?
+            .inspect(|datagrams| datagrams.set_peer(udp.peer_addr().ok()));
         return Ok(false);
     }
     match state.settle(Waiter::Nobody).clone() {
         Role::Unused => state.error.take().map_or(Ok(()), Err)?,
-        Role::Connecting(_) if state.status_flags & libc::O_NONBLOCK != 0 => {
+        Role::Connecting(_) if state.status_flags & system::O_NONBLOCK != 0 => {
             return Err(Errno(libc::EALREADY));
         }
         Role::Connecting(_) | Role::Connected(_) if !state.has_reported_connect => return Ok(true),
@@ -167,9 +172,9 @@ extern "C" fn winverbs_rconnect(
 extern "C" fn winverbs_rshutdown(fd: c_int, how: c_int) -> c_int {
     or_minus_one(|| {
         let how = match how {
-            libc::SHUT_RD => Shutdown::Read,
-            libc::SHUT_WR => Shutdown::Write,
-            libc::SHUT_RDWR => Shutdown::Both,
+            system::SHUT_RD => Shutdown::Read,
+            system::SHUT_WR => Shutdown::Write,
+            system::SHUT_RDWR => Shutdown::Both,
             _ => return Err(Errno::INVALID),
         };
         let socket = Socket::find(fd)?;
@@ -228,7 +233,7 @@ unsafe extern "C" fn winverbs_rgetsockname(
     // SAFETY: as the manual page asks.
     put_name(fd, unsafe { Room::new(local, length) }, |state| {
         Ok(match (state.udp(), &state.role) {
-            (Some(udp), _) => Some(udp.local_addr()?),
+            (Some(udp), _) => udp.local_addr().ok(),
             (_, Role::Listening(acceptor)) => Some(acceptor.local_address()),
             (_, Role::Connecting(connecting)) => Some(connecting.local_address()),
             (_, Role::Connected(connection)) => Some(connection.local_address()),

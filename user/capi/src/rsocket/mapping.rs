@@ -2,11 +2,11 @@
 
 use std::ffi::{c_int, c_void};
 
-use libc::off_t;
 use winverbs::stream::nonblocking::Waiter;
 use winverbs::{Access, raw};
 
 use super::socket::{Direction, Mapped, Socket};
+use super::system::{self, off_t};
 use super::transfer::{Buffers, Moved, piece, transfer};
 use crate::call::{guard, or_minus_one};
 use crate::errno::Errno;
@@ -24,13 +24,13 @@ unsafe extern "C" fn winverbs_riomap(
     let mapped = guard(|| {
         let socket = Socket::find(fd)?;
         let mut state = socket.state.lock();
-        Errno::INVALID.unless(protection & !libc::PROT_WRITE == 0, "a peer can only write")?;
+        Errno::INVALID.unless(protection & !system::PROT_WRITE == 0, "a peer can only write")?;
         Errno::INVALID.unless(offset >= 0, "the offset is negative")?;
         let length =
             u32::try_from(size).map_err(|_| Errno::INVALID.because("4 GiB is too long"))?;
         let connection = state.connection(Waiter::Nobody)?.ok_or(Errno(libc::ENOTCONN))?;
         let mut exposed = None;
-        if protection == libc::PROT_WRITE {
+        if protection == system::PROT_WRITE {
             let memory = std::ptr::slice_from_raw_parts_mut(start.cast(), size);
             let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
             // SAFETY: the program keeps the memory until it unmaps it, or closes the socket.

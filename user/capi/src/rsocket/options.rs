@@ -1,15 +1,14 @@
 //! Socket options, and the flags of `rfcntl`.
 
-use std::ffi::{c_int, c_long, c_void};
-use std::os::fd::AsRawFd;
+use std::ffi::{c_int, c_void};
 use std::time::Duration;
 
-use libc::{IPPROTO_TCP, SOL_SOCKET, socklen_t};
 use winverbs::stream::nonblocking::{Config, Waiter};
 
 use super::connect::number_or_minus_one;
-use super::poll::{duration_of, timeval_of};
-use super::socket::{Direction, Role, Socket, State, checked};
+use super::poll::Time;
+use super::socket::{Direction, Role, Socket, State};
+use super::system::{self, IPPROTO_TCP, SOL_SOCKET, socklen_t};
 use crate::call::{guard, or_minus_one};
 use crate::errno::{Errno, Result};
 use crate::pointer::{Out, Ref};
@@ -39,13 +38,18 @@ enum Kind {
 }
 
 fn kind_of(level: c_int, name: c_int) -> Kind {
-    use libc::*;
+    use system::*;
     match (level, name) {
-        (SOL_SOCKET, SO_REUSEADDR | SO_REUSEPORT | SO_KEEPALIVE | SO_OOBINLINE | SO_BROADCAST)
-        | (IPPROTO_TCP, TCP_NODELAY | TCP_CORK | TCP_QUICKACK)
+        (SOL_SOCKET, SO_REUSEADDR | SO_KEEPALIVE | SO_OOBINLINE | SO_BROADCAST)
+        | (IPPROTO_TCP, TCP_NODELAY)
         | (IPPROTO_IPV6, IPV6_V6ONLY) => Kind::Switch,
-        (SOL_SOCKET, SO_PRIORITY)
-        | (IPPROTO_TCP, TCP_KEEPIDLE | TCP_KEEPINTVL | TCP_KEEPCNT)
+        #[cfg(unix)]
+        (SOL_SOCKET, libc::SO_REUSEPORT) | (IPPROTO_TCP, libc::TCP_CORK | libc::TCP_QUICKACK) => {
+            Kind::Switch
+        }
+        #[cfg(unix)]
+        (SOL_SOCKET, libc::SO_PRIORITY) => Kind::Number,
+        (IPPROTO_TCP, TCP_KEEPIDLE | TCP_KEEPINTVL | TCP_KEEPCNT)
         | (IPPROTO_IP, IP_TOS)
         | (IPPROTO_IPV6, IPV6_TCLASS) => Kind::Number,
         // Doubled, as by Linux.
@@ -66,7 +70,7 @@ fn kind_of(level: c_int, name: c_int) -> Kind {
 /// The UDP socket, if the option is one that it keeps.
 fn udp_for(state: &State, level: c_int, kind: Kind) -> Option<c_int> {
     let is_plain = matches!(kind, Kind::Switch | Kind::Number | Kind::Other) && level != SOL_RDMA;
-    state.udp().filter(|_| is_plain).map(|udp| udp.as_raw_fd())
+    state.udp().filter(|_| is_plain).map(system::number)
 }
 
 fn unknown(level: c_int, name: c_int) -> Errno {
@@ -100,8 +104,10 @@ unsafe extern "C" fn winverbs_rsetsockopt(
         let state = &mut *socket.state.lock();
         if let Some(udp) = udp_for(state, level, kind) {
             // SAFETY: as the manual page asks.
-            return checked(unsafe { libc::setsockopt(udp, level, name, value.as_ptr(), length) })
-                .map(drop);
+            return Errno::of_call(unsafe {
+                system::setsockopt(udp, level, name, value.as_ptr(), length)
+            })
+            .map(drop);
         }
         // SAFETY: as the manual page asks, and it is a plain number.
         let (number, settings) = (|| unsafe { read::<c_int>(value, length) }, &mut state.settings);
@@ -121,17 +127,17 @@ unsafe extern "C" fn winverbs_rsetsockopt(
             }
             Kind::Timeout(direction) => {
                 // SAFETY: as the manual page asks, and it holds plain numbers.
-                let timeout = duration_of(unsafe { read(value, length) }?)?;
+                let timeout = unsafe { read::<system::Timeout>(value, length) }?.to_duration()?;
                 settings.timeouts[direction as usize] = Some(timeout).filter(|it| !it.is_zero());
             }
             Kind::Linger => {
                 // SAFETY: as above.
-                let libc::linger { l_onoff, l_linger } = unsafe { read(value, length) }?;
-                settings.linger =
-                    (l_onoff != 0).then(|| Duration::from_secs(l_linger as u32 as u64));
+                let system::linger { l_onoff, l_linger } = unsafe { read(value, length) }?;
+                settings.linger = (l_onoff != 0).then(|| Duration::from_secs(l_linger as u64));
             }
-            _ if level == IPPROTO_TCP
-                && [libc::TCP_MAXSEG, libc::TCP_CONGESTION].contains(&name) => {}
+            _ if (level, name) == (IPPROTO_TCP, system::TCP_MAXSEG) => {}
+            #[cfg(unix)]
+            _ if (level, name) == (IPPROTO_TCP, libc::TCP_CONGESTION) => {}
             Kind::Error | Kind::Other => return Err(unknown(level, name)),
         }
         Ok(())
@@ -178,7 +184,8 @@ unsafe extern "C" fn winverbs_rgetsockopt(
         if let Some(udp) = udp_for(state, level, kind) {
             let value = value.as_ptr().cast();
             // SAFETY: as the manual page asks.
-            return checked(unsafe { libc::getsockopt(udp, level, name, value, length) }).map(drop);
+            return Errno::of_call(unsafe { system::getsockopt(udp, level, name, value, length) })
+                .map(drop);
         }
         let (answer, role) = (Answer(value, length), state.settle(Waiter::Nobody).clone());
         let number = match (kind, level, name) {
@@ -189,23 +196,31 @@ unsafe extern "C" fn winverbs_rgetsockopt(
             },
             (Kind::Timeout(direction), ..) => {
                 let timeout = state.settings.timeouts[direction as usize].unwrap_or_default();
-                // SAFETY: as the manual page asks, and it is two numbers of one size.
-                return unsafe { answer.put(timeval_of(timeout)) };
+                // SAFETY: as the manual page asks, and it has no padding.
+                return unsafe { answer.put(system::Timeout::of(timeout)) };
             }
             (Kind::Linger, ..) => {
-                let linger = state.settings.linger.map_or([0, 0], |it| [1, it.as_secs() as c_int]);
+                let (l_onoff, time) =
+                    (state.settings.linger.is_some().into(), state.settings.linger);
+                let linger =
+                    system::linger { l_onoff, l_linger: time.unwrap_or_default().as_secs() as _ };
                 // SAFETY: as the manual page asks.
                 return unsafe { answer.put(linger) };
             }
             (Kind::Error, ..) => take_error(state).map_or(0, |errno| errno.0),
-            (_, SOL_SOCKET, libc::SO_TYPE) => libc::SOCK_STREAM,
+            (_, SOL_SOCKET, system::SO_TYPE) => system::SOCK_STREAM,
+            #[cfg(unix)]
             (_, SOL_SOCKET, libc::SO_PROTOCOL) => IPPROTO_TCP,
-            (_, SOL_SOCKET, libc::SO_DOMAIN) if socket.is_ipv6 => libc::AF_INET6,
-            (_, SOL_SOCKET, libc::SO_DOMAIN) => libc::AF_INET,
-            (_, SOL_SOCKET, libc::SO_ACCEPTCONN) => matches!(role, Role::Listening(_)).into(),
-            (_, IPPROTO_TCP, libc::TCP_MAXSEG) => SEGMENT_BYTES,
+            #[cfg(unix)]
+            (_, SOL_SOCKET, libc::SO_DOMAIN) if socket.is_ipv6 => system::AF_INET6,
+            #[cfg(unix)]
+            (_, SOL_SOCKET, libc::SO_DOMAIN) => system::AF_INET,
+            (_, SOL_SOCKET, system::SO_ACCEPTCONN) => matches!(role, Role::Listening(_)).into(),
+            (_, IPPROTO_TCP, system::TCP_MAXSEG) => SEGMENT_BYTES,
+            #[cfg(unix)]
             // SAFETY: as the manual page asks.
             (_, IPPROTO_TCP, libc::TCP_CONGESTION) => return unsafe { answer.put(*b"rdma\0") },
+            #[cfg(unix)]
             // SAFETY: as the manual page asks.
             (_, IPPROTO_TCP, libc::TCP_INFO) => return unsafe { answer.put(tcp_info(&role)) },
             _ => return Err(unknown(level, name)),
@@ -216,6 +231,7 @@ unsafe extern "C" fn winverbs_rgetsockopt(
 }
 
 /// Only its first byte, the state, has a meaning here. It is as long as any kernel's.
+#[cfg(unix)]
 fn tcp_info(role: &Role) -> [u8; 512] {
     let mut info = [0; _];
     info[0] = match role {
@@ -227,17 +243,17 @@ fn tcp_info(role: &Role) -> [u8; 512] {
     info
 }
 
-/// C declares it with `...`. On Linux an integer among those is passed as a named one is.
+/// C declares it with `...`. On our systems an integer among those is passed as a named one is.
 #[unsafe(no_mangle)]
-extern "C" fn winverbs_rfcntl(fd: c_int, command: c_int, argument: c_long) -> c_int {
+extern "C" fn winverbs_rfcntl(fd: c_int, command: c_int, argument: c_int) -> c_int {
     number_or_minus_one(guard(|| {
         let socket = Socket::find(fd)?;
         let mut state = socket.state.lock();
         match command {
-            libc::F_GETFL => return Ok(state.status_flags),
-            libc::F_GETFD => return Ok(state.descriptor_flags),
-            libc::F_SETFL => state.status_flags = argument as c_int,
-            libc::F_SETFD => state.descriptor_flags = argument as c_int & libc::FD_CLOEXEC,
+            system::F_GETFL => return Ok(state.status_flags),
+            system::F_GETFD => return Ok(state.descriptor_flags),
+            system::F_SETFL => state.status_flags = argument,
+            system::F_SETFD => state.descriptor_flags = argument & system::FD_CLOEXEC,
             _ => return Err(Errno::lacking("rfcntl with other commands than those for flags")),
         }
         Ok(0)

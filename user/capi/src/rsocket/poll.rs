@@ -4,15 +4,15 @@ use std::ffi::{c_int, c_short};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use libc::{
-    FD_SETSIZE, POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, POLLRDHUP, POLLRDNORM,
-    POLLWRNORM, fd_set, nfds_t, pollfd, timeval,
-};
 use winverbs::stream::nonblocking::{Readiness, Waiter, spin};
 
 use super::connect::number_or_minus_one;
 use super::socket::{Role, Socket};
-use super::waiting::{keep, readable, sleeper, system_poll};
+use super::system::{
+    self, POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, POLLRDHUP, POLLRDNORM, POLLWRNORM,
+    fd_set, nfds_t, pollfd, timeval,
+};
+use super::waiting::{keep, readable, sleeper};
 use crate::call::guard;
 use crate::errno::{Errno, Result};
 use crate::pointer::Out;
@@ -63,7 +63,8 @@ struct Watched<'a> {
 
 impl<'a> Watched<'a> {
     fn new(entries: &'a mut [pollfd]) -> Self {
-        let sockets = entries.iter().map(|entry| Socket::find(entry.fd).ok()).collect();
+        let sockets =
+            entries.iter().map(|entry| Socket::find(system::number_in(entry)).ok()).collect();
         Self { entries, sockets }
     }
 
@@ -77,7 +78,7 @@ impl<'a> Watched<'a> {
         // SAFETY: the list is this thread's, and nothing below makes another.
         let mut ordinary = unsafe {
             if !ordinary.is_empty() {
-                system_poll(ordinary, Duration::ZERO)?;
+                system::poll(ordinary, Duration::ZERO)?;
             }
             (*ordinary).iter()
         };
@@ -105,7 +106,7 @@ fn poll(entries: &mut [pollfd], timeout: Duration) -> Result<c_int> {
     })?;
     match spun {
         // SAFETY: the list is the caller's.
-        None => return unsafe { system_poll(entries, timeout) },
+        None => return unsafe { system::poll(entries, timeout) },
         Some(count) if count > 0 || timeout.is_zero() => return Ok(count),
         Some(_) => {}
     }
@@ -125,7 +126,7 @@ fn poll(entries: &mut [pollfd], timeout: Duration) -> Result<c_int> {
         })?;
         let Some(list) = list else { return Ok(count) };
         // SAFETY: the list is this thread's, and has just been made.
-        slept = unsafe { system_poll(list, left) };
+        slept = unsafe { system::poll(list, left) };
     }
 }
 
@@ -148,46 +149,53 @@ unsafe extern "C" fn winverbs_rpoll(
 /// For each of the three sets, what to ask for, and what then puts a descriptor into it.
 const SETS: [(c_short, c_short); 3] =
     [(POLLIN, POLLIN | POLLHUP | POLLERR), (POLLOUT, POLLOUT | POLLERR), (POLLPRI, POLLPRI)];
+/// As many descriptors as a set holds on Linux.
+const MOST_SELECTED: usize = 1024;
 
 /// # Safety
 /// Each set must be null or valid.
 unsafe fn select(limit: c_int, sets: [*mut fd_set; 3], timeout: Duration) -> Result<c_int> {
-    let sets = || sets.into_iter().zip(SETS).filter(|(set, _)| !set.is_null());
-    let limit = usize::try_from(limit).map_err(|_| Errno::INVALID)?.min(FD_SETSIZE);
-    let (mut entries, mut count, start) = ([readable(-1); FD_SETSIZE], 0, Instant::now());
-    for fd in 0..limit as c_int {
-        // SAFETY: as the caller promises, and the descriptor is within a set.
-        let named = sets().filter(|(set, _)| unsafe { libc::FD_ISSET(fd, *set) });
-        entries[count] = pollfd { fd, events: named.fold(0, |sum, it| sum | it.1.0), revents: 0 };
-        count += usize::from(entries[count].events != 0);
+    Errno::INVALID.unless(limit >= 0, "the count of descriptors is negative")?;
+    let sets = || sets.into_iter().enumerate().filter(|(_, set)| !set.is_null());
+    // One entry for each member of each set, on the stack, which a cancel frees.
+    let mut entries = [readable(-1); 3 * MOST_SELECTED];
+    let (mut count, mut ends, start) = (0, [0; 3], Instant::now());
+    for (index, set) in sets() {
+        let add = |fd| {
+            if let Some(entry) = entries.get_mut(count) {
+                *entry = system::entry(fd, SETS[index].0);
+            }
+            count += 1;
+            true
+        };
+        // SAFETY: as the caller promises.
+        unsafe { system::retain(set, limit, add) };
+        ends[index..].fill(count);
     }
-    let entries = &mut entries[..count];
-    let is_in =
-        |entry: &pollfd, (asked, found)| entry.events & asked != 0 && entry.revents & found != 0;
+    let entries = entries.get_mut(..count).ok_or(Errno::INVALID)?;
+    let is_found = |entries: &[pollfd], at: usize| {
+        entries[at].revents & SETS[ends.partition_point(|end| *end <= at)].1 != 0
+    };
     while poll(entries, timeout.saturating_sub(start.elapsed()))? > 0 {
         if entries.iter().any(|entry| entry.revents & POLLNVAL != 0) {
             return Err(Errno(libc::EBADF));
         }
-        if entries.iter().any(|entry| SETS.iter().any(|events| is_in(entry, *events))) {
+        if (0..count).any(|at| is_found(entries, at)) {
             break;
         }
-        // These have hung up, which none of their sets can show, and which would end each wait.
+        // These have hung up, which their sets cannot show, and which would end each wait.
         entries
             .iter_mut()
             .filter(|entry| entry.revents != 0)
-            .for_each(|entry| entry.fd = !entry.fd);
+            .for_each(|entry| *entry = readable(-1));
     }
-    let mut found = 0;
-    for (entry, (set, events)) in
-        entries.iter().flat_map(|entry| sets().map(move |set| (entry, set)))
-    {
-        match is_in(entry, events) {
-            true => found += 1,
-            // SAFETY: as above.
-            false => unsafe { libc::FD_CLR(entry.fd.max(!entry.fd), set) },
-        }
+    let mut positions = 0..count;
+    for (_, set) in sets() {
+        let keeps = |_| positions.next().is_some_and(|at| is_found(entries, at));
+        // SAFETY: as the caller promises.
+        unsafe { system::retain(set, limit, keeps) };
     }
-    Ok(found)
+    Ok((0..count).filter(|at| is_found(entries, *at)).count() as c_int)
 }
 
 #[unsafe(no_mangle)]
@@ -199,24 +207,47 @@ unsafe extern "C" fn winverbs_rselect(
     time: Out<timeval>,
 ) -> c_int {
     // SAFETY: as the manual page asks.
-    let timeout = unsafe { time.get_mut() }.map_or(Ok(Duration::MAX), |time| duration_of(*time));
+    let given = unsafe { time.as_ptr().as_ref() };
+    let timeout = given.map_or(Ok(Duration::MAX), |time| time.to_duration());
     number_or_minus_one(timeout.and_then(|timeout| {
         let start = Instant::now();
         // SAFETY: as the manual page asks.
         let result = unsafe { select(limit, [readable, writable, exceptional], timeout) };
-        // The time is optional.
-        let _ = time.put(timeval_of(timeout.saturating_sub(start.elapsed())));
+        // Winsock's `select` leaves the time alone, and it is optional.
+        if cfg!(unix) {
+            let _ = time.put(timeval::of(timeout.saturating_sub(start.elapsed())));
+        }
         result
     }))
 }
 
-pub(super) fn duration_of(time: timeval) -> Result<Duration> {
-    let [Ok(seconds), Ok(microseconds)] = [time.tv_sec, time.tv_usec].map(u64::try_from) else {
-        return Err(Errno::INVALID.because("the time is negative"));
-    };
-    Ok(Duration::from_secs(seconds).saturating_add(Duration::from_micros(microseconds)))
+/// The ways in which C gives a time.
+pub(super) trait Time: Sized {
+    fn to_duration(&self) -> Result<Duration>;
+
+    fn of(time: Duration) -> Self;
 }
 
-pub(super) fn timeval_of(time: Duration) -> timeval {
-    timeval { tv_sec: time.as_secs() as _, tv_usec: time.subsec_micros().into() }
+impl Time for timeval {
+    fn to_duration(&self) -> Result<Duration> {
+        let [Ok(seconds), Ok(microseconds)] = [self.tv_sec, self.tv_usec].map(u64::try_from) else {
+            return Err(Errno::INVALID.because("the time is negative"));
+        };
+        Ok(Duration::from_secs(seconds).saturating_add(Duration::from_micros(microseconds)))
+    }
+
+    fn of(time: Duration) -> Self {
+        Self { tv_sec: time.as_secs() as _, tv_usec: time.subsec_micros() as _ }
+    }
+}
+
+/// Milliseconds.
+impl Time for u32 {
+    fn to_duration(&self) -> Result<Duration> {
+        Ok(Duration::from_millis((*self).into()))
+    }
+
+    fn of(time: Duration) -> Self {
+        time.as_millis() as Self
+    }
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::net::UdpSocket;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -16,6 +15,7 @@ use winverbs::{Endpoint, Provider};
 use winverbs_locks::Mutex;
 
 use super::address::unspecified;
+use super::system::{self};
 use crate::errno::{Errno, Result};
 use crate::verbs::process;
 
@@ -48,7 +48,7 @@ pub(super) struct State {
 
 /// It gives the rsocket a number that nothing else in the process has.
 pub(super) enum Descriptor {
-    Stream(OwnedFd),
+    Stream(system::Placeholder),
     Datagram(Arc<UdpSocket>),
 }
 
@@ -100,38 +100,15 @@ impl Settings {
 
 impl Descriptor {
     pub(super) fn for_stream() -> Result<Self> {
-        // SAFETY: the call takes no memory, and gives a new descriptor or fails.
-        unsafe { own(libc::eventfd(0, libc::EFD_CLOEXEC)) }.map(Self::Stream)
-    }
-
-    pub(super) fn for_datagrams(family: c_int) -> Result<Self> {
-        let kind = libc::SOCK_DGRAM | libc::SOCK_CLOEXEC;
-        // SAFETY: the call gives a new descriptor or fails.
-        let udp = unsafe { own(super::winverbs_system_socket(family, kind, 0)) }?;
-        Ok(Self::Datagram(Arc::new(udp.into())))
+        system::placeholder().map(Self::Stream)
     }
 
     fn number(&self) -> c_int {
         match self {
-            Self::Stream(fd) => fd.as_raw_fd(),
-            Self::Datagram(udp) => udp.as_raw_fd(),
+            Self::Stream(placeholder) => system::number(placeholder),
+            Self::Datagram(udp) => system::number(udp),
         }
     }
-}
-
-/// The result of a call that fails with -1.
-pub(super) fn checked(result: c_int) -> Result<c_int> {
-    match result {
-        -1 => Err(Errno(std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO))),
-        result => Ok(result),
-    }
-}
-
-/// # Safety
-/// It must be -1, or a descriptor that nothing else owns.
-unsafe fn own(result: c_int) -> Result<OwnedFd> {
-    // SAFETY: as the caller promises.
-    checked(result).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
 impl State {
@@ -179,14 +156,14 @@ impl State {
     }
 
     /// `None` for a stream. The first use fixes its sizes, and gives it a port if it has none.
-    pub(super) fn datagrams(&mut self) -> Result<Option<Arc<DatagramSocket>>> {
+    pub(super) fn datagrams(&mut self, is_ipv6: bool) -> Result<Option<Arc<DatagramSocket>>> {
         let Some(udp) = self.udp() else { return Ok(None) };
         if let Role::Datagrams(socket) = &self.role {
             return Ok(Some(socket.clone()));
         }
-        let local = udp.local_addr()?;
-        if local.port() == 0 {
-            super::address::bind(udp, unspecified(local.is_ipv6()))?;
+        // Windows does not name a socket that is not bound.
+        if !udp.local_addr().is_ok_and(|local| local.port() != 0) {
+            super::address::bind(udp, unspecified(is_ipv6))?;
         }
         let provider = process()?.provider.clone();
         let socket = Arc::new(DatagramSocket::new(&provider, udp.clone(), self.settings.config)?);

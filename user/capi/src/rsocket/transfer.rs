@@ -3,15 +3,18 @@
 use std::ffi::{c_int, c_void};
 use std::io::{IoSlice, IoSliceMut};
 
-use libc::{iovec, msghdr, socklen_t};
 use winverbs::stream::nonblocking::{Source, Waiter};
 
 use super::address::{self, Room};
 use super::socket::{Direction, Socket};
+use super::system::{self, iovec, msghdr, socklen_t};
 use super::waiting::wait;
 use crate::abi::sockaddr_storage;
 use crate::errno::{Errno, Result};
 use crate::pointer::{Out, Ref};
+
+/// Linux's `IOV_MAX`.
+const MOST_PIECES: usize = 1024;
 
 /// A caller's buffers. Invariant: each is valid for its length, and writable if it is to be filled.
 #[derive(Clone, Copy)]
@@ -42,7 +45,7 @@ impl<'a> Buffers<'a> {
     /// # Safety
     /// `first` must begin `count` pieces, of which the same holds as for [`new`](Self::new).
     unsafe fn of_array(first: *const iovec, count: impl TryInto<usize>) -> Result<Self> {
-        let count = count.try_into().ok().filter(|count| *count <= libc::UIO_MAXIOV as usize);
+        let count = count.try_into().ok().filter(|count| *count <= MOST_PIECES);
         // SAFETY: as the caller promises.
         unsafe { Self::new(Ref::new(first).slice(count.ok_or(Errno::INVALID)?)?) }
     }
@@ -94,7 +97,7 @@ pub(super) fn transfer(
     mut attempt: impl FnMut(&Socket, Buffers<'_>, Waiter<'_>) -> Result<Option<Moved>>,
 ) -> isize {
     let result = buffers.and_then(|mut buffers| {
-        Errno::lacking_unless(how.2 & libc::MSG_OOB == 0, "out-of-band data")?;
+        Errno::lacking_unless(how.2 & system::MSG_OOB == 0, "out-of-band data")?;
         loop {
             match wait(how, |socket, waiter| attempt(socket, buffers, waiter)) {
                 Ok(Moved::Part(length)) if buffers.done + length < buffers.length => {
@@ -127,19 +130,23 @@ fn receive(
     *result_flags = 0;
     transfer((fd, Direction::Receive, flags), buffers, |socket, buffers, waiter| {
         let mut state = socket.state.lock();
-        if let Some(datagrams) = state.datagrams()? {
+        if let Some(datagrams) = state.datagrams(socket.is_ipv6)? {
             drop(state);
             let received =
-                buffers.fill(|into| datagrams.receive(into, has(libc::MSG_PEEK), waiter));
+                buffers.fill(|into| datagrams.receive(into, has(system::MSG_PEEK), waiter));
             return Ok(received.transpose()?.map(|(length, source)| {
                 sender.put(address::in_family(source, socket.is_ipv6));
-                *result_flags = if length > buffers.length { libc::MSG_TRUNC } else { 0 };
-                Moved::Last(if has(libc::MSG_TRUNC) { length } else { length.min(buffers.length) })
+                *result_flags = if length > buffers.length { system::MSG_TRUNC } else { 0 };
+                Moved::Last(if has(system::MSG_TRUNC) {
+                    length
+                } else {
+                    length.min(buffers.length)
+                })
             }));
         }
         let Some(connection) = state.connection(waiter)? else { return Ok(None) };
         drop(state);
-        let received = buffers.fill(|into| match has(libc::MSG_PEEK) {
+        let received = buffers.fill(|into| match has(system::MSG_PEEK) {
             true => connection.peek(into, waiter),
             false => connection.read(into, waiter),
         });
@@ -151,7 +158,7 @@ fn receive(
         if buffers.done == 0 {
             sender.put(address::in_family(connection.peer_address(), socket.is_ipv6));
         }
-        let goes_on = has(libc::MSG_WAITALL) && !has(libc::MSG_PEEK) && length > 0;
+        let goes_on = has(system::MSG_WAITALL) && !has(system::MSG_PEEK) && length > 0;
         Ok(Some(if goes_on { Moved::Part(length) } else { Moved::Last(length) }))
     })
 }
@@ -164,7 +171,7 @@ fn send(
 ) -> isize {
     transfer((fd, Direction::Send, flags), buffers, |socket, buffers, waiter| {
         let mut state = socket.state.lock();
-        if let Some(datagrams) = state.datagrams()? {
+        if let Some(datagrams) = state.datagrams(socket.is_ipv6)? {
             drop(state);
             let peer = address::read(peer, length, socket.is_ipv6)?;
             let sent = buffers.read(|source| datagrams.send(source, peer, waiter));

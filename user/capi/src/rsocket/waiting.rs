@@ -6,14 +6,13 @@
 use std::cell::RefCell;
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use libc::pollfd;
 use winverbs::stream::nonblocking::{Alarm, Sleeper, Waiter, spin};
 
-use super::socket::{Direction, Socket, checked};
+use super::socket::{Direction, Socket};
+use super::system::{self, pollfd};
 use crate::call::guard;
 use crate::errno::{Errno, Result};
 use crate::sys;
@@ -48,7 +47,7 @@ pub(super) fn sleeper() -> Result<(Arc<dyn Sleeper>, c_int)> {
             if let Some(alarm) = &local.alarm
                 && let Some(descriptor) = alarm.reset()
             {
-                return Ok((alarm.clone() as _, descriptor.as_raw_fd()));
+                return Ok((alarm.clone() as _, system::number(descriptor)));
             }
             local.alarm = Some(Arc::new(Alarm::new()?));
         }
@@ -64,19 +63,8 @@ pub(super) fn keep(descriptors: impl Iterator<Item = pollfd>) -> *mut [pollfd] {
     })
 }
 
-/// It is `ppoll`, since `librspreload.so` replaces `poll`.
-///
-/// # Safety
-/// The list must be valid, and used by nothing else.
-pub(super) unsafe fn system_poll(list: *mut [pollfd], timeout: Duration) -> Result<c_int> {
-    let seconds = timeout.as_secs().min(c_int::MAX as u64);
-    let time = libc::timespec { tv_sec: seconds as _, tv_nsec: timeout.subsec_nanos().into() };
-    // SAFETY: as the caller promises.
-    checked(unsafe { libc::ppoll(list.cast(), list.len() as _, &time, std::ptr::null()) })
-}
-
 pub(super) fn readable(fd: c_int) -> pollfd {
-    pollfd { fd, events: libc::POLLIN, revents: 0 }
+    system::entry(fd, system::POLLIN)
 }
 
 /// Repeats `attempt` until it has a result, for as long as the socket and `flags` allow. Call this
@@ -90,7 +78,8 @@ pub(super) fn wait<T>(
     let spun = guard(|| {
         let socket = Socket::find(descriptor)?;
         let state = socket.state.lock();
-        let blocks = state.status_flags & libc::O_NONBLOCK == 0 && flags & libc::MSG_DONTWAIT == 0;
+        let blocks =
+            state.status_flags & system::O_NONBLOCK == 0 && flags & system::MSG_DONTWAIT == 0;
         (serial, timeout) = (socket.serial, state.settings.timeouts[direction as usize]);
         drop(state);
         let most = if blocks { timeout.unwrap_or(Duration::MAX) } else { Duration::ZERO };
@@ -123,9 +112,9 @@ pub(super) fn wait<T>(
         }
         // As on Linux, `SA_RESTART` restarts only a call that has no timeout.
         slept = match timeout.map(|timeout| timeout.saturating_sub(start.elapsed())) {
-            None => sys::wait_until_readable(alarm).map_err(Errno),
+            None => system::wait_until_readable(alarm).map_err(Errno),
             // SAFETY: the list is this call's own.
-            Some(left) => unsafe { system_poll(&mut [readable(alarm)][..], left) }
+            Some(left) => unsafe { system::poll(&mut [readable(alarm)][..], left) }
                 .and_then(|count| if count == 0 { Err(AGAIN) } else { Ok(()) }),
         };
     }

@@ -12,6 +12,10 @@ unsafe extern "C" {
 
 pub(crate) fn prepare() {}
 
+pub(crate) fn errno_of(system_error: c_int) -> c_int {
+    system_error
+}
+
 pub(crate) fn set_errno(value: c_int) {
     // SAFETY: the place is this thread's own.
     unsafe { *libc::__errno_location() = value };

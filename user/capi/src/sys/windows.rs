@@ -56,6 +56,29 @@ pub(crate) fn prepare() {
     });
 }
 
+/// The C runtime's number for one of Winsock's errors.
+pub(crate) fn errno_of(system_error: c_int) -> c_int {
+    match system_error {
+        WinSock::WSAEACCES => libc::EACCES,
+        WinSock::WSAEADDRINUSE => libc::EADDRINUSE,
+        WinSock::WSAEADDRNOTAVAIL => libc::EADDRNOTAVAIL,
+        WinSock::WSAEAFNOSUPPORT => libc::EAFNOSUPPORT,
+        WinSock::WSAECONNREFUSED | WinSock::WSAECONNRESET => libc::ECONNREFUSED,
+        WinSock::WSAEDESTADDRREQ => libc::EDESTADDRREQ,
+        WinSock::WSAEFAULT => libc::EFAULT,
+        WinSock::WSAEHOSTUNREACH => libc::EHOSTUNREACH,
+        WinSock::WSAEINVAL => libc::EINVAL,
+        WinSock::WSAEMFILE => libc::EMFILE,
+        WinSock::WSAEMSGSIZE => libc::EMSGSIZE,
+        WinSock::WSAENETUNREACH => libc::ENETUNREACH,
+        WinSock::WSAENOBUFS => libc::ENOBUFS,
+        WinSock::WSAENOPROTOOPT => libc::ENOPROTOOPT,
+        WinSock::WSAENOTCONN => libc::ENOTCONN,
+        WinSock::WSAENOTSOCK => libc::EBADF,
+        _ => libc::EIO,
+    }
+}
+
 /// In our own place, in the universal C runtime, and in the older one that MinGW's programs use.
 pub(crate) fn set_errno(value: c_int) {
     // SAFETY: the last function is `_errno` too, and each place is this thread's own.

@@ -185,3 +185,19 @@ fn the_demo_ends_and_cleans_up_when_the_second_process_is_killed() {
     );
     assert_empty(folder);
 }
+
+#[test]
+fn a_stream_is_measured_beside_tcp() {
+    let report =
+        run("bench stream --duration 10ms --size 5000 --block 3000 --json").result("stream");
+    let figure = |socket: &str, field: &str| report[socket][field].as_f64().unwrap();
+    for (ratio, field) in
+        [("round_trip_ratio", "median_us"), ("throughput_ratio", "bytes_per_second")]
+    {
+        let expected = figure("stream", field) / figure("tcp", field);
+        assert!(
+            expected > 0.0 && (report[ratio].as_f64().unwrap() / expected - 1.0).abs() < 0.01,
+            "{report}"
+        );
+    }
+}

@@ -16,8 +16,8 @@
 //! With the feature `tokio`, a [`Stream`] and its halves are also `AsyncRead` and `AsyncWrite`.
 
 mod acceptor;
+mod alarm;
 mod connection;
-#[cfg(unix)]
 mod datagram;
 mod exit;
 mod halves;
@@ -44,8 +44,7 @@ pub mod nonblocking {
     pub use super::connection::{Connection, LINGER};
     pub use super::opening::Connecting;
     pub use super::waiting::{Sleeper, Waiter, spin};
-    #[cfg(unix)]
-    pub use super::{datagram::DatagramSocket, waiting::Alarm};
+    pub use super::{alarm::Alarm, datagram::DatagramSocket};
 }
 
 #[cfg(doctest)]

@@ -157,31 +157,3 @@ pub(super) fn sleep_until<T>(
     forget(&thread);
     result
 }
-
-/// A thread that sleeps in a system call, until this descriptor is readable.
-#[cfg(unix)]
-pub struct Alarm(crate::signal::Signal);
-
-#[cfg(unix)]
-impl Alarm {
-    /// It takes two descriptors.
-    pub fn new() -> Result<Self> {
-        crate::signal::Signal::new("wait for a socket").map(Self)
-    }
-
-    /// Makes the descriptor unreadable again, and returns it. `None` if it has been closed, or is the
-    /// parent process's.
-    pub fn reset(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
-        self.0.is_usable().then(|| {
-            self.0.set(false);
-            std::os::fd::AsFd::as_fd(&self.0)
-        })
-    }
-}
-
-#[cfg(unix)]
-impl Sleeper for Alarm {
-    fn wake(&self) {
-        self.0.set(true);
-    }
-}

@@ -6,7 +6,8 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::net::{SendFlags, sendto};
+use rustix::io::Errno;
+use winverbs_abi::limits::GIDS;
 use winverbs_stream::datagram::{MOST_BYTES, UdpHeader, encode_source, parse_source};
 use winverbs_stream::{Config, Source};
 
@@ -60,6 +61,10 @@ impl Exchange {
                 local = SocketAddr::new(source_for(&self.provider, address)?, local.port());
             }
             if !self.ports.contains_key(&local.ip()) {
+                // Loopback has millions of addresses, and each port has its buffers.
+                if self.ports.len() >= GIDS.into() {
+                    return Err(Errno::NOBUFS.into());
+                }
                 self.ports.insert(local.ip(), Port::new(&self.provider, local.ip(), &self.config)?);
             }
             if self.peers.len() >= MOST_PEERS {
@@ -145,7 +150,7 @@ impl Exchange {
     ) -> io::Result<Option<usize>> {
         let (length, mut bytes) = (source.remaining(), std::mem::take(&mut self.scratch));
         if length > MOST_BYTES - UdpHeader::length(to.is_ipv4()) {
-            return Err(io::Error::from_raw_os_error(libc::EMSGSIZE));
+            return Err(Errno::MSGSIZE.into());
         }
         let append_payload = |bytes: &mut Vec<u8>, mut source: Source<'_>| {
             while source.remaining() > 0 {
@@ -182,8 +187,14 @@ fn source_for(provider: &Provider, peer: SocketAddr) -> Result<IpAddr> {
 
 /// A full socket drops the datagram, as a full queue further on would.
 fn send_udp(udp: &UdpSocket, bytes: &[u8], to: SocketAddr) -> io::Result<()> {
-    match sendto(udp, bytes, SendFlags::DONTWAIT, &to) {
-        Ok(_) | Err(rustix::io::Errno::AGAIN) => Ok(()),
-        Err(errno) => Err(errno.into()),
+    let to = match to {
+        SocketAddr::V4(to) if udp.local_addr()?.is_ipv6() => {
+            (to.ip().to_ipv6_mapped(), to.port()).into()
+        }
+        _ => to,
+    };
+    match udp.send_to(bytes, to) {
+        Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
+        _ => Ok(()),
     }
 }

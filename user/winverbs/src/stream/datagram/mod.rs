@@ -8,11 +8,14 @@ use std::net::{SocketAddr, UdpSocket};
 use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
 use winverbs_abi::Status;
 use winverbs_locks::Mutex;
 use winverbs_stream::datagram::MOST_BYTES;
 use winverbs_stream::{Config, Readiness, Source};
 
+use super::alarm::Alarm;
 use super::waiting::{Sleeper, Waiter, Waiters, sleep_until};
 use crate::host::dispatcher::Reactor;
 use crate::{Error, Provider};
@@ -32,6 +35,8 @@ struct Inner {
     /// `None` once it is closed.
     state: Mutex<Option<State>>,
     udp: Arc<UdpSocket>,
+    /// Wakes the thread when the socket is closed.
+    closing: Alarm,
     waiters: Arc<Waiters>,
     process: u32,
 }
@@ -44,14 +49,17 @@ struct State {
 }
 
 impl DatagramSocket {
-    /// The UDP socket gives it its address. It blocks, and nobody else reads it.
+    /// The UDP socket gives it its address. Nobody else reads it.
     pub fn new(provider: &Provider, udp: Arc<UdpSocket>, config: Config) -> io::Result<Self> {
         provider.session.dispatcher.start("open a datagram socket")?;
+        udp.set_nonblocking(true)?;
+        let closing = Alarm::new()?;
         let state =
             State { exchange: Exchange::new(provider.clone(), config), peer: None, error: None };
         let inner = Arc::new_cyclic(|this: &Weak<Inner>| Inner {
             state: Mutex::new(Some(state)),
             udp,
+            closing,
             waiters: Waiters::new(provider, this.clone()),
             process: std::process::id(),
         });
@@ -108,8 +116,7 @@ impl DatagramSocket {
     ) -> Option<io::Result<usize>> {
         self.attempt(waiter, |state| {
             state.error.take().map_or(Ok(()), Err)?;
-            let nowhere = || io::Error::from_raw_os_error(libc::EDESTADDRREQ);
-            let to = to.map(canonical).or(state.peer).ok_or_else(nowhere)?;
+            let to = to.map(canonical).or(state.peer).ok_or(Errno::DESTADDRREQ)?;
             state.exchange.send(&self.inner.udp, source, to)
         })
     }
@@ -162,8 +169,7 @@ impl DatagramSocket {
         let state = self.inner.state.lock().take();
         drop(state);
         self.inner.waiters.wake_threads();
-        // It fails on a socket that is not connected, and still ends the thread's receive.
-        let _ = rustix::net::shutdown(&self.inner.udp, rustix::net::Shutdown::Read);
+        self.inner.closing.wake();
         let _ = self.thread.lock().recv_timeout(LINGER);
     }
 }
@@ -176,21 +182,37 @@ impl Drop for DatagramSocket {
 
 impl Inner {
     fn serve_udp(&self) {
-        let mut bytes = [0; MOST_BYTES];
+        // A longer datagram shows by filling it.
+        let mut bytes = [0; MOST_BYTES + 1];
+        let Some(closing) = self.closing.reset() else { return };
         loop {
-            let received =
-                rustix::net::recvfrom(&self.udp, &mut bytes, rustix::net::RecvFlags::TRUNC);
-            let Some(state) = &mut *self.state.lock() else { return };
-            match received {
-                Ok((_, length, Some(source))) => {
-                    if let (Some(bytes), Ok(source)) = (bytes.get(..length), source.try_into()) {
-                        state.exchange.handle_udp(&self.udp, source, bytes);
-                    }
+            let received = self.udp.recv_from(&mut bytes);
+            let mut locked = self.state.lock();
+            let Some(state) = &mut *locked else { return };
+            match received.map_err(|error| Errno::from_io_error(&error)) {
+                Ok((length, source)) if length <= MOST_BYTES => {
+                    state.exchange.handle_udp(&self.udp, source, &bytes[..length]);
                 }
-                Err(rustix::io::Errno::INTR) => continue,
-                // The program has shut the descriptor down or closed it, behind our back.
-                Ok(_) | Err(rustix::io::Errno::BADF | rustix::io::Errno::NOTSOCK) => return,
-                Err(errno) => state.error = Some(errno.into()),
+                Err(Some(Errno::WOULDBLOCK)) => {
+                    drop(locked);
+                    let both = [
+                        PollFd::new(&self.udp, PollFlags::IN),
+                        PollFd::new(&closing, PollFlags::IN),
+                    ];
+                    let (mut both, has_gone) = (both, PollFlags::NVAL | PollFlags::HUP);
+                    let _ = poll(&mut both, None);
+                    if both[1].revents().intersects(has_gone) {
+                        return;
+                    }
+                    continue;
+                }
+                // The program has closed it behind our back.
+                Err(Some(Errno::BADF | Errno::NOTSOCK) | None) => return,
+                Ok(_) | Err(Some(Errno::MSGSIZE | Errno::INTR)) => continue,
+                // Windows tells every socket of a closed port, and in other words.
+                Err(_) if state.peer.is_none() => continue,
+                Err(Some(Errno::CONNRESET)) => state.error = Some(Errno::CONNREFUSED.into()),
+                Err(Some(errno)) => state.error = Some(errno.into()),
             }
             self.waiters.wake_threads();
         }
