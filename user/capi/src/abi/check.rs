@@ -54,6 +54,7 @@ const PASSED_THROUGH: &[(&str, u32)] = &[
 const PREAMBLE: &str = "\
 #include <stddef.h>
 #include <rdma/rdma_verbs.h>
+#include <rdma/rsocket.h>
 #define MEMBER(type, member) __typeof__(((struct type *)0)->member)
 #define SAME(a, b) _Static_assert((a) == (b), #a \" == \" #b);
 #define ALIAS(type, a, b) SAME(offsetof(struct type, a), offsetof(struct type, b))
