@@ -7,7 +7,8 @@
 //! | `exit` | Exits, dropping nothing, on receiving the message `exit` |
 //! | `share` | Only binds, with `reuse_address` |
 //! | `rds` | Echoes on an RDS socket instead, with the cookie of 8 bytes that can be written |
-//! | `stream` | Takes one stream, which tells it how to end: see `serve_stream` |
+//! | `stream-sink` | Reads one stream to its end, and fails unless that has brought the pattern |
+//! | `stream-drop`, `stream-forget` | Connects instead, writes the pattern, treats the stream so, and exits |
 //!
 //! On Linux the messages `ask the others`, `have children` and `scribble` have it do that first.
 
@@ -25,8 +26,8 @@ fn main() {
     if mode == "rds" {
         return println!("{}", echo_rds(address).unwrap_err());
     }
-    if mode == "stream" {
-        return serve_stream(address).unwrap();
+    if let Some(role) = mode.strip_prefix("stream-") {
+        return move_a_stream(role, address).unwrap();
     }
     if mode == "share" {
         return println!("{}", share(address).unwrap_err());
@@ -82,21 +83,20 @@ fn echo_rds(address: std::net::SocketAddr) -> Result<()> {
     }
 }
 
-/// Sends back all but the first byte. Then it leaves at once, in the way which that byte names.
-fn serve_stream(address: std::net::SocketAddr) -> std::io::Result<()> {
-    use std::io::Write;
-    let listener = winverbs::StreamListener::bind(address)?;
-    println!("{}", listener.local_addr()?);
-    exit_when_input_ends();
-    let ((mut stream, _), mut bytes) = (listener.accept()?, Vec::new());
-    stream.read_to_end(&mut bytes)?;
-    stream.write_all(&bytes[1..])?;
-    match bytes[0] {
-        b'd' => drop(stream),
-        b'f' => std::mem::forget(stream),
-        _ => loop {
-            std::thread::park();
-        },
+fn move_a_stream(role: &str, address: std::net::SocketAddr) -> std::io::Result<()> {
+    let bytes = winverbs_scenarios::pattern(100_000);
+    if role == "sink" {
+        let (listener, mut received) = (winverbs::StreamListener::bind(address)?, Vec::new());
+        println!("{}", listener.local_addr()?);
+        listener.accept_timeout(WAIT)?.0.read_to_end(&mut received)?;
+        assert!(received == bytes, "{} bytes have come", received.len());
+        return Ok(());
+    }
+    let mut stream = winverbs::Stream::connect(address)?;
+    println!("{}", stream.local_addr()?);
+    std::io::Write::write_all(&mut stream, &bytes)?;
+    if role == "forget" {
+        std::mem::forget(stream);
     }
     Ok(())
 }
