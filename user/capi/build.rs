@@ -39,6 +39,8 @@ fn main() {
         files.extend(has_libraries.then(link_preload));
         // The driver's threads outlive a `dlclose`.
         println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+        // librspreload.so replaces `socket`, and would make the driver's own sockets rsockets.
+        println!("cargo::rustc-cdylib-link-arg=-Wl,--defsym=socket=winverbs_system_socket");
     }
     let refuse = |Export { name, refusal, .. }: &Export| {
         refusal

@@ -7,6 +7,8 @@
 //! | `exit` | Exits, dropping nothing, on receiving the message `exit` |
 //! | `share` | Only binds, with `reuse_address` |
 //! | `rds` | Echoes on an RDS socket instead, with the cookie of 8 bytes that can be written |
+//! | `stream-sink` | Reads one stream to its end, and fails unless that has brought the pattern |
+//! | `stream-drop`, `stream-forget` | Connects instead, writes the pattern, treats the stream so, and exits |
 //!
 //! On Linux the messages `ask the others`, `have children` and `scribble` have it do that first.
 
@@ -23,6 +25,9 @@ fn main() {
     let (mode, address) = (arguments[1].as_str(), arguments[2].parse().unwrap());
     if mode == "rds" {
         return println!("{}", echo_rds(address).unwrap_err());
+    }
+    if let Some(role) = mode.strip_prefix("stream-") {
+        return move_a_stream(role, address).unwrap();
     }
     if mode == "share" {
         return println!("{}", share(address).unwrap_err());
@@ -76,6 +81,24 @@ fn echo_rds(address: std::net::SocketAddr) -> Result<()> {
             socket.send(&echo, got.source, WAIT)?;
         }
     }
+}
+
+fn move_a_stream(role: &str, address: std::net::SocketAddr) -> std::io::Result<()> {
+    let bytes = winverbs_scenarios::pattern(100_000);
+    if role == "sink" {
+        let (listener, mut received) = (winverbs::StreamListener::bind(address)?, Vec::new());
+        println!("{}", listener.local_addr()?);
+        listener.accept_timeout(WAIT)?.0.read_to_end(&mut received)?;
+        assert!(received == bytes, "{} bytes have come", received.len());
+        return Ok(());
+    }
+    let mut stream = winverbs::Stream::connect(address)?;
+    println!("{}", stream.local_addr()?);
+    std::io::Write::write_all(&mut stream, &bytes)?;
+    if role == "forget" {
+        std::mem::forget(stream);
+    }
+    Ok(())
 }
 
 fn echo(side: &Side, may_exit: bool) -> Result<()> {
