@@ -90,7 +90,7 @@ SCENARIO(OURS, more_reads_in_flight_than_the_device_has_are_cut_to_its_limit)
     struct end a, b;
     struct ibv_device_attr device;
     struct ibv_qp_init_attr creation;
-    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_SQD, .max_rd_atomic = 128, .max_dest_rd_atomic = 128};
+    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_SQD, .max_rd_atomic = 200, .max_dest_rd_atomic = 200};
     open_pair(&a, &b, IBV_QPT_RC);
     OK(ibv_modify_qp(a.qp, &attr, IBV_QP_STATE));
     EQUAL(ibv_modify_qp(a.qp, &attr, IBV_QP_STATE | IBV_QP_MAX_DEST_RD_ATOMIC), EINVAL);

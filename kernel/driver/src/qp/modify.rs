@@ -16,6 +16,7 @@ use winverbs_roce::{Mtu, Psn};
 
 use super::unreliable::{Remote, Unreliable};
 use super::{Inner, Qp, QueuePairs, Reliable, WindowTurn};
+use crate::device::Socket;
 use crate::device::adapter::PORT;
 
 impl<P: Platform> Qp<P> {
@@ -137,10 +138,23 @@ impl<P: Platform> Qp<P> {
         local_address: IpAddr,
     ) -> Result<Owned<Reliable<P>>, Status> {
         let mtu = self.path_mtu(attributes)?;
-        let (peer, peer_qp) = (attributes.peer_gid.address(), attributes.peer_qp);
-        let recipient = Recipient::Instance(instance::of_qp(peer_qp));
+        let peer = attributes.peer_gid.address();
+        let recipient = Recipient::Instance(instance::of_qp(attributes.peer_qp));
         let interface = self.adapter.interface;
         let route = qps.host.network().route(irql, interface, local_address, peer, recipient)?;
+        self.reliable_on(qps, (route, mtu), attributes, local_address)
+    }
+
+    /// Not inlined, to keep the transport off the stack while the route is found.
+    #[inline(never)]
+    fn reliable_on(
+        &self,
+        qps: &QueuePairs<P>,
+        (route, mtu): (Route<Socket<P>>, Mtu),
+        attributes: &QpAttributes,
+        local_address: IpAddr,
+    ) -> Result<Owned<Reliable<P>>, Status> {
+        let peer_qp = attributes.peer_qp;
         let path = Path { peer_qp, pkey: self.adapter.pkey(attributes.pkey_index), mtu };
         let (expected, resources) =
             (Psn::new(attributes.receive_psn), attributes.responder_resources);
