@@ -137,21 +137,23 @@ impl<P: Platform> Rds<P> {
         let id = id.ok_or(Status::RDS_SOCKET_LIMIT)?;
         nodes.all.try_reserve(1).map_err(heap::exhausted)?;
         let timer = heap::share(SharedTimer::new())?;
-        let node = heap::share(Node {
-            id,
-            address,
-            adapter,
-            listener: Endpoint::for_driver(&timer)?,
-            serving: TryLock::new(()),
-            links: Lock::new(Vec::new()),
-            queues: heap::share(RdsQueues {
-                timer,
-                state: Lock::new(RdsState {
-                    protocol: winverbs_rds::Node::new(address, self.quotas.clone())?,
-                    waiters: Map::new(manager.host.random()),
-                    has_ended: false,
-                }),
-            })?,
+        let node = crate::apart(|| {
+            heap::share(Node {
+                id,
+                address,
+                adapter,
+                listener: Endpoint::for_driver(&timer)?,
+                serving: TryLock::new(()),
+                links: Lock::new(Vec::new()),
+                queues: heap::share(RdsQueues {
+                    timer,
+                    state: Lock::new(RdsState {
+                        protocol: winverbs_rds::Node::new(address, self.quotas.clone())?,
+                        waiters: Map::new(manager.host.random()),
+                        has_ended: false,
+                    }),
+                })?,
+            })
         })?;
         node.queues.timer.start(manager, TimerOwner::Rds { id })?;
         let listening = Endpoint::listen_at(&node.listener, manager, resources);
