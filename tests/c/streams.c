@@ -149,7 +149,8 @@ SCENARIO(OURS, a_socket_that_does_not_block_connects_fills_up_and_drains)
 static void write_to_socket(void *fd) { pause_for(20), EQUAL(send(*(int *)fd, "x", 1, 0), 1); }
 static void write_to_rsocket(void *fd) { pause_for(20), EQUAL(rwrite(*(int *)fd, "x", 1), 1); }
 
-SCENARIO(ANYWHERE, rpoll_and_rselect_wake_for_an_rsocket_and_for_an_ordinary_socket)
+/* Linux's own library has been seen to spin for ever here. */
+SCENARIO(OURS, rpoll_and_rselect_wake_for_an_rsocket_and_for_an_ordinary_socket)
 {
     struct pair pair = connected();
     struct thread writer;
