@@ -67,7 +67,6 @@ stock_against_linux() {
 # For a path with faults, after `stock_against_linux`. The other programs do not bear a lost datagram.
 reliable_pairs_with_linux() {
 	local sides program
-	on_linux() { "$LAB" guest timeout 900 "$@"; }
 	for sides in 'ours linux' 'linux ours'; do
 		read -r server_side client_side <<<"$sides"
 		pingpong 50 ibv_rc_pingpong -s 20000

@@ -3,7 +3,7 @@
 use alloc::collections::VecDeque;
 
 use winverbs_abi::{Counter, Span, limits};
-use winverbs_framework::heap;
+use winverbs_framework::heap::{self, Owned};
 
 use super::digests::Digests;
 use super::{Path, Pause, WorkQueues};
@@ -19,7 +19,7 @@ pub(super) struct Answers {
     /// What the latest atomics found. A requester can still be waiting only for these.
     results: VecDeque<(Psn, u64)>,
     /// Only for a peer that may ask for repairs.
-    digests: Option<Digests>,
+    digests: Option<Owned<Digests>>,
     pub(super) resources: u8,
 }
 
@@ -76,7 +76,7 @@ impl Answers {
         Self { waiting: VecDeque::new(), results: VecDeque::new(), digests: None, resources }
     }
 
-    pub(super) fn keep_digests(&mut self, digests: Digests) {
+    pub(super) fn keep_digests(&mut self, digests: Owned<Digests>) {
         self.digests = Some(digests);
     }
 

@@ -78,7 +78,7 @@ pub struct Transport<Ticket> {
 impl<Ticket> Transport<Ticket> {
     /// The most that it takes from the heap, beside its record of each send and its [`Budget`].
     pub const HEAP_BYTES: usize =
-        answers::Answers::MOST_BYTES + Requester::<Ticket>::HEAP_BYTES + size_of::<Signals>();
+        Responder::HEAP_BYTES + Requester::<Ticket>::HEAP_BYTES + size_of::<Signals>();
 
     /// Ready to receive. Unless it `may_delay_acks`, each message's ACK is due as the message ends.
     pub fn new(
@@ -89,7 +89,7 @@ impl<Ticket> Transport<Ticket> {
         remote: Option<Remote>,
     ) -> Result<Self, Status> {
         let terms = (responder_resources, rnr_timer);
-        let responder = Responder::new(expected, terms, may_delay_acks, remote.as_ref());
+        let responder = Responder::new(expected, terms, may_delay_acks, remote.as_ref())?;
         let signals = remote.map(Signals::new).map(heap::own).transpose()?;
         Ok(Self { path, responder, requester: None, requests_first: false, signals })
     }

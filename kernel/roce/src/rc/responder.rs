@@ -2,8 +2,9 @@
 
 use core::ops::Range;
 
-use winverbs_abi::{Access, Counter, QpEvents, Span};
+use winverbs_abi::{Access, Counter, QpEvents, Span, Status};
 use winverbs_framework::Instant;
+use winverbs_framework::heap::{self, Owned};
 
 use super::acknowledger::Acknowledger;
 use super::answers::Answers;
@@ -33,7 +34,7 @@ pub(super) struct Responder {
     /// The ACK did not fit the last batch, and must not wait behind a stream of full ones.
     ack_is_overdue: bool,
     /// Only from another machine.
-    early: Option<EarlyPackets>,
+    early: Option<Owned<EarlyPackets>>,
     /// When to carry out more of them, or to stop waiting for the one before them.
     early_due: Instant,
     /// What our selective ACKs say of us, once the peer has shown that it takes them.
@@ -50,13 +51,17 @@ enum Gap {
 }
 
 impl Responder {
+    /// The most that it takes from the heap, beside its budget.
+    pub(super) const HEAP_BYTES: usize =
+        Answers::MOST_BYTES + size_of::<EarlyPackets>() + size_of::<Digests>();
+
     pub(super) fn new(
         expected: Psn,
         (resources, rnr_timer): (u8, u8),
         may_delay_acks: bool,
         remote: Option<&Remote>,
-    ) -> Self {
-        Self {
+    ) -> Result<Self, Status> {
+        Ok(Self {
             rnr_timer,
             expected,
             completed_messages: 0,
@@ -65,19 +70,21 @@ impl Responder {
             answers: Answers::new(resources),
             acknowledger: Acknowledger::new(may_delay_acks),
             ack_is_overdue: false,
-            early: remote.map(|remote| EarlyPackets::new(&remote.budget)),
+            early: remote.map(|remote| heap::own(EarlyPackets::new(&remote.budget))).transpose()?,
             early_due: Instant::NEVER,
             selective: None,
             owes_selective_ack: false,
-        }
+        })
     }
 
-    /// The peer is WinVerbs, and wants to hear from us.
+    /// The peer is WinVerbs, and wants to hear from us. With no memory for that, it stays unanswered.
     #[cold]
     pub(super) fn become_selective(&mut self, remote: &Remote) {
-        if self.selective.replace(remote.reception).is_none() {
-            self.answers.keep_digests(Digests::new(&remote.budget));
+        if !self.is_selective() {
+            let Ok(digests) = heap::own(Digests::new(&remote.budget)) else { return };
+            self.answers.keep_digests(digests);
         }
+        self.selective = Some(remote.reception);
         self.owes_selective_ack = true;
     }
 
@@ -91,7 +98,7 @@ impl Responder {
     }
 
     pub(super) fn drop_early(&mut self) {
-        self.early.iter_mut().for_each(EarlyPackets::clear);
+        self.early.iter_mut().for_each(|early| early.clear());
         (self.early_due, self.owes_selective_ack) = (Instant::NEVER, false);
     }
 

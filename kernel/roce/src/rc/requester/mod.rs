@@ -8,6 +8,7 @@ mod responses;
 mod transmit;
 
 use alloc::collections::VecDeque;
+use core::num::NonZeroU64;
 
 use winverbs_abi::ring::WorkStatus;
 use winverbs_abi::{Status, limits};
@@ -48,10 +49,10 @@ pub(super) struct Requester<Ticket> {
     since_ack_request: u32,
     /// Packets have left since the timers were last started.
     has_just_sent: bool,
-    /// The last of them that asks for an ACK.
-    last_asking: Option<u64>,
-    /// The packet whose round trip is being measured.
-    timed: Option<(u64, Instant)>,
+    /// The end of the last of them that asks for an ACK.
+    last_asking: Option<NonZeroU64>,
+    /// The end of the packet whose round trip is being measured.
+    timed: Option<(NonZeroU64, Instant)>,
     /// An answer to a packet below this could be to either of its copies, so it is not timed.
     ambiguous_below: u64,
     retry: Retry,

@@ -133,7 +133,7 @@ impl<Ticket> Requester<Ticket> {
         while self.reads.front().is_some_and(|end| *end <= to) {
             self.reads.pop_front();
         }
-        if let Some((_, sent)) = self.timed.take_if(|(packet, _)| *packet < to) {
+        if let Some((_, sent)) = self.timed.take_if(|(end, _)| end.get() <= to) {
             self.retry.note_round_trip(sent, now);
         }
         self.retry.note_progress(now, to < self.frontier);

@@ -263,7 +263,7 @@ impl<Ticket> Requester<Ticket> {
         (self.in_flight, self.since_ack_request) =
             (self.in_flight + cost, self.since_ack_request + cost);
         if ack_request {
-            (self.since_ack_request, self.last_asking) = (0, Some(self.next));
+            (self.since_ack_request, self.last_asking) = (0, (self.next + 1).try_into().ok());
         }
         self.next += u64::from(count);
         (self.frontier, self.has_just_sent) = (self.frontier.max(self.next), true);
@@ -277,11 +277,11 @@ impl<Ticket> Requester<Ticket> {
     /// For the packets that have [just left](Self::has_just_sent).
     #[inline(always)]
     pub(in crate::rc) fn start_timers(&mut self, now: Instant) {
-        match (self.last_asking.take().filter(|it| *it >= self.ambiguous_below), &mut self.recovery)
-        {
-            (Some(packet), Some(recovery)) => recovery.time(packet, now, &self.retry),
-            (Some(packet), None) if self.retry.wants_round_trip(now) => {
-                self.timed = self.timed.or(Some((packet, now)));
+        let asking = self.last_asking.take().filter(|end| end.get() > self.ambiguous_below);
+        match (asking, &mut self.recovery) {
+            (Some(end), Some(recovery)) => recovery.time(end.get() - 1, now, &self.retry),
+            (Some(end), None) if self.retry.wants_round_trip(now) => {
+                self.timed = self.timed.or(Some((end, now)));
             }
             _ => {}
         }
