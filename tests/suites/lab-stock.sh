@@ -64,13 +64,12 @@ stock_against_linux() {
 	on_linux "$RXE_LAB_SHARE/scenarios" "${ADDRESS[linux]}" --anywhere
 }
 
-# For a path with faults, after `stock_against_linux`. The other programs do not bear a lost datagram.
+# For a path with faults, after `stock_against_linux`. The other programs do not bear a lost datagram,
+# and an `ibv_*_pingpong` leaves without waiting for its peer, which then fails if the last ACK was lost.
 reliable_pairs_with_linux() {
 	local sides program
 	for sides in 'ours linux' 'linux ours'; do
 		read -r server_side client_side <<<"$sides"
-		pingpong 50 ibv_rc_pingpong -s 20000
-		pingpong 50 ibv_srq_pingpong
 		rping_pair 20 -S 60000
 		for program in ib_{send,write,read,atomic}_bw; do perftest 100 "$program"; done
 	done

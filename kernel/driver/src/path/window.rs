@@ -12,8 +12,8 @@ use winverbs_framework::heap::{self, Owned};
 use winverbs_framework::network::Window;
 use winverbs_framework::{Instant, Lock, Platform};
 use winverbs_roce::Mtu;
-use winverbs_roce::congestion::Controller;
-use winverbs_roce::rc::{Allowance, Feedback};
+use winverbs_roce::congestion::{Controller, Feedback};
+use winverbs_roce::rc::Allowance;
 use winverbs_roce::wire::Reception;
 
 /// On this machine, loss means that other senders have filled the buffer. The window then halves, down

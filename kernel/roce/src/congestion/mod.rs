@@ -12,7 +12,6 @@ mod round_trips;
 
 use winverbs_framework::Instant;
 
-use crate::rc::Feedback;
 use pacer::{Pacer, Rate};
 use round_trips::RoundTrips;
 
@@ -39,6 +38,22 @@ const MOST_LOSS: u64 = WHOLE / 28;
 pub(crate) const MOST_BYTES: u32 = 64 << 20;
 /// How long a receiver's room bounds the window after packets last went to it, in nanoseconds.
 const ROOM_MEMORY: u64 = 1_000_000_000;
+
+/// What a connection has learnt of its path.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Feedback {
+    /// In the link's bytes.
+    pub acknowledged: u32,
+    /// In packets.
+    pub lost: u32,
+    /// The latest that was measured to another machine, in nanoseconds, or 0.
+    pub round_trip: u32,
+    /// A packet was marked, or the loss is of a kind that is not to be borne with.
+    pub is_congested: bool,
+    /// What was acknowledged includes packets that came here, and packets that went to the peer.
+    pub has_fetched: bool,
+    pub has_delivered: bool,
+}
 
 pub struct Controller {
     window: u64,

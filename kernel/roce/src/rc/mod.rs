@@ -17,6 +17,7 @@ use winverbs_framework::heap::{self, Owned};
 use winverbs_framework::network::Window;
 
 use crate::Psn;
+use crate::congestion::Feedback;
 use crate::wire::{Batch, Headers, Incoming, Opcode, Operation, Reception, SelectiveAck, Syndrome};
 pub use crate::work::{Failed, Path, Pause, Received, SendWork, WorkQueues, WorkResult};
 pub use budget::Budget;
@@ -46,22 +47,6 @@ pub struct Terms {
     pub window: Window,
     /// The peer is known to acknowledge, in time, messages that do not ask for that.
     pub peer_acks_unasked: bool,
-}
-
-/// What congestion control needs to know.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Feedback {
-    /// In the link's bytes.
-    pub acknowledged: u32,
-    /// In packets.
-    pub lost: u32,
-    /// The latest that was measured to another machine, in nanoseconds, or 0.
-    pub round_trip: u32,
-    /// A packet was marked, or the loss is of a kind that is not to be borne with.
-    pub is_congested: bool,
-    /// What was acknowledged includes packets that came here, and packets that went to the peer.
-    pub has_fetched: bool,
-    pub has_delivered: bool,
 }
 
 /// Both halves of one end of a connection.
