@@ -222,12 +222,17 @@ impl Responder {
     #[inline(always)]
     fn handle_duplicate(&mut self, headers: &Headers, mtu: Mtu, queues: &mut impl WorkQueues) {
         queues.count(Counter::Duplicates);
-        let (psn, range) = (headers.psn, headers.reth);
+        let (psn, mut range) = (headers.psn, headers.reth);
         let is_repair = self.is_selective() && headers.is_repair();
         self.owes_selective_ack |= self.is_selective() && self.has_early();
         match headers.opcode.operation {
             Operation::ReadRequest => {
                 let age = psn.ahead_of(self.expected).unsigned_abs();
+                // A probe for one packet may have stood in for a lost request of many, whose repeat
+                // is then partly new. That part is asked for again.
+                if self.is_selective() {
+                    range.length = range.length.min(age.saturating_mul(mtu.bytes()));
+                }
                 if mtu.packets_for(range.length) <= age && queues.allows(Access::REMOTE_READ) {
                     self.answers.repeat_read((psn, is_repair), range, mtu);
                 }
