@@ -4,15 +4,7 @@ use std::fmt::Write;
 
 use winverbs::{Access, CompletionKind, QpState, WorkStatus};
 
-use super::{attributes, cm, constants, objects, work};
-
-pub(super) struct Structure {
-    pub(super) c_type: &'static str,
-    pub(super) size: usize,
-    pub(super) alignment: usize,
-    /// Each with its offset and size.
-    pub(super) fields: &'static [(&'static str, usize, usize)],
-}
+use super::{CONSTANTS, Structure, attributes, cm, objects, work};
 
 /// The library's numbers that pass to and from C unchanged.
 const PASSED_THROUGH: &[(&str, u32)] = &[
@@ -85,7 +77,7 @@ fn write_assertions() {
             same(&format!("sizeof((({c_type} *)0)->{field})"), *size);
         }
     }
-    for (name, value) in constants::CONSTANTS.iter().chain(PASSED_THROUGH) {
+    for (name, value) in CONSTANTS.iter().chain(PASSED_THROUGH) {
         same(name, *value as usize);
     }
     std::fs::write(std::env::var_os("WINVERBS_ASSERTIONS").expect("a file to write"), code)
