@@ -74,7 +74,7 @@ pub use span::{OutOfBounds, Span, prefetch};
 pub use status::Status;
 
 /// The version that a library announces in [`Hello`]. A driver serves only its own.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 
 /// The class of the installed driver's device interface: `{6f1c3a52-9d47-4b8e-a6d3-57e0c2b4f791}`.
 pub const DEVICE_INTERFACE: u128 = 0x6f1c3a52_9d47_4b8e_a6d3_57e0c2b4f791;

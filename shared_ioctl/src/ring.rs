@@ -308,6 +308,8 @@ codes! {
         RetryExceeded = 12,
         /// The peer never had a receive posted.
         RnrRetryExceeded = 13,
+        /// A card has failed the work for a cause of its own, which the system's log may tell.
+        Device = 21,
     }
 }
 
@@ -326,6 +328,7 @@ impl core::fmt::Display for WorkStatus {
             Self::RemoteOperation => "the peer could not carry out the request",
             Self::RetryExceeded => "the peer stopped answering",
             Self::RnrRetryExceeded => "the peer never had a receive posted",
+            Self::Device => "the device has reported an error of its own",
         })
     }
 }

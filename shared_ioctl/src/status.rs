@@ -71,6 +71,7 @@ statuses! {
     ADDRESS_OF_ANOTHER_USER = 0xE000_000C, "another user's process has the address open to other machines, and would see our packets";
     PORT_CLAIMED_TWICE = 0xE000_000D, "two processes claim that port, so one of them is posing as the other";
     BAD_SETTING = 0xE000_0050, "an environment variable has a bad value";
+    UNSUPPORTED = 0xE000_0052, "not supported";
     CAPTURE_FAILED = 0xE000_0051, "the capture file cannot be written";
     WRONG_QP_KIND = 0xE000_0010, "the queue pair is of the wrong kind for this";
     NOT_MULTICAST = 0xE000_0011, "the address is not that of a multicast group";

@@ -50,7 +50,7 @@ fn codes_and_layouts_are_as_released() {
         DeviceOpen { guid }
         PortQuery { device port reserved }
         PortInfo {
-            generation bad_pkey_packets mtu gid_table_length pkey_table_length active reserved
+            generation bad_pkey_packets mtu gid_table_length pkey_table_length active fabric lid reserved
         }
         GidList { device port reserved }
         Gid { bytes }
@@ -120,7 +120,7 @@ fn codes_and_layouts_are_as_released() {
         QpAttributes {
             peer_gid access peer_qp receive_psn send_psn mtu pkey_index gid_index state port
             ack_timeout retry_count rnr_retry_count rnr_timer initiator_depth responder_resources
-            expected_state notify_when_drained qkey ip is_draining reserved
+            expected_state notify_when_drained qkey ip is_draining service_level peer_lid
         }
         QpDoorbell { qp }
         QpAttach { qp group }
@@ -135,7 +135,7 @@ fn codes_and_layouts_are_as_released() {
         MwCreated { handle key reserved }
         MwQuery { window }
         MwInfo { address length key access }
-        AhCreate { pd peer_gid ip gid_index port reserved }
+        AhCreate { pd peer_gid ip gid_index port service_level peer_lid reserved }
         CqResize { cq ring }
         CqResized { produced reserved }
         SrqQuery { srq }

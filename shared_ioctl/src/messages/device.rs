@@ -30,7 +30,11 @@ layouts! {
         pkey_table_length: u16,
         /// 1 if the interface is up.
         active: u8,
-        reserved: [u8; 9],
+        /// A [`Fabric`].
+        fabric: u8,
+        /// On InfiniBand, the port's local identifier.
+        lid: u16,
+        reserved: [u8; 6],
     }
 
     /// Lists a port's share of the [counters](crate::Counter).
@@ -59,6 +63,19 @@ layouts! {
         /// The [`PortEvents`] since `seen`.
         events: u32,
         reserved: u32,
+    }
+}
+
+codes! {
+    /// The kind of network that a port is on.
+    #[non_exhaustive]
+    Fabric: u8 {
+        /// RDMA over Ethernet, as on the software adapter. GIDs are IP addresses.
+        Roce = 0,
+        /// Ports are addressed by their LIDs.
+        InfiniBand = 1,
+        /// RDMA over TCP. It has reliable connections only, which the connection manager makes.
+        Iwarp = 2,
     }
 }
 

@@ -57,7 +57,10 @@ layouts! {
         ip: IpFields,
         gid_index: u16,
         port: u8,
-        reserved: Reserved<5>,
+        /// For InfiniBand, as is the next.
+        service_level: u8,
+        peer_lid: u16,
+        reserved: Reserved<2>,
     }
 
     /// What a program may choose of its packets' IP headers.
@@ -137,7 +140,9 @@ layouts! {
         ip: IpFields,
         /// In a query, 1 while sends that began before the drained state are in progress.
         is_draining: u8,
-        reserved: [u8; 3],
+        /// For InfiniBand, as is the next. They are part of the path.
+        service_level: u8,
+        peer_lid: u16,
     }
 
     /// Has the driver look at a queue pair's rings. Needed only when a ring asks for it.

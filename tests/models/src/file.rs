@@ -9,7 +9,7 @@ use winverbs_driver::Driver;
 use winverbs_framework::{Request, Shared};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::host::{Callback, Doorbell, Host, Overlapped};
+use crate::host::{Callback, Doorbell, Failure, Host, Overlapped};
 use crate::locks::switch;
 use crate::machine::passive;
 use crate::request::{self, Operation, Owner};
@@ -91,8 +91,8 @@ impl Host for Handle {
         HostKind::Embedded
     }
 
-    fn call(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Status> {
-        self.0.provider.call(&passive(), code, input, output)
+    fn call(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Failure> {
+        Ok(self.0.provider.call(&passive(), code, input, output)?)
     }
 
     unsafe fn submit(

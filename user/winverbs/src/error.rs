@@ -73,6 +73,21 @@ pub enum ErrorKind {
     Other,
     /// The peer's RDS port takes no more messages until its socket has received some.
     Congested,
+    /// The device lacks the feature. The message names both.
+    Unsupported,
+}
+
+/// Why a host has refused an ioctl.
+#[derive(Debug)]
+pub(crate) struct Failure {
+    pub(crate) status: Status,
+    pub(crate) detail: Option<Box<str>>,
+}
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        Self { status, detail: None }
+    }
 }
 
 /// A peer's refusal of a connection or of a lookup.
@@ -177,8 +192,12 @@ impl Error {
         Self { kind, action: action.into(), cause: Cause::Text(cause.into()) }.logged()
     }
 
-    pub(crate) fn driver(action: impl Into<Cow<'static, str>>, status: Status) -> Self {
-        Self { kind: kind_of(status), action: action.into(), cause: Cause::Driver(status, None) }
+    pub(crate) fn driver(
+        action: impl Into<Cow<'static, str>>,
+        failure: impl Into<Failure>,
+    ) -> Self {
+        let Failure { status, detail } = failure.into();
+        Self { kind: kind_of(status), action: action.into(), cause: Cause::Driver(status, detail) }
             .logged()
     }
 
@@ -201,7 +220,8 @@ impl Error {
         let more = more.into();
         log::write(level, format_args!("  {more}"));
         match &mut self.cause {
-            Cause::Driver(_, explanation) => *explanation = Some(more),
+            Cause::Driver(_, Some(detail)) => *detail = format!("{detail}; {more}").into(),
+            Cause::Driver(_, none) => *none = Some(more),
             Cause::Text(text) => *text = format!("{text}; {more}").into(),
             _ => {}
         }
@@ -305,6 +325,7 @@ fn kind_of(status: Status) -> ErrorKind {
         S::IO_TIMEOUT => ErrorKind::TimedOut,
         S::CANCELLED => ErrorKind::Cancelled,
         S::DEVICE_REMOVED => ErrorKind::DeviceRemoved,
+        S::UNSUPPORTED => ErrorKind::Unsupported,
         S::CQ_OVERRUN => ErrorKind::Overrun,
         S::ACCESS_DENIED | S::PORT_CLAIMED_TWICE => ErrorKind::PermissionDenied,
         S::REVISION_MISMATCH | S::LOOPBACK_DOWN => ErrorKind::Unavailable,
@@ -353,6 +374,7 @@ impl From<Error> for io::Error {
             ErrorKind::Refused => io::ErrorKind::ConnectionRefused,
             ErrorKind::TimedOut => io::ErrorKind::TimedOut,
             ErrorKind::PermissionDenied => io::ErrorKind::PermissionDenied,
+            ErrorKind::Unsupported => io::ErrorKind::Unsupported,
             _ if error.is_disconnect() => io::ErrorKind::ConnectionReset,
             _ => io::ErrorKind::Other,
         };

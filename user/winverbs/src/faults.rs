@@ -84,7 +84,7 @@ impl Provider {
     /// connections that they had broken. Only the embedded host injects faults.
     pub fn set_faults(&self, Faults(plan): &Faults) -> Result<()> {
         plan.check().map_err(invalid)?;
-        let cause = "the installed driver injects none; use the embedded host";
+        let cause = format!("the {} host injects none; use the embedded host", self.host());
         let is_set = self.session.host.set_faults(*plan);
         if is_set { Ok(()) } else { Err(Error::new(ErrorKind::Unavailable, ACTION, cause)) }
     }

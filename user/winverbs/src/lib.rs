@@ -1,4 +1,5 @@
-//! RDMA with no RDMA hardware: verbs and connections over software RoCEv2.
+//! RDMA verbs, connections and streams in safe Rust: over software RoCEv2 with no RDMA hardware, and on
+//! the RDMA devices of a Linux machine that has some.
 //!
 //! ```
 //! use std::time::Duration;
@@ -73,6 +74,17 @@ macro_rules! debug_as {
     };
 }
 
+/// Evaluates one expression on either form of a queue: on rings, or directly on a device's own.
+macro_rules! either {
+    ($queue:expr, |$it:ident| $body:expr) => {
+        match $queue {
+            Form::Rings($it) => $body,
+            #[cfg(all(feature = "system", target_os = "linux"))]
+            Form::Direct($it) => $body,
+        }
+    };
+}
+
 mod cm;
 mod device;
 mod error;
@@ -123,6 +135,6 @@ pub use verbs::srq::SharedReceiveQueue;
 pub use verbs::window::{MemoryWindow, WindowBinding};
 pub use winverbs_abi::ring::{CompletionKind, MULTICAST_QP, WorkStatus};
 pub use winverbs_abi::{
-    Access, Counter, DATAGRAM_QKEY, EndpointState, LinkKind, PortEvents, QpEvents, QpKind, QpState,
-    WindowKind,
+    Access, Counter, DATAGRAM_QKEY, EndpointState, Fabric, LinkKind, PortEvents, QpEvents, QpKind,
+    QpState, WindowKind,
 };

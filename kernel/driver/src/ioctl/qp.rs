@@ -117,9 +117,6 @@ fn move_to_init<P: Platform>(
 impl<P: Platform> Serve<P> for QpModify {
     fn serve(self, irql: &Passive, provider: &Provider<P>) -> Result<Nothing, Status> {
         let mask = QpMask::from_bits(self.mask).ok_or(Status::QP_ATTRIBUTE_UNEXPECTED)?;
-        if self.attributes.reserved != [0; _] {
-            return Err(Status::INVALID_PARAMETER);
-        }
         let is_controlled =
             mask.contains(QpMask::QKEY) && self.attributes.qkey & CONTROLLED_QKEY != 0;
         if is_controlled && !provider.is_privileged {

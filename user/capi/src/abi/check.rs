@@ -41,6 +41,7 @@ const PASSED_THROUGH: &[(&str, u32)] = &[
     ("IBV_WC_REM_OP_ERR", WorkStatus::RemoteOperation as u32),
     ("IBV_WC_RETRY_EXC_ERR", WorkStatus::RetryExceeded as u32),
     ("IBV_WC_RNR_RETRY_EXC_ERR", WorkStatus::RnrRetryExceeded as u32),
+    ("IBV_WC_GENERAL_ERR", WorkStatus::Device as u32),
 ];
 
 const PREAMBLE: &str = "\

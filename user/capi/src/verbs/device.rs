@@ -49,7 +49,7 @@ pub(crate) fn process() -> Result<MappedMutexGuard<'static, Process>> {
         .is_none_or(|process| process.id != id || process.provider.has_lost_descriptors())
     {
         sys::prepare();
-        let provider = Provider::open().map_err(|error| {
+        let provider = Provider::open_software().map_err(|error| {
             // Programs say only that they have found no device.
             log::write(Level::Warn, format_args!("{error}"));
             Errno(libc::ENODEV)

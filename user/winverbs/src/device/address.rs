@@ -64,12 +64,24 @@ pub struct AddressPath {
     pub peer: IpAddr,
     /// For every datagram on the path.
     pub ip_header: IpHeader,
+    /// See [`lid`](Self::lid()).
+    pub lid: u16,
+    /// InfiniBand's class of service, from 0 to 15.
+    pub service_level: u8,
 }
 
 impl AddressPath {
     /// A path from port 1.
     pub fn new(gid_index: u16, peer: IpAddr) -> Self {
-        Self { port: 1, gid_index, peer: peer.to_canonical(), ip_header: IpHeader::new() }
+        let (peer, ip_header) = (peer.to_canonical(), IpHeader::new());
+        Self { port: 1, gid_index, peer, ip_header, lid: 0, service_level: 0 }
+    }
+
+    /// The same path to the [port](crate::Port::lid) with this LID, which InfiniBand needs and other
+    /// fabrics ignore. There, a peer of `::` leaves the routing header out.
+    #[must_use]
+    pub fn lid(self, lid: u16, service_level: u8) -> Self {
+        Self { lid, service_level, ..self }
     }
 
     /// The same path with another traffic class, hop limit or flow label.
@@ -91,23 +103,44 @@ impl AddressPath {
 pub struct AddressHandle(Arc<Inner>);
 
 struct Inner {
-    object: Object,
+    _object: Object,
     pd: ProtectionDomain,
     path: AddressPath,
+    name: u64,
 }
 
 impl ProtectionDomain {
     /// A path for the datagrams of this domain's queue pairs. It fails if there is no route.
     pub fn create_address_handle(&self, path: &AddressPath) -> Result<AddressHandle> {
         let Object { session, handle } = self.object();
-        let AddressPath { port, gid_index, peer, ip_header: IpHeader(ip) } = *path;
-        let create =
-            AhCreate { pd: *handle, peer_gid: peer.into(), ip, gid_index, port, ..<_>::default() };
+        let AddressPath {
+            port,
+            gid_index,
+            peer,
+            ip_header: IpHeader(ip),
+            lid: peer_lid,
+            service_level,
+        } = *path;
+        let create = AhCreate {
+            pd: *handle,
+            peer_gid: peer.into(),
+            ip,
+            gid_index,
+            port,
+            service_level,
+            peer_lid,
+            ..<_>::default()
+        };
         let created = session
             .call("create an address handle", create)
             .map_err(|error| error.doing(format!("find a path from GID {gid_index} to {peer}")))?;
         let object = session.own(created.handle);
-        Ok(AddressHandle(Arc::new(Inner { object, pd: self.clone(), path: *path })))
+        let name = created.handle.0;
+        #[cfg(all(feature = "system", target_os = "linux"))]
+        let name =
+            (session.host.system().map_or(Ok(name), |system| system.address_of(created.handle)))
+                .map_err(|failure| Error::driver("create an address handle", failure))?;
+        Ok(AddressHandle(Arc::new(Inner { _object: object, pd: self.clone(), path: *path, name })))
     }
 }
 
@@ -126,7 +159,7 @@ impl AddressHandle {
     #[doc(hidden)]
     #[inline]
     pub fn handle(&self) -> u64 {
-        self.0.object.handle.0
+        self.0.name
     }
 }
 
@@ -181,7 +214,8 @@ impl RoutingHeader {
 }
 
 impl Device {
-    /// The path back to a datagram's sender, with the datagram's DSCP and flow label.
+    /// The path back to a datagram's sender, with the datagram's DSCP and flow label. On InfiniBand,
+    /// add the [sender's LID](crate::Completion::peer_lid).
     pub fn reply_path(&self, port: u8, header: &RoutingHeader) -> Result<AddressPath> {
         let RoutingHeader { source, destination, ip_header: IpHeader(came) } = *header;
         let is_link_local = |ip| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());

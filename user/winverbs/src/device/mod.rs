@@ -13,7 +13,8 @@ use std::time::Duration;
 
 use winverbs_abi::ring::Shape;
 use winverbs_abi::{
-    ClockQuery, DeviceInfo, DeviceNotify, DeviceOpen, PkeySet, PortEvents, PortQuery, Status,
+    ClockQuery, DeviceInfo, DeviceNotify, DeviceOpen, Fabric, PkeySet, PortEvents, PortQuery,
+    Status,
 };
 
 use crate::host::ring_memory::{RingMemory, RingPool};
@@ -21,13 +22,13 @@ use crate::host::session::{Object, Session};
 use crate::{Error, Pending, Result};
 use tables::PortTables;
 
-/// A network interface as an RDMA adapter. Ports count from 1.
+/// An RDMA adapter: a network interface under the software adapter, or a card. Ports count from 1.
 ///
 /// The GID and partition tables are cached. A lookup makes no call to the driver while the table
 /// is unchanged, and one that begins after a change was reported sees it.
 ///
 /// ```
-/// let device = winverbs::Provider::open()?.devices()?.remove(0);
+/// let device = winverbs::Provider::open_software()?.devices()?.remove(0);
 /// assert_eq!(device.query_pkey(1, 0)?, 0xFFFF);
 /// device.set_pkey(1, 20, 0x8123)?;
 /// assert_eq!(device.find_pkey(1, 0x8123)?, 20);
@@ -58,6 +59,10 @@ pub struct Port {
     pub pkey_table_length: usize,
     /// Packets dropped for a wrong partition key.
     pub bad_pkey_packets: u64,
+    /// The kind of network that it is on.
+    pub fabric: Fabric,
+    /// On InfiniBand, the address that a peer's [path](crate::AddressPath::lid) needs. Elsewhere 0.
+    pub lid: u16,
 }
 
 impl Device {
@@ -73,7 +78,7 @@ impl Device {
         })))
     }
 
-    /// `wv_` and the interface's name.
+    /// `wv_` and the interface's name, or on the system host the kernel's name, such as `mlx5_0`.
     pub fn name(&self) -> &str {
         &self.0.name
     }
@@ -108,10 +113,13 @@ impl Device {
             gid_table_length: info.gid_table_length.into(),
             pkey_table_length: info.pkey_table_length.into(),
             bad_pkey_packets: info.bad_pkey_packets,
+            fabric: Fabric::from_code(info.fabric).unwrap_or(Fabric::Roce),
+            lid: info.lid,
         })
     }
 
-    /// The GID table: the interface's addresses, each of which keeps its index while it exists.
+    /// The GID table. On RoCE it holds the interface's addresses, each of which keeps its index while it
+    /// exists. An InfiniBand GID has the form of an IPv6 address.
     pub fn gids(&self, port: u8) -> Result<Vec<Option<IpAddr>>> {
         self.tables(port)?.with_gids(self.object(), <[_]>::to_vec)
     }

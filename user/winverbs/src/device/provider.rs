@@ -7,7 +7,7 @@ use winverbs_abi::{CounterList, DeviceList, Status};
 use winverbs_locks::Mutex;
 
 use crate::host::session::{CallCounts, Session};
-use crate::host::{self, Host};
+use crate::host::{self, Choice, Host};
 use crate::{Counters, Device, Error, ErrorKind, HostKind, Result, log};
 
 /// An open handle to the driver. Clones share it, and it closes when its last object is dropped.
@@ -16,9 +16,10 @@ pub struct Provider {
     pub(crate) session: Arc<Session>,
     /// Kept open, so that their caches outlive any one connection.
     devices: Arc<Mutex<Vec<Device>>>,
+    reason: Arc<str>,
 }
 
-/// What the driver allows. One more is refused with [`LimitExceeded`](crate::ErrorKind).
+/// What the host allows, on every one of its devices. One more is refused with [`LimitExceeded`](crate::ErrorKind).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {
@@ -55,27 +56,46 @@ pub struct Limits {
 }
 
 impl Provider {
-    /// Opens the installed driver if there is one, and else the embedded one. A driver that is
-    /// installed but refuses is an error. The environment variable `WINVERBS_HOST`, set to
-    /// `driver` or `embedded`, forces the choice.
+    /// Opens the best host that the machine has. On Linux that is the system host if an RDMA device is
+    /// active, and on Windows the installed driver. Otherwise it is the embedded host, as it is on Linux
+    /// when `WINVERBS_FAULTS` or `WINVERBS_PCAP` is set.
+    ///
+    /// The environment variable `WINVERBS_HOST`, set to `embedded`, `system` or `driver`, forces the
+    /// choice. A driver that is installed but refuses is an error.
     pub fn open() -> Result<Self> {
         check_log_setting()?;
-        Self::on(host::open()?)
+        Self::chosen(host::open()?)
     }
 
-    /// Opens the driver on this host or fails, whatever `WINVERBS_HOST` says.
+    /// Like [`open`](Self::open), but never takes the system host. Only the software adapter has
+    /// [RDS](crate::rds), counters, and partition tables that a program can change.
+    pub fn open_software() -> Result<Self> {
+        check_log_setting()?;
+        Self::chosen(host::open_software()?)
+    }
+
+    /// Opens this host or fails, whatever `WINVERBS_HOST` says.
     pub fn open_on(host: HostKind) -> Result<Self> {
         check_log_setting()?;
         Self::on(host::open_kind(host)?)
     }
 
     pub(crate) fn on(host: Box<dyn Host>) -> Result<Self> {
-        Ok(Self { session: Session::new(host)?, devices: Arc::default() })
+        Self::chosen(Choice { host, reason: "the program has asked for it".into() })
     }
 
-    /// Where the driver runs.
+    fn chosen(Choice { host, reason }: Choice) -> Result<Self> {
+        Ok(Self { session: Session::new(host)?, devices: Arc::default(), reason: reason.into() })
+    }
+
+    /// What serves it.
     pub fn host(&self) -> HostKind {
         self.session.host.kind()
+    }
+
+    /// Why it has that host, in words that can follow "because".
+    pub fn host_reason(&self) -> &str {
+        &self.reason
     }
 
     /// Whether the program has closed the descriptors of the embedded host, as `closefrom` does. The
@@ -120,7 +140,8 @@ impl Provider {
         CallCounts { ioctls, cancels, pkey_cache_hits }
     }
 
-    /// One device for each network interface that is up or has been, loopback first.
+    /// One device for each network interface that is up or has been, loopback first. On the system host
+    /// they are the machine's RDMA devices, active ones first.
     pub fn devices(&self) -> Result<Vec<Device>> {
         let mut open = self.devices.lock();
         let mut present = Vec::new();

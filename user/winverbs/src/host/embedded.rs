@@ -7,7 +7,7 @@ use winverbs_abi::{Handle, Status, ring};
 use winverbs_embedded::File;
 use winverbs_embedded::request::Operation;
 
-use super::{Doorbell, Host, HostKind, Overlapped};
+use super::{Doorbell, Failure, Host, HostKind, Overlapped};
 use crate::log::{self, Level};
 use crate::{Error, Result};
 
@@ -38,8 +38,8 @@ impl Host for Arc<File> {
         HostKind::Embedded
     }
 
-    fn call(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Status> {
-        File::call(self, code, input, output)
+    fn call(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Failure> {
+        Ok(File::call(self, code, input, output)?)
     }
 
     unsafe fn submit(

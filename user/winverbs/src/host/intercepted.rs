@@ -7,7 +7,7 @@ use std::time::Instant;
 use winverbs_abi::{Handle, Status};
 use winverbs_locks::Mutex;
 
-use super::{Callback, Doorbell, Host, Overlapped};
+use super::{Callback, Doorbell, Failure, Host, Overlapped};
 use crate::HostKind;
 
 type Hook = Box<dyn FnOnce() -> Result<(), Status> + Send>;
@@ -28,7 +28,7 @@ pub(crate) struct Intercepted(Box<dyn Host>, Arc<Mutex<Script>>);
 impl Intercepted {
     pub(crate) fn open() -> (Box<dyn Host>, Arc<Mutex<Script>>) {
         let script = Arc::<Mutex<Script>>::default();
-        (Box::new(Self(super::open().unwrap(), script.clone())), script)
+        (Box::new(Self(super::open_software().unwrap().host, script.clone())), script)
     }
 
     fn step_in(&self, code: u32) -> Result<(), Status> {
@@ -43,8 +43,9 @@ impl Host for Intercepted {
         self.0.kind()
     }
 
-    fn call(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Status> {
-        self.0.call(code, input, output).and_then(|length| self.step_in(code).map(|()| length))
+    fn call(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Failure> {
+        let length = self.0.call(code, input, output)?;
+        Ok(self.step_in(code).map(|()| length)?)
     }
 
     unsafe fn submit(
@@ -68,8 +69,6 @@ impl Host for Intercepted {
     fn doorbell(&self, qp: Handle) -> Result<Doorbell, Status> {
         self.0.doorbell(qp)
     }
-
-    fn progress(&self, _: bool) {}
 
     fn stop_polling(&self) {
         self.0.stop_polling();

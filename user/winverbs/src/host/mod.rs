@@ -13,6 +13,8 @@ pub(crate) mod pages;
 pub(crate) mod pending;
 pub(crate) mod ring_memory;
 pub(crate) mod session;
+#[cfg(all(feature = "system", target_os = "linux"))]
+mod system;
 
 use std::fmt;
 use std::ptr::NonNull;
@@ -20,9 +22,10 @@ use std::time::Instant;
 
 use winverbs_abi::{Handle, Status};
 
-pub(crate) use choice::{open, open_kind};
+pub(crate) use crate::error::Failure;
+pub(crate) use choice::{Choice, open, open_kind, open_software};
 
-/// Where the driver runs.
+/// What serves a provider: the software adapter in one of two places, or the machine's own devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum HostKind {
@@ -30,6 +33,8 @@ pub enum HostKind {
     Embedded,
     /// In the Windows kernel, as `winverbs.sys`.
     Driver,
+    /// The RDMA devices of a Linux machine, through its `libibverbs` and `librdmacm`.
+    System,
 }
 
 impl fmt::Display for HostKind {
@@ -37,6 +42,7 @@ impl fmt::Display for HostKind {
         formatter.write_str(match self {
             Self::Embedded => "embedded",
             Self::Driver => "driver",
+            Self::System => "system",
         })
     }
 }
@@ -46,7 +52,7 @@ pub(crate) trait Host: Send + Sync {
     fn kind(&self) -> HostKind;
 
     /// An ioctl that never pends. Returns the length of its output.
-    fn call(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Status>;
+    fn call(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Failure>;
 
     /// # Safety
     /// If the ioctl locks pages, they must stay mapped with their rights until it completes.
@@ -57,14 +63,22 @@ pub(crate) trait Host: Send + Sync {
         output_capacity: usize,
     ) -> Result<Box<dyn Overlapped>, Status>;
 
-    /// The way to have the driver look at the rings of a queue pair.
-    fn doorbell(&self, qp: Handle) -> Result<Doorbell, Status>;
+    /// The way to have the driver look at the rings of a queue pair, if the host has rings.
+    fn doorbell(&self, _qp: Handle) -> Result<Doorbell, Status> {
+        Err(Status::UNSUPPORTED)
+    }
+
+    /// The devices whose queues are used directly, in place of rings.
+    #[cfg(all(feature = "system", target_os = "linux"))]
+    fn system(&self) -> Option<&winverbs_system::System> {
+        None
+    }
 
     /// Lends this thread to the driver for a moment, if the host can use it.
-    fn progress(&self, will_poll_again: bool);
+    fn progress(&self, _will_poll_again: bool) {}
 
     /// This thread is about to sleep.
-    fn stop_polling(&self);
+    fn stop_polling(&self) {}
 
     fn has_lost_descriptors(&self) -> bool {
         false
@@ -92,6 +106,11 @@ pub(crate) type Callback = Box<dyn FnOnce(Status) + Send>;
 pub(crate) trait Overlapped: Send + Sync {
     /// Makes no system call.
     fn status(&self) -> Status;
+
+    /// What the host can add to a failure's status.
+    fn detail(&self) -> Option<Box<str>> {
+        None
+    }
 
     fn read_output(&self, into: &mut [u8]);
 

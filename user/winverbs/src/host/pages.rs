@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use winverbs_abi::{OutOfBounds, Paging, PinPages, Span, Status};
 
-use crate::host::Overlapped;
 use crate::host::session::Session;
+use crate::host::{Failure, Overlapped};
 use crate::{Error, ErrorKind, Result};
 
 /// Pinned memory. Dropping it returns once the driver has let go.
@@ -75,9 +75,10 @@ impl Pages {
         };
         // SAFETY: the memory outlives `self`, whose drop waits for the request to complete.
         let pin = unsafe { self.session.submit(input) };
-        match self.pin.insert(pin.map_err(|status| Error::driver(action, status))?).status() {
+        let pin = self.pin.insert(pin.map_err(|status| Error::driver(action, status))?);
+        match pin.status() {
             Status::PENDING => Ok(self),
-            failure => Err(Error::driver(action, failure)),
+            status => Err(Error::driver(action, Failure { status, detail: pin.detail() })),
         }
     }
 

@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::error::is_lack_of_room;
 use crate::host::dispatcher::Dispatcher;
-use crate::host::{Host, Overlapped};
+use crate::host::{Failure, Host, Overlapped};
 use crate::{Error, Result};
 
 pub(crate) struct Session {
@@ -49,16 +49,21 @@ impl Session {
 
     #[inline]
     pub(crate) fn call<I: Immediate>(&self, action: &'static str, input: I) -> Result<I::Output> {
-        let mut result = self.attempt(input);
-        if result.as_ref().is_err_and(|status| self.makes_room_after(*status)) {
-            result = self.attempt(input);
+        let mut result = self.issue(input);
+        if result.as_ref().is_err_and(|failure| self.makes_room_after(failure.status)) {
+            result = self.issue(input);
         }
-        result.map_err(|status| Error::driver(action, status))
+        result.map_err(|failure| Error::driver(action, failure))
     }
 
     /// An ioctl whose failure may be no error, and so is not logged.
     #[inline]
     pub(crate) fn attempt<I: Immediate>(&self, input: I) -> Result<I::Output, Status> {
+        self.issue(input).map_err(|failure| failure.status)
+    }
+
+    #[inline]
+    fn issue<I: Immediate>(&self, input: I) -> Result<I::Output, Failure> {
         let mut output = I::Output::new_zeroed();
         self.counts.ioctls.fetch_add(1, Relaxed);
         self.host.call(I::CODE, input.as_bytes(), output.as_mut_bytes()).map(|_| output)
@@ -75,7 +80,7 @@ impl Session {
             let mut output = vec![0; size_of::<Count>() + expected * size_of::<I::Entry>()];
             self.counts.ioctls.fetch_add(1, Relaxed);
             let result = self.host.call(I::CODE, input.as_bytes(), &mut output);
-            result.map_err(|status| Error::driver(action, status))?;
+            result.map_err(|failure| Error::driver(action, failure))?;
             let (count, entries) = Count::read_from_prefix(&output).expect("room for the count");
             if count.total as usize <= expected {
                 let entries =

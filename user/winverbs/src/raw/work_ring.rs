@@ -115,15 +115,7 @@ impl WorkRings {
     /// peer's queue pair, and whether its address handle is of our domain.
     #[inline(always)]
     pub fn check(&self, opcode: SendOpcode, datagram: Option<(u64, bool)>) -> Result<(), Refusal> {
-        Refusal::Invalid(match (datagram, self.kind == QpKind::Datagram) {
-            _ if !opcode.suits(self.kind) => "a queue pair of this kind cannot do that work",
-            (None, true) => "a datagram needs an address handle",
-            (Some(_), false) => "only a datagram has an address handle",
-            (Some((_, false)), _) => "the address handle belongs to another protection domain",
-            (Some((qp, _)), _) if qp > MULTICAST_QP.into() => "a queue pair's number has 24 bits",
-            _ => return Ok(()),
-        })
-        .fail()
+        check_send(self.kind, opcode, datagram)
     }
 
     /// Has the driver look at the rings. After a failure their work stays posted.
@@ -131,6 +123,24 @@ impl WorkRings {
     pub fn ring_doorbell(&self) -> Result<()> {
         (self.doorbell)().map_err(|status| Error::driver("tell the driver of posted work", status))
     }
+}
+
+/// See [`WorkRings::check`].
+#[inline(always)]
+pub(crate) fn check_send(
+    kind: QpKind,
+    opcode: SendOpcode,
+    datagram: Option<(u64, bool)>,
+) -> Result<(), Refusal> {
+    Refusal::Invalid(match (datagram, kind == QpKind::Datagram) {
+        _ if !opcode.suits(kind) => "a queue pair of this kind cannot do that work",
+        (None, true) => "a datagram needs an address handle",
+        (Some(_), false) => "only a datagram has an address handle",
+        (Some((_, false)), _) => "the address handle belongs to another protection domain",
+        (Some((qp, _)), _) if qp > MULTICAST_QP.into() => "a queue pair's number has 24 bits",
+        _ => return Ok(()),
+    })
+    .fail()
 }
 
 /// One ring. It has no lock: its owner lets one thread post at a time.

@@ -63,7 +63,7 @@ impl Completion {
     }
 
     /// Whether the received bytes begin with a [`RoutingHeader`](crate::RoutingHeader), as a
-    /// datagram's do. The length includes it.
+    /// datagram's do. The length includes it. On InfiniBand it may be absent, and its room is then unused.
     pub fn has_routing_header(&self) -> bool {
         self.has(CompletionFlags::ROUTING_HEADER)
     }
@@ -73,9 +73,23 @@ impl Completion {
         self.entry.peer_qp
     }
 
+    /// On InfiniBand, the LID and the service level of a received datagram's sender.
+    pub fn peer_lid(&self) -> (u16, u8) {
+        (self.entry.lid, if self.entry.lid == 0 { 0 } else { self.entry.service_level })
+    }
+
     /// The entry of the partition table that its queue pair uses.
     pub fn pkey_index(&self) -> u16 {
         self.entry.pkey_index
+    }
+
+    /// Gives a receive's buffers the length of the message.
+    #[inline]
+    pub(super) fn fit_buffers(&mut self) {
+        if self.entry.kind >= CompletionKind::Receive as u32 {
+            let is_placed = self.entry.kind == CompletionKind::Receive as u32;
+            self.memory.set_received(if is_placed { self.entry.length as usize } else { 0 });
+        }
     }
 
     fn has(&self, flag: CompletionFlags) -> bool {
@@ -84,6 +98,7 @@ impl Completion {
 
     /// The work's buffer, if it was posted with one. A buffer that is left here is dropped when
     /// this completion is, or when it is polled into again.
+    #[inline]
     pub fn take_buffer(&mut self) -> Option<Buffer> {
         match std::mem::take(&mut self.memory) {
             Held::Buffer(buffer) => Some(buffer),

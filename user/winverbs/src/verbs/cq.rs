@@ -1,14 +1,15 @@
 //! Completion queues.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use winverbs_abi::CqNotify;
-use winverbs_abi::ring::{Arm, CompletionEntry, CompletionKind, Shape};
+use winverbs_abi::ring::{Arm, Shape};
 
-use super::slots::MemoryOwner;
+#[cfg(all(feature = "system", target_os = "linux"))]
+use super::direct;
+use super::rings;
 use crate::host::pending::{Deadline, timed_out};
 use crate::host::session::Object;
 use crate::raw::CompletionRing;
@@ -28,7 +29,14 @@ const WAIT: &str = "wait for a completion";
 /// # Ok::<_, winverbs::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct CompletionQueue(pub(super) Arc<CompletionRing<MemoryOwner>>);
+pub struct CompletionQueue(Form);
+
+#[derive(Clone)]
+enum Form {
+    Rings(Arc<rings::cq::Completions>),
+    #[cfg(all(feature = "system", target_os = "linux"))]
+    Direct(Arc<direct::cq::Completions>),
+}
 
 /// What a notification waits for. A failure of the queue itself ends each of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,26 +54,35 @@ impl Device {
     /// A completion queue with room for at least `depth` completions. It must have room for all
     /// the signalled work of its queue pairs, and for all their work if they may be flushed.
     pub fn create_cq(&self, depth: usize) -> Result<CompletionQueue> {
-        Ok(CompletionQueue(Arc::new(CompletionRing::new(self, depth, Shape::completions)?)))
+        #[cfg(all(feature = "system", target_os = "linux"))]
+        if let Some(system) = self.object().session.host.system() {
+            let completions = direct::cq::Completions::new(system, self, depth)?;
+            return Ok(CompletionQueue(Form::Direct(completions.into())));
+        }
+        Ok(CompletionQueue(Form::Rings(
+            CompletionRing::new(self, depth, Shape::completions)?.into(),
+        )))
     }
 
     /// One whose ring has the time of each completion.
     #[doc(hidden)]
     pub fn create_timed_cq(&self, depth: usize) -> Result<CompletionQueue> {
-        Ok(CompletionQueue(Arc::new(CompletionRing::new(self, depth, Shape::timed_completions)?)))
+        Ok(CompletionQueue(Form::Rings(
+            CompletionRing::new(self, depth, Shape::timed_completions)?.into(),
+        )))
     }
 }
 
 impl CompletionQueue {
     /// How many completions it can hold.
     pub fn depth(&self) -> usize {
-        self.0.depth() as usize
+        either!(&self.0, |it| it.depth()) as usize
     }
 
     /// Gives it room for at least `depth` completions, while it is in use. It fails, and changes
     /// nothing, if it holds more than the new room.
     pub fn resize(&self, depth: usize) -> Result<()> {
-        self.0.resize(depth)
+        either!(&self.0, |it| it.resize(depth))
     }
 
     /// Fills the start of `completions`, oldest first, and returns how many there were. It never
@@ -75,8 +92,8 @@ impl CompletionQueue {
     /// failed, and comes only after every completion before that has been returned.
     #[inline]
     pub fn poll(&self, completions: &mut [Completion]) -> Result<usize> {
-        if self.0.is_empty() {
-            self.0.progress();
+        if let Some(ring) = self.empty_ring() {
+            ring.progress();
         }
         self.take(completions)
     }
@@ -86,7 +103,7 @@ impl CompletionQueue {
         let is_pointless = completions.is_empty();
         let deadline = Deadline::after(timeout);
         let mut attempt = |will_poll_again| {
-            if self.0.is_empty() {
+            if self.empty_ring().is_some() {
                 self.object().session.host.progress(will_poll_again);
             }
             match self.take(completions) {
@@ -138,14 +155,14 @@ impl CompletionQueue {
     /// Arms the queue. Completions that are in it already raise no event, so poll once more
     /// before you wait. An event ends every notification that waits for completions.
     pub fn start_notify(&self, on: NotifyOn) -> Result<Pending<()>> {
-        let Object { session, handle } = &self.0.object;
+        let Object { session, handle } = self.object();
         let arm = match on {
             NotifyOn::Completion => Arm::ANY,
             NotifyOn::Solicited => Arm::SOLICITED,
             NotifyOn::Failure => Arm::empty(),
         };
         let notify = CqNotify { cq: *handle, errors_only: arm.is_empty().into(), ..<_>::default() };
-        self.0.has_been_waited_on.store(true, Relaxed);
+        self.ring().inspect(|ring| ring.has_been_waited_on.store(true, Relaxed));
         let event = Pending::start(session, WAIT, notify, |done| done.map(drop))?;
         if !arm.is_empty() {
             self.arm(arm);
@@ -155,33 +172,38 @@ impl CompletionQueue {
 
     /// Has these completions too end the notifications that are pending.
     pub(crate) fn arm(&self, arm: Arm) {
-        self.0.header().signal.fetch_or(arm.bits(), SeqCst);
-        fence(SeqCst);
-        self.object().session.host.stop_polling();
+        either!(&self.0, |it| it.arm(arm));
     }
 
     /// Polls, and does not lend the thread to the driver.
     #[inline]
     pub(crate) fn take(&self, completions: &mut [Completion]) -> Result<usize> {
-        if self.0.is_empty() {
-            return self.0.check().map(|()| 0);
+        either!(&self.0, |it| it.take_into(completions))
+    }
+
+    #[inline]
+    fn ring(&self) -> Option<&Arc<rings::cq::Completions>> {
+        match &self.0 {
+            Form::Rings(ring) => Some(ring),
+            #[cfg(all(feature = "system", target_os = "linux"))]
+            Form::Direct(_) => None,
         }
-        let count =
-            self.0.take(completions.len(), |position, entry, (owner, qp_context, oldest)| {
-                let completion = &mut completions[position];
-                completion.entry = CompletionEntry { qp_context, ..*entry };
-                // SAFETY: we hold the queue's lock, and the driver is done with the work.
-                unsafe { owner.give_back(oldest, completion) };
-                if entry.kind >= CompletionKind::Receive as u32 {
-                    let is_placed = entry.kind == CompletionKind::Receive as u32;
-                    completion.memory.set_received(if is_placed {
-                        entry.length as usize
-                    } else {
-                        0
-                    });
-                }
-            });
-        if count == 0 { self.0.check().map(|()| 0) } else { Ok(count) }
+    }
+
+    #[inline]
+    fn empty_ring(&self) -> Option<&Arc<rings::cq::Completions>> {
+        self.ring().filter(|ring| ring.is_empty())
+    }
+
+    /// For a queue of the software adapter.
+    #[inline]
+    pub(super) fn on_rings(&self) -> &Arc<rings::cq::Completions> {
+        self.ring().expect("only the software adapter has rings")
+    }
+
+    #[cfg(all(feature = "system", target_os = "linux"))]
+    pub(super) fn direct(&self) -> Option<&Arc<direct::cq::Completions>> {
+        if let Form::Direct(completions) = &self.0 { Some(completions) } else { None }
     }
 
     /// Its ring, for a caller that posts on [raw rings](crate::QueuePair::raw).
@@ -191,11 +213,11 @@ impl CompletionQueue {
     #[doc(hidden)]
     #[inline]
     pub unsafe fn raw(&self) -> &CompletionRing<impl Sized + use<>> {
-        &self.0
+        self.on_rings()
     }
 
     pub(crate) fn object(&self) -> &Object {
-        &self.0.object
+        either!(&self.0, |it| &it.object)
     }
 }
 

@@ -1,10 +1,37 @@
-//! Checking work, and writing it into a ring.
+//! Checking work, and writing it into an entry.
 
+use winverbs_abi::QpKind;
 use winverbs_abi::ring::{ReceiveEntry, Segment, SendEntry, SendFlags, SendOpcode};
 
 use crate::memory::Source;
-use crate::raw::{Entry, Header, Refusal, WorkRings};
+use crate::raw::work_ring::check_send;
+use crate::raw::{Entry, Header, Refusal};
 use crate::{AddressHandle, Memory, ProtectionDomain, ReceiveWork, SendWork};
+
+/// Where the list or the data of some work goes. Each call returns the header's count.
+pub(super) trait Tail {
+    fn put_segments(
+        &mut self,
+        list: impl ExactSizeIterator<Item = Result<Segment, Refusal>>,
+    ) -> Result<u32, Refusal>;
+
+    fn put_inline(&mut self, data: &[u8]) -> Result<u32, Refusal>;
+}
+
+impl<H: Header> Tail for Entry<'_, H> {
+    #[inline(always)]
+    fn put_segments(
+        &mut self,
+        list: impl ExactSizeIterator<Item = Result<Segment, Refusal>>,
+    ) -> Result<u32, Refusal> {
+        Entry::put_segments(self, list)
+    }
+
+    #[inline(always)]
+    fn put_inline(&mut self, data: &[u8]) -> Result<u32, Refusal> {
+        Entry::put_inline(self, 0, data)
+    }
+}
 
 pub(super) trait Work<'a> {
     type Header: Header;
@@ -13,12 +40,12 @@ pub(super) trait Work<'a> {
     fn write(
         &self,
         pd: &ProtectionDomain,
-        rings: &WorkRings,
-        entry: &Entry<'_, Self::Header>,
+        kind: QpKind,
+        entry: &mut impl Tail,
     ) -> Result<Self::Header, Refusal>;
 
     /// What must live until the work has completed.
-    fn into_parts(self) -> (Memory<'a>, Option<AddressHandle>);
+    fn parts(&mut self) -> (&mut Memory<'a>, Option<&mut Option<AddressHandle>>);
 
     /// Work with no memory.
     fn blank() -> Self;
@@ -26,8 +53,8 @@ pub(super) trait Work<'a> {
 
 /// Writes the scatter/gather list, and returns its length.
 #[inline]
-pub(super) fn put_segments<H: Header>(
-    entry: &Entry<'_, H>,
+pub(super) fn put_segments(
+    entry: &mut impl Tail,
     pd: &ProtectionDomain,
     memory: &Memory<'_>,
     for_receive: bool,
@@ -68,15 +95,15 @@ impl<'a> Work<'a> for SendWork<'a> {
     fn write(
         &self,
         pd: &ProtectionDomain,
-        rings: &WorkRings,
-        entry: &Entry<'_, SendEntry>,
+        kind: QpKind,
+        entry: &mut impl Tail,
     ) -> Result<SendEntry, Refusal> {
         let opcode = opcode_of(self).map_err(Refusal::Invalid)?;
-        rings.check(opcode, self.address.as_ref().map(|to| (self.compare, to.pd() == pd)))?;
+        check_send(kind, opcode, self.address.as_ref().map(|to| (self.compare, to.pd() == pd)))?;
         let (flags, count) = match self.memory.0 {
             _ if opcode.is_local() => (self.flags, 0),
             Source::Inline(data) if !opcode.fetches() => {
-                (self.flags | SendFlags::INLINE, entry.put_inline(0, data)?)
+                (self.flags | SendFlags::INLINE, entry.put_inline(data)?)
             }
             _ => (self.flags, put_segments(entry, pd, &self.memory, false)?),
         };
@@ -84,8 +111,8 @@ impl<'a> Work<'a> for SendWork<'a> {
     }
 
     #[inline]
-    fn into_parts(self) -> (Memory<'a>, Option<AddressHandle>) {
-        (self.memory, self.address)
+    fn parts(&mut self) -> (&mut Memory<'a>, Option<&mut Option<AddressHandle>>) {
+        (&mut self.memory, Some(&mut self.address))
     }
 
     fn blank() -> Self {
@@ -100,16 +127,16 @@ impl<'a> Work<'a> for ReceiveWork<'a> {
     fn write(
         &self,
         pd: &ProtectionDomain,
-        _: &WorkRings,
-        entry: &Entry<'_, ReceiveEntry>,
+        _: QpKind,
+        entry: &mut impl Tail,
     ) -> Result<ReceiveEntry, Refusal> {
         let count = put_segments(entry, pd, &self.memory, true)?;
         Ok(ReceiveEntry { id: self.id, count, reserved: 0 })
     }
 
     #[inline]
-    fn into_parts(self) -> (Memory<'a>, Option<AddressHandle>) {
-        (self.memory, None)
+    fn parts(&mut self) -> (&mut Memory<'a>, Option<&mut Option<AddressHandle>>) {
+        (&mut self.memory, None)
     }
 
     fn blank() -> Self {

@@ -5,82 +5,81 @@ use std::sync::Arc;
 
 use winverbs_abi::prefetch;
 use winverbs_abi::ring::PREFETCH_DISTANCE;
-use winverbs_locks::Mutex;
 
+use super::entries::Work;
+use crate::AddressHandle;
 use crate::host::ring_memory::indexes;
 use crate::memory::{Held, Source};
-use crate::{AddressHandle, Completion, Memory};
-
-/// Who holds the memory of a queue's work.
-pub(super) enum MemoryOwner {
-    Queue(Slots),
-    Shared(Arc<Mutex<SharedSlots>>),
-}
-
-impl MemoryOwner {
-    /// For work that is posted on a raw ring, and holds nothing.
-    pub(super) fn nobody() -> Self {
-        Self::Queue(Slots::new(0))
-    }
-
-    /// Gives a completion its work's memory, and drops that of the work from `oldest` up to it.
-    ///
-    /// # Safety
-    /// As for [`Slots::clear`].
-    #[inline]
-    pub(super) unsafe fn give_back(&self, oldest: u32, completion: &mut Completion) {
-        let Completion { entry, memory } = completion;
-        memory.clear();
-        match self {
-            Self::Queue(slots) => {
-                // SAFETY: as the caller promises.
-                unsafe {
-                    slots.clear(oldest, entry.index);
-                    std::mem::swap(memory, slots.take(entry.index));
-                }
-                prefetch(slots.slot(entry.index.wrapping_add(PREFETCH_DISTANCE)));
-            }
-            Self::Shared(slots) => (entry.id, *memory) = slots.lock().remove(entry.id),
-        }
-    }
-}
 
 #[derive(Default)]
-struct Slot(UnsafeCell<(Held, Option<AddressHandle>)>);
+struct Slot<T>(UnsafeCell<(Held, Option<AddressHandle>, T)>);
 
-// SAFETY: by the invariant of `Slots` it has one owner at a time, and `Held` may change threads.
-unsafe impl Sync for Slot {}
+// SAFETY: by the invariant of `Slots` it has one owner at a time, and its contents may change threads.
+unsafe impl<T: Send> Sync for Slot<T> {}
 
-/// One for each entry of a queue pair's ring. Clones share them.
+/// One for each entry of a queue pair's queue, with a note `T` about its work. Clones share them.
 ///
 /// Invariant: the slots of work that is posted and not yet polled belong to whoever holds the
 /// completion queue's lock, and all others to whoever holds the posting lock.
 #[derive(Clone)]
-pub(super) struct Slots(Arc<[Slot]>);
+pub(super) struct Slots<T = ()>(Arc<[Slot<T>]>);
 
-impl Slots {
+impl<T: Copy + Default> Slots<T> {
     /// `depth` is a power of two.
     pub(super) fn new(depth: u32) -> Self {
         Self((0..depth).map(|_| Slot::default()).collect())
     }
 
+    /// Takes from the work what must live until it has completed.
+    ///
     /// # Safety
-    /// The caller must hold the posting lock. `index` must be the next to post, and have room.
+    /// The caller must hold the posting lock. `index` must be that of work that is about to be posted.
     #[inline(always)]
-    pub(super) unsafe fn fill(
-        &self,
-        index: u32,
-        memory: Memory<'_>,
-        address: Option<AddressHandle>,
-    ) {
-        prefetch(self.slot(index.wrapping_add(PREFETCH_DISTANCE)));
+    pub(super) unsafe fn fill<'a>(&self, index: u32, work: &mut impl Work<'a>, note: T) {
         // SAFETY: by the invariant the slot is the caller's.
-        let slot = unsafe { &mut *self.slot(index) };
+        let (slot, (memory, address)) = (unsafe { &mut *self.slot(index) }, work.parts());
         // A free slot holds nothing, so there is nothing to drop.
-        if let Source::Held(held) = memory.0 {
-            std::mem::forget(std::mem::replace(&mut slot.0, held));
+        if let Source::Held(held) = &mut memory.0 {
+            std::mem::forget(std::mem::replace(&mut slot.0, std::mem::take(held)));
         }
-        std::mem::forget(std::mem::replace(&mut slot.1, address));
+        std::mem::forget(std::mem::replace(&mut slot.1, address.and_then(Option::take)));
+        slot.2 = note;
+    }
+
+    /// Undoes [`fill`](Self::fill).
+    ///
+    /// # Safety
+    /// The caller must still hold the posting lock, and the work must not have been posted.
+    #[cfg(all(feature = "system", target_os = "linux"))]
+    #[inline(always)]
+    pub(super) unsafe fn empty<'a>(&self, index: u32, work: &mut impl Work<'a>) {
+        // SAFETY: by the invariant the slot is the caller's.
+        let (slot, (memory, address)) = (unsafe { &mut *self.slot(index) }, work.parts());
+        if let Source::Held(held) = &mut memory.0 {
+            std::mem::swap(held, &mut slot.0);
+        }
+        address.into_iter().for_each(|address| *address = slot.1.take());
+    }
+
+    /// Puts the memory of the work at `index` into `memory`, and drops that of the work from `oldest` up
+    /// to it.
+    ///
+    /// # Safety
+    /// As for [`clear`](Self::clear).
+    #[inline(always)]
+    pub(super) unsafe fn give_back(&self, oldest: u32, index: u32, memory: &mut Held) -> T {
+        memory.clear();
+        if oldest != index {
+            // SAFETY: as the caller promises.
+            unsafe { self.clear(oldest, index) };
+        }
+        // SAFETY: by the invariant the slot is the caller's.
+        let (held, address, note) = unsafe { &mut *self.slot(index) };
+        std::mem::forget(std::mem::replace(memory, std::mem::take(held)));
+        if address.is_some() {
+            *address = None;
+        }
+        *note
     }
 
     /// Drops the memory of the work from `start` up to `end`.
@@ -88,25 +87,23 @@ impl Slots {
     /// # Safety
     /// The caller must hold the completion queue's lock. That work must be posted and not yet
     /// polled, and the driver must be done with it.
-    #[inline]
     pub(super) unsafe fn clear(&self, start: u32, end: u32) {
-        // SAFETY: as the caller promises.
-        indexes(start, end).for_each(|index| unsafe { self.take(index) }.clear());
+        for index in indexes(start, end) {
+            // SAFETY: by the invariant the slot is the caller's.
+            let (held, address, _) = unsafe { &mut *self.slot(index) };
+            held.clear();
+            *address = None;
+        }
     }
 
-    /// # Safety
-    /// As for [`clear`](Self::clear).
-    #[inline]
-    #[expect(clippy::mut_from_ref, reason = "the caller holds the lock")]
-    unsafe fn take(&self, index: u32) -> &mut Held {
-        // SAFETY: by the invariant the slot is the caller's.
-        let (held, address) = unsafe { &mut *self.slot(index) };
-        *address = None;
-        held
+    /// For whoever is at `index`.
+    #[inline(always)]
+    pub(super) fn prefetch_after(&self, index: u32) {
+        prefetch(self.slot(index.wrapping_add(PREFETCH_DISTANCE)));
     }
 
-    #[inline]
-    fn slot(&self, index: u32) -> *mut (Held, Option<AddressHandle>) {
+    #[inline(always)]
+    fn slot(&self, index: u32) -> *mut (Held, Option<AddressHandle>, T) {
         self.0[index as usize & (self.0.len() - 1)].0.get()
     }
 }
@@ -124,6 +121,12 @@ impl SharedSlots {
     pub(super) fn make_room(&mut self, depth: usize) {
         self.slots.reserve(depth.saturating_sub(self.slots.len()));
         self.free.reserve(depth.saturating_sub(self.free.len()));
+    }
+
+    /// The receives that are posted and not yet polled.
+    #[cfg(all(feature = "system", target_os = "linux"))]
+    pub(super) fn outstanding(&self) -> usize {
+        self.slots.len() - self.free.len()
     }
 
     pub(super) fn insert(&mut self, id: u64, memory: Held) -> u64 {

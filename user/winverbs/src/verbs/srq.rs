@@ -1,14 +1,12 @@
 //! Shared receive queues.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use winverbs_abi::ring::ReceiveEntry;
 use winverbs_abi::{SrqNotify, SrqQuery};
-use winverbs_locks::Mutex;
 
-use super::entries::put_segments;
-use super::slots::SharedSlots;
+#[cfg(all(feature = "system", target_os = "linux"))]
+use super::direct;
+use super::rings;
 use crate::host::session::Object;
 use crate::raw::SharedRing;
 use crate::{Error, ErrorKind, Pending, PostError, ProtectionDomain, ReceiveWork, Result};
@@ -19,40 +17,43 @@ use crate::{Error, ErrorKind, Pending, PostError, ProtectionDomain, ReceiveWork,
 /// [context](crate::Completion::qp_context). A queue pair that fails flushes only the receive that
 /// it has begun; one that is dropped or reset drops the memory of those that it has taken.
 #[derive(Clone)]
-pub struct SharedReceiveQueue {
-    /// Dropped first: the driver must let go of the posted memory before the slots do.
-    pub(super) ring: Arc<SharedRing>,
-    pub(super) slots: Arc<Mutex<SharedSlots>>,
+pub struct SharedReceiveQueue(Form);
+
+#[derive(Clone)]
+enum Form {
+    Rings(rings::srq::Receives),
+    #[cfg(all(feature = "system", target_os = "linux"))]
+    Direct(std::sync::Arc<direct::srq::Receives>),
 }
 
 impl ProtectionDomain {
     /// A receive queue for queue pairs of this domain to [share](crate::QpConfig::shared_receives),
     /// with room for at least `depth` receives of up to `max_segments` pieces each.
     pub fn create_srq(&self, depth: usize, max_segments: usize) -> Result<SharedReceiveQueue> {
-        let ring = Arc::new(SharedRing::new(self, depth, max_segments)?);
-        let srq = SharedReceiveQueue { ring, slots: Arc::default() };
-        srq.slots.lock().make_room(depth.next_power_of_two());
-        Ok(srq)
+        #[cfg(all(feature = "system", target_os = "linux"))]
+        if let Some(system) = self.object().session.host.system() {
+            let receives = direct::srq::Receives::new(system, self, depth, max_segments)?;
+            return Ok(SharedReceiveQueue(Form::Direct(receives.into())));
+        }
+        Ok(SharedReceiveQueue(Form::Rings(rings::srq::Receives::new(self, depth, max_segments)?)))
     }
 }
 
 impl SharedReceiveQueue {
     /// Its domain.
     pub fn pd(&self) -> &ProtectionDomain {
-        &self.ring.pd
+        either!(&self.0, |it| it.pd())
     }
 
     /// Receives that can be posted and not yet polled.
     pub fn depth(&self) -> usize {
-        self.ring.ring.lock().depth() as usize
+        either!(&self.0, |it| it.depth()) as usize
     }
 
     /// Gives it room for at least `depth` receives, while it is in use. It fails, and changes
     /// nothing, if more than the new room are posted and not yet polled.
     pub fn resize(&self, depth: usize) -> Result<()> {
-        self.ring.resize(depth)?;
-        self.slots.lock().make_room(depth.next_power_of_two());
-        Ok(())
+        either!(&self.0, |it| it.resize(depth))
     }
 
     /// Asks the driver for the limit that is [waited for](Self::wait_for_limit), if any.
@@ -67,22 +68,7 @@ impl SharedReceiveQueue {
         &self,
         work: ReceiveWork<'a>,
     ) -> Result<(), PostError<ReceiveWork<'a>>> {
-        self.ring.post(|ring| {
-            // SAFETY: `post` holds the ring's lock.
-            let written = unsafe { ring.next_entry() }.and_then(|entry| {
-                Ok((put_segments(&entry, self.pd(), &work.memory, true)?, entry))
-            });
-            let (count, entry) = match written {
-                Ok(written) => written,
-                Err(refusal) => {
-                    return Err(PostError::refused(refusal.error::<ReceiveEntry>(), work));
-                }
-            };
-            let id = self.slots.lock().insert(work.id, work.memory.into_held());
-            // SAFETY: the slot keeps the memory until the work has completed.
-            unsafe { entry.commit(&ReceiveEntry { id, count, reserved: 0 }) };
-            Ok(())
-        })
+        either!(&self.0, |it| it.post(work))
     }
 
     /// Waits until a message takes a receive and leaves fewer than `limit`, from 1 to the depth.
@@ -104,7 +90,21 @@ impl SharedReceiveQueue {
     }
 
     pub(crate) fn object(&self) -> &Object {
-        &self.ring.object
+        either!(&self.0, |it| it.object())
+    }
+
+    /// For a queue of the software adapter.
+    pub(super) fn on_rings(&self) -> &rings::srq::Receives {
+        match &self.0 {
+            Form::Rings(receives) => receives,
+            #[cfg(all(feature = "system", target_os = "linux"))]
+            Form::Direct(_) => direct::no_rings(),
+        }
+    }
+
+    #[cfg(all(feature = "system", target_os = "linux"))]
+    pub(super) fn direct(&self) -> Option<&std::sync::Arc<direct::srq::Receives>> {
+        if let Form::Direct(receives) = &self.0 { Some(receives) } else { None }
     }
 
     /// Its ring, for queue pairs that [post on raw rings](crate::QpConfig::posts_raw).
@@ -114,7 +114,7 @@ impl SharedReceiveQueue {
     #[doc(hidden)]
     #[inline]
     pub unsafe fn raw(&self) -> &SharedRing {
-        &self.ring
+        &self.on_rings().ring
     }
 }
 

@@ -27,6 +27,9 @@ pub struct MemoryWindow {
     object: Object,
     first_key: u32,
     binds: AtomicU8,
+    /// A device has rules of its own for the keys.
+    #[cfg(all(feature = "system", target_os = "linux"))]
+    direct: Option<std::sync::Arc<winverbs_system::Window>>,
     _pd: ProtectionDomain,
 }
 
@@ -49,23 +52,42 @@ impl ProtectionDomain {
         let create = MwCreate { pd: *handle, kind: kind as u8, ..MwCreate::default() };
         let created = session.call("create a memory window", create)?;
         let object = session.own(created.handle);
-        Ok(MemoryWindow { object, first_key: created.key, binds: 0.into(), _pd: self.clone() })
+        Ok(MemoryWindow {
+            object,
+            first_key: created.key,
+            binds: 0.into(),
+            #[cfg(all(feature = "system", target_os = "linux"))]
+            direct: session.host.system().and_then(|system| system.window(created.handle).ok()),
+            _pd: self.clone(),
+        })
     }
 }
 
 impl MemoryWindow {
-    /// Its first key. Each binding has a key that differs from this in the low byte alone.
+    /// Its first key. Each binding has a key that differs from this in the low byte alone. On the system
+    /// host it gets another if its region is dropped while it is bound.
     pub fn key(&self) -> u32 {
+        #[cfg(all(feature = "system", target_os = "linux"))]
+        if let Some(window) = &self.direct {
+            return window.key();
+        }
         self.first_key
+    }
+
+    fn next_key(&self) -> u32 {
+        #[cfg(all(feature = "system", target_os = "linux"))]
+        if let Some(window) = &self.direct {
+            return window.next_key();
+        }
+        self.first_key ^ u32::from(self.binds.fetch_add(1, Relaxed).wrapping_add(1))
     }
 
     /// Work that binds the window, and what the peer may use once that work is done. The slice's
     /// region needs [`Access::WINDOW_BIND`], and `LOCAL_WRITE` if the peer is to change it. A key
-    /// comes again after 256 bindings.
+    /// comes again after 256 bindings. On the system host, post each bind of a window of type 1 before
+    /// making the next.
     pub fn bind(&self, slice: Slice, access: Access) -> (SendWork<'static>, RemoteMemory) {
-        let binds = self.binds.fetch_add(1, Relaxed).wrapping_add(1);
-        let (key, (address, region_key, length)) =
-            (self.first_key ^ u32::from(binds), slice.place());
+        let (key, (address, region_key, length)) = (self.next_key(), slice.place());
         let range =
             WindowRange { region_key, address, length: length as u64, is_zero_based: false };
         (

@@ -24,12 +24,15 @@ pub struct Destination {
     pub qp_number: u32,
     /// The key that it expects.
     pub qkey: u32,
+    /// On InfiniBand, where `address` is no GID: the GID, the LID and the service level.
+    infiniband: Option<(IpAddr, u16, u8)>,
 }
 
 impl Destination {
     /// For [an address handle](crate::ProtectionDomain::create_address_handle).
     pub fn path(&self) -> AddressPath {
-        AddressPath::new(self.gid_index, self.address).port(self.port)
+        let (peer, lid, service_level) = self.infiniband.unwrap_or((self.address, 0, 0));
+        AddressPath::new(self.gid_index, peer).port(self.port).lid(lid, service_level)
     }
 
     fn found(info: &EndpointInfo) -> Self {
@@ -39,6 +42,8 @@ impl Destination {
             address: info.peer.ip.address(),
             qp_number: info.qp.peer_qp,
             qkey: info.peer_qkey,
+            infiniband: (info.qp.peer_lid != 0)
+                .then(|| (info.qp.peer_gid.address(), info.qp.peer_lid, info.qp.service_level)),
         }
     }
 }
@@ -80,6 +85,7 @@ impl Endpoint {
             address: group,
             qp_number: MULTICAST_QP,
             qkey: DATAGRAM_QKEY,
+            infiniband: None,
         })
     }
 

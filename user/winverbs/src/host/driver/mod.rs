@@ -19,7 +19,7 @@ use windows_sys::Win32::Storage::FileSystem::FILE_FLAG_OVERLAPPED;
 use winverbs_abi::{Handle, Ioctl, PinPages, QpDoorbell, Status};
 use zerocopy::IntoBytes;
 
-use super::{Callback, Doorbell, Host, HostKind, Overlapped};
+use super::{Callback, Doorbell, Failure, Host, HostKind, Overlapped};
 use crate::{Error, ErrorKind, Result};
 use file::DeviceFile;
 use port::{Operation, Port};
@@ -89,8 +89,8 @@ impl Host for Arc<Device> {
         HostKind::Driver
     }
 
-    fn call(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Status> {
-        self.file.with(|file| ioctl::call(file, code, input, output))?
+    fn call(&self, code: u32, input: &[u8], output: &mut [u8]) -> Result<usize, Failure> {
+        Ok(self.file.with(|file| ioctl::call(file, code, input, output))??)
     }
 
     unsafe fn submit(
@@ -113,7 +113,8 @@ impl Host for Arc<Device> {
 
     fn doorbell(&self, qp: Handle) -> Result<Doorbell, Status> {
         let (device, input) = (self.clone(), QpDoorbell { qp });
-        Ok(Box::new(move || device.call(QpDoorbell::CODE, input.as_bytes(), &mut []).map(drop)))
+        let ring = move || device.call(QpDoorbell::CODE, input.as_bytes(), &mut []);
+        Ok(Box::new(move || ring().map(drop).map_err(|failure| failure.status)))
     }
 
     fn progress(&self, _: bool) {
@@ -123,8 +124,6 @@ impl Host for Arc<Device> {
             std::thread::yield_now();
         }
     }
-
-    fn stop_polling(&self) {}
 
     fn allocate(&self, bytes: usize) -> Option<NonNull<u8>> {
         self.sections.allocate(bytes)

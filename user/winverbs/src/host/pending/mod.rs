@@ -12,9 +12,9 @@ use winverbs_abi::{Handle, Pended, Status};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::error::is_lack_of_room;
-use crate::host::Overlapped;
 use crate::host::dispatcher::Reactor;
 use crate::host::session::Session;
+use crate::host::{Failure, Overlapped};
 use crate::{Error, ErrorKind, Result};
 pub(crate) use future::Wakers;
 
@@ -126,7 +126,9 @@ impl<T> Pending<T> {
         (self.finish)(match overlapped.status() {
             Status::SUCCESS => Ok(overlapped),
             Status::CANCELLED if is_late => Err(timed_out(self.action, timeout)),
-            status => Err(Error::driver(self.action, status)),
+            status => {
+                Err(Error::driver(self.action, Failure { status, detail: overlapped.detail() }))
+            }
         })
     }
 

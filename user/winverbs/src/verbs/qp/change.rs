@@ -105,6 +105,13 @@ impl QpChange {
         self.with(QpMask::PATH)
     }
 
+    /// The [peer's LID](crate::AddressPath::lid()) on InfiniBand. It is part of the [path](Self::path), so
+    /// give both.
+    pub fn lid(mut self, lid: u16, service_level: u8) -> Self {
+        (self.attributes.peer_lid, self.attributes.service_level) = (lid, service_level);
+        self
+    }
+
     /// The traffic class, hop limit and flow label. They are part of the [path](Self::path), so give both.
     pub fn ip_header(mut self, IpHeader(ip): IpHeader) -> Self {
         self.attributes.ip = ip;
@@ -170,6 +177,8 @@ pub struct QpAttributes {
     pub gid_index: u16,
     pub peer: IpAddr,
     pub ip_header: IpHeader,
+    pub lid: u16,
+    pub service_level: u8,
     pub mtu: u16,
     pub peer_qp: u32,
     /// The next that is expected.
@@ -197,6 +206,8 @@ impl QpAttributes {
             gid_index: raw.gid_index,
             peer: raw.peer_gid.address(),
             ip_header: IpHeader(raw.ip),
+            lid: raw.peer_lid,
+            service_level: raw.service_level,
             mtu: raw.mtu,
             peer_qp: raw.peer_qp,
             receive_psn: raw.receive_psn,

@@ -1,20 +1,21 @@
 use crate::{CompletionQueue, QpKind, SharedReceiveQueue};
 
-/// How to make a [`QueuePair`](crate::QueuePair). Depths are rounded up to a power of two.
+/// How to make a [`QueuePair`](crate::QueuePair). Depths are rounded up to a power of two, or to a
+/// card's limit.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct QpConfig<'a> {
     pub(crate) kind: QpKind,
-    pub(super) send_cq: &'a CompletionQueue,
-    pub(super) receive_cq: &'a CompletionQueue,
-    pub(super) srq: Option<&'a SharedReceiveQueue>,
-    pub(super) send_depth: usize,
-    pub(super) receive_depth: usize,
-    pub(super) max_send_segments: usize,
-    pub(super) max_receive_segments: usize,
-    pub(super) max_inline: usize,
-    pub(super) context: u64,
-    pub(super) posts_raw: bool,
+    pub(in crate::verbs) send_cq: &'a CompletionQueue,
+    pub(in crate::verbs) receive_cq: &'a CompletionQueue,
+    pub(in crate::verbs) srq: Option<&'a SharedReceiveQueue>,
+    pub(in crate::verbs) send_depth: usize,
+    pub(in crate::verbs) receive_depth: usize,
+    pub(in crate::verbs) max_send_segments: usize,
+    pub(in crate::verbs) max_receive_segments: usize,
+    pub(in crate::verbs) max_inline: usize,
+    pub(in crate::verbs) context: u64,
+    pub(in crate::verbs) posts_raw: bool,
 }
 
 impl<'a> QpConfig<'a> {

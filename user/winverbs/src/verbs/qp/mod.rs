@@ -7,20 +7,17 @@ mod post;
 
 use std::time::Duration;
 
-use winverbs_abi::ring::Shape;
-use winverbs_abi::{
-    QpCounterList, QpCreate, QpEvents, QpKind, QpModify, QpNotify, QpQuery, QpState,
-};
+use winverbs_abi::{QpCounterList, QpEvents, QpKind, QpModify, QpNotify, QpQuery, QpState};
 
+#[cfg(all(feature = "system", target_os = "linux"))]
+use super::direct;
+use super::rings;
 use crate::host::session::Object;
-use crate::raw::completion_ring::driver_context;
-use crate::raw::work_ring::Receives;
-use crate::raw::{WorkRing, WorkRings};
+use crate::raw::WorkRings;
 use crate::{Counters, Error, ErrorKind, Pending, ProtectionDomain, Result};
 pub use change::{QpAttributes, QpChange};
 pub use config::QpConfig;
 pub use multicast::Membership;
-use post::Queue;
 
 /// A send queue and a receive queue: one end of a connection, or a port for datagrams.
 ///
@@ -28,11 +25,14 @@ use post::Queue;
 /// its work at once, drops that work's memory, and withdraws its unpolled completions.
 pub struct QueuePair {
     object: Object,
-    /// Dropped before `receives`, which keeps the memory that is posted to a shared ring.
-    rings: WorkRings,
-    sends: Queue,
-    receives: Queue,
+    queues: Form,
     pd: ProtectionDomain,
+}
+
+enum Form {
+    Rings(rings::qp::Queues),
+    #[cfg(all(feature = "system", target_os = "linux"))]
+    Direct(direct::qp::Queues),
 }
 
 impl ProtectionDomain {
@@ -51,7 +51,7 @@ impl QueuePair {
         init: Option<(u8, u16)>,
     ) -> Result<Self> {
         const ACTION: &str = "create a queue pair";
-        let Object { session, handle } = pd.object();
+        let session = &pd.object().session;
         let check = |what, value, most: u32| Error::check_limit(ACTION, what, value, most as usize);
         let limits = &session.limits;
         check("the send depth", config.send_depth, limits.max_queue_depth)?;
@@ -65,56 +65,26 @@ impl QueuePair {
             return Err(Error::new(ErrorKind::InvalidInput, ACTION, cause));
         }
 
-        let QpConfig { kind, max_send_segments, max_receive_segments, max_inline, .. } = *config;
-        let entries = |depth: usize| depth.next_power_of_two() as u32;
-        let allocate = |shape| pd.device().allocate_ring(ACTION, shape);
-        let shape =
-            Shape::sends(entries(config.send_depth), max_send_segments as u16, max_inline as u16);
-        let send_ring = WorkRing::new(allocate(shape)?, max_send_segments, max_inline);
-        let (mut sends, mut receives) = (Queue::on(config.send_cq), Queue::on(config.receive_cq));
-        let mut create = QpCreate {
-            pd: *handle,
-            send_cq: config.send_cq.object().handle_in(session, ACTION)?,
-            receive_cq: config.receive_cq.object().handle_in(session, ACTION)?,
-            context: driver_context([sends.place, receives.place]),
-            send_ring: send_ring.memory.place(),
-            max_inline_bytes: max_inline as u32,
-            max_send_segments: max_send_segments as u16,
-            kind: kind as u8,
-            ..QpCreate::default()
-        };
-        (create.init_port, create.pkey_index) = init.unwrap_or_default();
-        let receive_ring = if let Some(srq) = config.srq {
-            create.srq = srq.object().handle;
-            Receives::Shared { _ring: srq.ring.clone() }
-        } else {
-            create.max_receive_segments = max_receive_segments as u16;
-            let shape = Shape::receives(entries(config.receive_depth), create.max_receive_segments);
-            let ring = WorkRing::new(allocate(shape)?, max_receive_segments, 0);
-            create.receive_ring = ring.memory.place();
-            Receives::Own(ring)
-        };
+        config.send_cq.object().handle_in(session, ACTION)?;
+        config.receive_cq.object().handle_in(session, ACTION)?;
 
-        let created = session.call(ACTION, create)?;
-        let (qp, object) = (created.handle, session.own(created.handle));
-        let doorbell = session.host.doorbell(qp).map_err(|status| Error::driver(ACTION, status))?;
-        sends.attach_own(qp, config, &send_ring);
-
-        config.srq.inspect(|srq| receives.attach_shared(qp, config, srq));
-        let number = created.number;
-        let rings = WorkRings { sends: send_ring, receives: receive_ring, kind, number, doorbell };
-        rings.receives().iter().for_each(|ring| receives.attach_own(qp, config, ring));
-        Ok(Self { object, rings, sends, receives, pd: pd.clone() })
+        #[cfg(all(feature = "system", target_os = "linux"))]
+        if let Some(system) = session.host.system() {
+            let (object, queues) = direct::qp::Queues::new(ACTION, system, pd, config, init)?;
+            return Ok(Self { object, queues: Form::Direct(queues), pd: pd.clone() });
+        }
+        let (object, queues) = rings::qp::Queues::new(ACTION, pd, config, init)?;
+        Ok(Self { object, queues: Form::Rings(queues), pd: pd.clone() })
     }
 
     /// The number by which the peer names it.
     pub fn number(&self) -> u32 {
-        self.rings.number
+        either!(&self.queues, |it| it.number())
     }
 
     /// Its transport.
     pub fn kind(&self) -> QpKind {
-        self.rings.kind
+        either!(&self.queues, |it| it.kind())
     }
 
     /// Its domain.
@@ -124,22 +94,23 @@ impl QueuePair {
 
     /// The granted depth of the send queue.
     pub fn send_depth(&self) -> usize {
-        self.rings.sends.depth() as usize
+        either!(&self.queues, |it| it.depths())[0] as usize
     }
 
     /// How much more work the send queue takes now.
     pub fn send_room(&self) -> usize {
-        self.send_depth().saturating_sub(self.rings.sends.outstanding() as usize)
+        self.send_depth()
+            .saturating_sub(either!(&self.queues, |it| it.outstanding_sends()) as usize)
     }
 
     /// The granted depth of its own receive queue; 0 if it shares one.
     pub fn receive_depth(&self) -> usize {
-        self.rings.receives().map_or(0, |ring| ring.depth() as usize)
+        either!(&self.queues, |it| it.depths())[1] as usize
     }
 
-    /// Its state. This only reads memory.
+    /// Its state. On the software adapter this only reads memory.
     pub fn state(&self) -> QpState {
-        self.rings.sends.state()
+        either!(&self.queues, |it| it.state())
     }
 
     /// What it has counted since it was made.
@@ -169,8 +140,17 @@ impl QueuePair {
     /// Changes its state and attributes; a failure changes nothing. A reset drops all posted work
     /// and withdraws its completions.
     pub fn modify(&self, change: &QpChange) -> Result<()> {
-        let is_reset = change.state == Some(QpState::Reset);
-        let _no_posting = is_reset.then(|| self.stop_posting());
+        if change.state != Some(QpState::Reset) {
+            return self.apply(change);
+        }
+        either!(&self.queues, |it| {
+            let _no_posting = it.stop_posting();
+            // SAFETY: the driver has forgotten the work, and we hold both posting locks.
+            self.apply(change).map(|()| unsafe { it.withdraw() })
+        })
+    }
+
+    fn apply(&self, change: &QpChange) -> Result<()> {
         let (qp, mask, attributes) = (self.object.handle, change.mask.bits(), change.attributes);
         let modify = QpModify { qp, mask, attributes, ..QpModify::default() };
         if let Err(error) = self.object.session.call("modify the queue pair", modify) {
@@ -182,10 +162,6 @@ impl QueuePair {
                 .into_iter()
                 .fold(error, Error::explained));
         }
-        if is_reset {
-            // SAFETY: the driver has forgotten the work, and we hold both posting locks.
-            unsafe { self.withdraw() };
-        }
         Ok(())
     }
 
@@ -193,11 +169,15 @@ impl QueuePair {
     #[doc(hidden)]
     #[inline]
     pub fn raw(&self) -> &WorkRings {
-        &self.rings
+        match &self.queues {
+            Form::Rings(queues) => &queues.rings,
+            #[cfg(all(feature = "system", target_os = "linux"))]
+            Form::Direct(_) => direct::no_rings(),
+        }
     }
 
     pub(crate) fn posts_raw(&self) -> bool {
-        self.sends.slots.is_none()
+        matches!(&self.queues, Form::Rings(queues) if queues.posts_raw())
     }
 
     pub(crate) fn object(&self) -> &Object {
@@ -207,11 +187,15 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
+        #[cfg(all(feature = "system", target_os = "linux"))]
+        if let Form::Direct(queues) = &self.queues {
+            queues.return_shared_receives();
+        }
         // The driver must let go of the posted memory before the slots do.
         self.object.destroy();
         // SAFETY: the driver has forgotten the work, and nobody else has the queue pair.
-        unsafe { self.withdraw() };
+        unsafe { either!(&self.queues, |it| it.withdraw()) };
     }
 }
 
-debug_as!(QueuePair, |it| "QueuePair({:#08x}, {:?})", it.rings.number, it.state());
+debug_as!(QueuePair, |it| "QueuePair({:#08x}, {:?})", it.number(), it.state());

@@ -1,0 +1,14 @@
+//! The safe queues on a device of the system host. Posting and polling call its provider.
+//!
+//! A device returns 64 bits of our choosing with each completion, and of failed work nothing more. They
+//! name the work's slot, which holds the rest.
+
+pub(super) mod cq;
+mod post;
+pub(super) mod qp;
+pub(super) mod srq;
+
+#[cold]
+pub(super) fn no_rings() -> ! {
+    panic!("only the software adapter has rings")
+}
