@@ -46,8 +46,12 @@ impl Port {
         let path = self.path([127, 0, 0, 1].into());
         self.step(QpChange::to(QpState::Init).port(1).pkey_index(0).access(Access::REMOTE_WRITE));
         let ready = QpChange::to(QpState::ReadyToReceive).path(path.gid_index, path.peer);
-        self.step(ready.mtu(4096).peer_qp(peer_qp).receive_psn(0));
+        self.step(ready.mtu(self.mtu() as u16).peer_qp(peer_qp).receive_psn(0));
         self.step(QpChange::to(QpState::ReadyToSend).send_psn(0));
+    }
+
+    pub fn mtu(&self) -> usize {
+        self.qp.pd().device().query_port(1).unwrap().mtu
     }
 
     #[track_caller]

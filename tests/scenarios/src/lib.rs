@@ -3,19 +3,45 @@
 pub mod datagrams;
 pub mod heap;
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use winverbs::{
-    Completion, CompletionQueue, ConnectParams, Endpoint, ErrorKind, LinkKind, Listener, Memory,
-    ProtectionDomain, Provider, QpConfig, QueuePair, ReceiveWork, SendWork,
+    Completion, CompletionQueue, ConnectParams, Endpoint, ErrorKind, HostKind, LinkKind, Listener,
+    Memory, ProtectionDomain, Provider, QpConfig, QueuePair, ReceiveWork, SendWork,
 };
 
 /// Only a hang takes this long.
 pub const WAIT: Duration = Duration::from_secs(60);
 pub const PARAMS: ConnectParams<'static> = ConnectParams::new();
+
+/// Whether a test is to leave something out, because it runs on the system host and `reason` holds
+/// there. It then says so, past the capture of the test's output.
+pub fn skips(reason: &str) -> bool {
+    static HOST: LazyLock<HostKind> = LazyLock::new(|| Provider::open().unwrap().host());
+    let (is_system, test) = (*HOST == HostKind::System, std::thread::current());
+    if is_system {
+        let line = format!("skipped in {}: {reason}\n", test.name().unwrap_or("a thread"));
+        std::io::stderr().write_all(line.as_bytes()).unwrap();
+    }
+    is_system
+}
+
+/// Ends the test where [`skips`] says so.
+#[macro_export]
+macro_rules! skip_on_devices {
+    ($reason:expr) => {
+        if $crate::skips($reason) {
+            return;
+        }
+    };
+}
+
+pub const NO_COUNTERS: &str = "only the software adapter has these counters";
+pub const ONE_LOOPBACK: &str = "one address of a device stands for all loopback addresses";
 
 pub fn loopback() -> SocketAddr {
     ([127, 0, 0, 1], 0).into()

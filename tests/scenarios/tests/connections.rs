@@ -1,12 +1,13 @@
 //! Making, refusing and ending connections.
 
+use std::net::{IpAddr, SocketAddrV6};
 use std::time::Duration;
 
 use winverbs::{
     Completion, EndpointState, ErrorKind, Listener, Provider, QpName, QpState, Rejection,
     WorkStatus,
 };
-use winverbs_scenarios::{PARAMS, Pair, Side, WAIT, kind_of, loopback};
+use winverbs_scenarios::{PARAMS, Pair, Side, WAIT, kind_of, loopback, skips};
 
 fn listener_and_client() -> (Listener, Side) {
     let provider = Provider::open().unwrap();
@@ -18,8 +19,10 @@ fn listener_and_client() -> (Listener, Side) {
 #[test]
 fn each_side_sees_the_others_address_data_and_depths() {
     let (listener, client) = listener_and_client();
+    let port = client.pd.device().query_port(1).unwrap().mtu as u16;
+    let mtu = if skips("Linux connects with the MTU of the interface") { port } else { 512 };
     let asked =
-        PARAMS.private_data(&[1; 56]).initiator_depth(3).responder_resources(2).max_mtu(512);
+        PARAMS.private_data(&[1; 56]).initiator_depth(3).responder_resources(2).max_mtu(mtu);
     let requested = client.endpoint.start_request(&client.qp, &asked).unwrap();
     let server = Side::new(listener.next_request(WAIT).unwrap());
     let peer = server.endpoint.peer().unwrap();
@@ -37,17 +40,27 @@ fn each_side_sees_the_others_address_data_and_depths() {
     let terms = |side: &Side| {
         side.qp.query().map(|qp| (qp.initiator_depth, qp.responder_resources, qp.mtu))
     };
-    assert_eq!((terms(&client).unwrap(), terms(&server).unwrap()), ((3, 2, 512), (2, 3, 512)));
+    let three = if skips("Soft-RoCE rounds depths up to a power of two") { 4 } else { 3 };
+    assert_eq!(
+        (terms(&client).unwrap(), terms(&server).unwrap()),
+        ((three, 2, mtu), (2, three, mtu))
+    );
     drop(listener);
     Pair { client, server }.assert_works();
 }
 
 #[test]
-fn every_loopback_address_connects() {
+fn every_address_of_the_first_device_and_of_loopback_connects() {
     let provider = Provider::open().unwrap();
-    let gids = provider.devices().unwrap()[0].gids(1).unwrap();
-    for address in gids.into_iter().flatten().chain([[127, 0, 0, 2].into()]) {
-        let listener = provider.listen((address, 0).into()).unwrap();
+    let device = provider.devices().unwrap().remove(0);
+    for ip in device.gids(1).unwrap().into_iter().flatten().chain([[127, 0, 0, 2].into()]) {
+        let address = match ip {
+            IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+                SocketAddrV6::new(ip, 0, 0, device.interface_index()).into()
+            }
+            _ => (ip, 0).into(),
+        };
+        let listener = provider.listen(address).unwrap();
         let client = provider.resolve(listener.local_address()).unwrap();
         Pair::through(&listener, client, Side::new).assert_works();
     }
@@ -94,7 +107,8 @@ fn a_taken_port_and_a_foreign_address_are_refused_by_name() {
     assert_eq!(taken.to_string(), format!("cannot bind {address}: the port is already in use"));
     let foreign = provider.listen(([198, 51, 100, 77], 0).into()).unwrap_err();
     assert_eq!(foreign.kind(), ErrorKind::AddressNotAvailable);
-    assert!(foreign.to_string().contains("it has 127.0.0.1"), "{foreign}");
+    let first = provider.devices().unwrap()[0].query_gid(1, 0).unwrap().unwrap();
+    assert!(foreign.to_string().contains(&format!("it has {first}")), "{foreign}");
     drop(listener);
     provider.listen(address).unwrap();
 }

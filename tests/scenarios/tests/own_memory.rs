@@ -2,15 +2,17 @@
 
 use winverbs::raw::{self, Segment};
 use winverbs::{Access, ErrorKind, ReceiveWork, SendWork, WorkStatus};
-use winverbs_scenarios::{Pair, kind_of, pattern};
+use winverbs_scenarios::{Pair, kind_of, pattern, skips};
 
 #[test]
 fn a_message_crosses_between_registrations() {
     let Pair { client, server } = &Pair::new();
     let (mut source, mut target) = (pattern(5000), vec![0_u8; 5000]);
+    let is_bound = skips("a device keeps the place in the page when it renames memory");
+    let address = if is_bound { source.as_ptr() as u64 % (1 << 16) } else { 1000 };
     // SAFETY: the vectors outlive the registrations, and are left alone until those are dropped.
     let (from, into) = unsafe {
-        let from = raw::register(&client.pd, &raw mut source[..], Access::empty(), Some(1000));
+        let from = raw::register(&client.pd, &raw mut source[..], Access::empty(), Some(address));
         (
             from.unwrap(),
             raw::register(&server.pd, &raw mut target[..], Access::LOCAL_WRITE, None).unwrap(),
@@ -36,7 +38,9 @@ fn a_send_from_unregistered_memory_is_a_protection_error() {
     let unregistered = [Segment { address: data.as_ptr() as u64, length: 8, key: 0x1234 }];
     // SAFETY: a send only reads.
     pair.client.qp.post_send(SendWork::send(unsafe { raw::segments(&unregistered) })).unwrap();
-    assert_eq!(pair.client.next().status(), WorkStatus::LocalProtection);
+    let is_vague = skips("Soft-RoCE gives another cause");
+    let cause = if is_vague { WorkStatus::LocalOperation } else { WorkStatus::LocalProtection };
+    assert_eq!(pair.client.next().status(), cause);
 }
 
 #[test]

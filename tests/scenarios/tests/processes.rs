@@ -115,6 +115,7 @@ fn the_idle_peers_of_a_killed_process_get_a_disconnect_and_no_others_do() {
 
 #[test]
 fn both_ends_use_shared_memory_unless_either_is_told_not_to() {
+    winverbs_scenarios::skip_on_devices!("only the embedded host shares memory");
     let provider = Provider::open().unwrap();
     let is_off = std::env::var("WINVERBS_LINK").is_ok_and(|link| link == "udp");
     let usual = match is_off || provider.host() == HostKind::Driver {
@@ -137,6 +138,7 @@ fn both_ends_use_shared_memory_unless_either_is_told_not_to() {
 #[test]
 fn shared_memory_carries_large_packets_whatever_the_mtu_and_also_to_a_late_receiver() {
     const SIZES: [usize; 6] = [257, 32_767, 32_768, 32_769, 3, 1_000_001];
+    winverbs_scenarios::skip_on_devices!("only the embedded host shares memory");
     let (provider, params) = (Provider::open().unwrap(), PARAMS.max_mtu(256));
     let listener = provider.listen(loopback()).unwrap();
     let client = Side::new(provider.resolve(listener.local_address()).unwrap());
@@ -180,6 +182,7 @@ fn status_of(process: &OtherProcess) -> ProcessStatus {
 
 #[test]
 fn the_status_of_another_process_has_its_listener_and_what_its_queue_pair_has_counted() {
+    winverbs_scenarios::skip_on_devices!("only the software adapter lists processes");
     let (provider, server) = (Provider::open().unwrap(), start("local", loopback()));
     let client = Side::connected_to(&provider, server.address());
     for _ in 0..3 {
@@ -231,6 +234,7 @@ mod linux {
 
     #[test]
     fn a_process_that_scribbles_on_shared_memory_breaks_no_other_connection() {
+        winverbs_scenarios::skip_on_devices!("only the embedded host shares memory");
         let provider = Provider::open().unwrap();
         let other = start("echo", loopback());
         let client = Side::connected_to(&provider, other.address());

@@ -6,7 +6,7 @@ use winverbs::{
     Access, Completion, ErrorKind, Memory, NotifyOn, Provider, QpChange, QpConfig, QpState,
     QueuePair, ReceiveWork, RemoteMemory, SendWork, WorkStatus,
 };
-use winverbs_scenarios::{Pair, Side, WAIT, kind_of, loopback};
+use winverbs_scenarios::{Pair, Side, WAIT, kind_of, loopback, skips};
 
 fn keep_alive() -> SendWork<'static> {
     SendWork::write(Memory::default(), RemoteMemory::default())
@@ -43,6 +43,7 @@ fn a_slot_comes_back_only_when_its_completion_or_a_later_one_is_polled() {
 
 #[test]
 fn an_overrun_raises_an_event_and_is_reported_after_the_completions_that_fitted() {
+    winverbs_scenarios::skip_on_devices!("a device's queue may hold more than its depth");
     let pair = Pair::with(2, |config| config);
     let client = &pair.client;
     let failure = client.cq.start_notify(NotifyOn::Failure).unwrap();
@@ -55,6 +56,7 @@ fn an_overrun_raises_an_event_and_is_reported_after_the_completions_that_fitted(
 
 #[test]
 fn one_poll_returns_good_failed_and_flushed_work_with_its_context() {
+    winverbs_scenarios::skip_on_devices!("Soft-RoCE does not count failed work as solicited");
     let pair = Pair::with(64, |config| config.context(0xC0FFEE));
     let client = &pair.client;
     let done = client.cq.start_notify(NotifyOn::Solicited).unwrap();
@@ -161,10 +163,11 @@ fn misuse_is_refused_with_its_cause() {
         message(side.qp.modify(&partial.receive_psn(0)))
             .ends_with("rnr_timer, responder_resources")
     );
-    let too_deep = QpConfig::new(&side.cq).send_depth(provider.limits().queue_depth + 1);
+    let most = provider.limits().queue_depth;
+    let too_deep = QpConfig::new(&side.cq).send_depth(most + 1);
     assert_eq!(
         message(side.pd.create_qp(&too_deep).map(drop)),
-        "cannot create a queue pair: the send depth is 32769; the limit is 32768"
+        format!("cannot create a queue pair: the send depth is {}; the limit is {most}", most + 1)
     );
 
     let other_pd = side.pd.device().create_pd().unwrap();
@@ -193,7 +196,7 @@ fn the_first_device_connects_to_itself_by_hand_on_gid_0_and_on_gid_1() {
     let device = Provider::open().unwrap().devices().unwrap().remove(0);
     for gid_index in [0, 1] {
         let address = device.query_gid(1, gid_index).unwrap().unwrap();
-        assert!(address.is_loopback());
+        assert!(skips("a device has no loopback address") || address.is_loopback());
         let (pd, cq) = (device.create_pd().unwrap(), device.create_cq(16).unwrap());
         let qps = [(); 2].map(|()| pd.create_qp(&QpConfig::new(&cq)).unwrap());
         for (qp, peer) in qps.iter().zip(qps.iter().rev()) {
@@ -249,4 +252,54 @@ fn queues_that_take_the_memory_of_dropped_ones_start_empty() {
         };
         drop((0..200).map(use_new_queues).collect::<Vec<_>>());
     }
+}
+
+#[test]
+fn a_long_list_goes_in_order_and_stops_at_what_is_refused() {
+    let Pair { client, .. } = &Pair::with(128, |config| config.send_depth(64));
+    let mut works = (0..50).map(|id| match id {
+        37 => SendWork::send(Memory::inline(&[0; 81])).id(id),
+        _ => keep_alive().id(id),
+    });
+    assert_eq!(kind_of(client.qp.post_sends(&mut works)), ErrorKind::LimitExceeded);
+    assert_eq!(client.qp.send_room(), 64 - 37);
+    let has_room = || (client.qp.send_room() > 15).then(|| works.next()).flatten();
+    client.qp.post_sends(std::iter::from_fn(has_room)).unwrap();
+    assert!((0..50).filter(|id| *id != 37).all(|id| client.next().id() == id));
+}
+
+#[test]
+fn receives_that_are_posted_after_the_peer_has_gone_are_flushed_too() {
+    let Pair { client, server } = Pair::new();
+    server.post_receive(8);
+    let woken = server.cq.start_notify(NotifyOn::Solicited).unwrap();
+    drop(client);
+    woken.wait(WAIT).unwrap();
+    assert!(server.next().result().unwrap_err().is_disconnect());
+    server.post_receive(5);
+    let mut late = server.next();
+    assert_eq!(
+        (late.status(), late.kind()),
+        (WorkStatus::Flushed, winverbs::CompletionKind::Receive)
+    );
+    assert_eq!(late.take_buffer().unwrap().capacity(), 5);
+}
+
+#[test]
+fn the_completions_of_a_dropped_queue_pair_never_free_the_buffers_of_the_next() {
+    let pd = Provider::open().unwrap().devices().unwrap()[0].create_pd().unwrap();
+    let cq = pd.device().create_cq(16).unwrap();
+    let with_a_receive = || {
+        let qp = pd.create_qp(&QpConfig::new(&cq)).unwrap();
+        qp.modify(&QpChange::to(QpState::Init).port(1).pkey_index(0).access(Access::empty()))
+            .unwrap();
+        qp.post_receive(ReceiveWork::new(pd.create_buffer(8).unwrap())).unwrap();
+        qp
+    };
+    let (first, flushed) = (with_a_receive(), cq.start_notify(NotifyOn::Completion).unwrap());
+    fail(&first);
+    flushed.wait(WAIT).unwrap();
+    drop(first);
+    let _next = [with_a_receive(), with_a_receive()];
+    assert_eq!(cq.poll(&mut blanks()).unwrap(), 0);
 }

@@ -19,6 +19,7 @@ fn every_operation_arrives_whole_around_each_multiple_of_the_mtu() {
         client.qp.post_send(SendWork::send(buffer).immediate(7)).unwrap();
         let mut received = server.next();
         assert_eq!((received.result().unwrap(), received.immediate()), (size, Some(7)));
+        assert_eq!((received.has_routing_header(), received.invalidated_key()), (false, None));
         assert!(*received.take_buffer().unwrap() == *data, "send of {size}");
 
         let region = server.pd.create_region(size + 1, Access::all()).unwrap();
@@ -57,14 +58,16 @@ fn a_message_is_gathered_and_scattered() {
 #[test]
 fn the_peer_names_a_region_by_the_address_of_its_owners_choice() {
     let Pair { client, server } = &Pair::new();
-    let region = server.pd.create_region_at(0, 100, Access::REMOTE_WRITE).unwrap();
-    let remote = RemoteMemory::from_bytes(region.remote().offset(96).to_bytes());
-    assert_eq!(remote.address, 96);
-    client.qp.post_send(SendWork::write(Memory::inline(b"last"), remote)).unwrap();
-    client.next().result().unwrap();
-    let mut end = [0; 5];
-    region.read(95, &mut end).unwrap();
-    assert_eq!(&end, b"\0last");
+    for start in [0, 4093] {
+        let region = server.pd.create_region_at(start, 100, Access::REMOTE_WRITE).unwrap();
+        let remote = RemoteMemory::from_bytes(region.remote().offset(96).to_bytes());
+        assert_eq!(remote.address, start + 96);
+        client.qp.post_send(SendWork::write(Memory::inline(b"last"), remote)).unwrap();
+        client.next().result().unwrap();
+        let mut end = [0; 5];
+        region.read(95, &mut end).unwrap();
+        assert_eq!(&end, b"\0last");
+    }
 }
 
 #[test]
@@ -148,8 +151,10 @@ fn a_message_too_long_for_its_receive_fails_on_both_sides() {
     let Pair { client, server } = &Pair::new();
     server.post_receive(4);
     client.post_inline(b"12345");
-    assert_eq!(server.next().status(), WorkStatus::LocalLength);
-    assert_eq!(client.next().status(), WorkStatus::RemoteInvalidRequest);
+    let statuses = [server.next().status(), client.next().status()];
+    assert!(!statuses.contains(&WorkStatus::Success));
+    winverbs_scenarios::skip_on_devices!("Soft-RoCE gives other causes");
+    assert_eq!(statuses, [WorkStatus::LocalLength, WorkStatus::RemoteInvalidRequest]);
 }
 
 #[test]
@@ -190,4 +195,27 @@ fn atomics_change_a_word_and_return_what_it_held() {
     let mut contents = [0; 16];
     region.read(0, &mut contents).unwrap();
     assert_eq!(contents[..], [[0; 8], 2_u64.to_ne_bytes()].concat());
+}
+
+#[test]
+fn the_most_inline_data_is_taken_whatever_the_device_takes_itself() {
+    let most = winverbs::Provider::open().unwrap().limits().inline_bytes;
+    let Pair { client, server } = &Pair::with(64, |config| config.max_inline(most));
+    let data = pattern(most + 20);
+    // Each of the queue's entries is used several times, by short and by long messages.
+    for round in 0..5 {
+        let messages = [most, 3, most - 1, most]
+            .into_iter()
+            .zip(4 * round..)
+            .map(|(length, at)| &data[at..][..length]);
+        client
+            .qp
+            .post_sends(messages.clone().map(|it| SendWork::send(Memory::inline(it))))
+            .unwrap();
+        for message in messages {
+            server.post_receive(most);
+            assert!(*server.next().take_buffer().unwrap() == *message);
+            assert_eq!(client.next().result().unwrap(), message.len());
+        }
+    }
 }

@@ -11,7 +11,7 @@ use winverbs::{
     WorkStatus,
 };
 use winverbs_scenarios::datagrams::{Port, QKEY};
-use winverbs_scenarios::{Pair, WAIT, kind_of, pattern};
+use winverbs_scenarios::{NO_COUNTERS, Pair, WAIT, kind_of, pattern, skip_on_devices, skips};
 
 const LOCALHOST: [u8; 4] = [127, 0, 0, 1];
 
@@ -36,9 +36,11 @@ fn an_ipv4_datagram_has_its_header_in_a_dirty_buffer_and_can_be_answered() {
         (&[&[0; 20][..], &[0x45]].concat()[..], &b"hello"[..])
     );
     let words = bytes[20..40].chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(pair[1]));
-    assert_eq!(words.sum::<u32>() % 0xFFFF, 0, "the header's checksum is wrong");
     let header = RoutingHeader::parse(&bytes).unwrap();
-    assert_eq!([header.source(), header.destination()], [IpAddr::from(LOCALHOST); 2]);
+    if !skips("Soft-RoCE sends to itself from its own address, and with no checksum") {
+        assert_eq!(words.sum::<u32>() % 0xFFFF, 0, "the header's checksum is wrong");
+        assert_eq!([header.source(), header.destination()], [IpAddr::from(LOCALHOST); 2]);
+    }
 
     let pd = server.qp.pd();
     let back = pd.create_address_handle(&pd.device().reply_path(1, &header).unwrap()).unwrap();
@@ -59,7 +61,7 @@ fn bursts_of_datagrams_between_processes_lose_nothing() {
     for port in &ports {
         port.post_receives(EACH as usize, 48);
         let (address, buffers) =
-            (port.address(LOCALHOST), port.qp.pd().create_buffers(EACH as usize, 4096));
+            (port.address(LOCALHOST), port.qp.pd().create_buffers(EACH as usize, port.mtu()));
         let works = (0_u64..).zip(buffers.unwrap()).map(|(index, mut buffer)| {
             buffer[..8].copy_from_slice(&index.to_le_bytes());
             SendWork::send(buffer).to(&address, peer_qp, QKEY)
@@ -77,16 +79,17 @@ fn bursts_of_datagrams_between_processes_lose_nothing() {
 
 #[test]
 fn an_unreliable_connection_carries_far_more_than_a_socket_holds() {
-    const BYTES: usize = 24 << 20;
+    let bytes = winverbs::Provider::open().unwrap().limits().message_bytes.min(24 << 20);
     let [client, server] = [(); 2].map(|()| Port::of_kind(QpKind::Unreliable));
     client.connect(server.qp.number());
     server.connect(client.qp.number());
-    server.post_receives(1, BYTES);
-    let mut buffer = client.qp.pd().create_buffer(BYTES).unwrap();
-    buffer.fill_from(&pattern(BYTES)).unwrap();
+    server.post_receives(1, bytes);
+    let mut buffer = client.qp.pd().create_buffer(bytes).unwrap();
+    buffer.fill_from(&pattern(bytes)).unwrap();
     client.qp.post_send(SendWork::send(buffer)).unwrap();
-    assert!(*server.next_receive().take_buffer().unwrap() == pattern(BYTES));
-    assert_eq!(server.qp.counters().unwrap().get(Counter::PacketsReceived), BYTES as u64 / 4096);
+    assert!(*server.next_receive().take_buffer().unwrap() == pattern(bytes));
+    skip_on_devices!(NO_COUNTERS);
+    assert_eq!(server.qp.counters().unwrap().get(Counter::PacketsReceived), bytes as u64 / 4096);
 }
 
 #[test]
@@ -112,7 +115,11 @@ fn a_group_reaches_its_members_until_they_leave() {
     round(b"both", &[&staying, &leaving]);
     drop(membership);
     round(b"one", &[&staying]);
-    assert_eq!(leaving.qp.counters().unwrap().get(Counter::PacketsReceived), 1);
+    let mut room = <[Completion; 2]>::default();
+    assert_eq!(leaving.cq.poll(&mut room).unwrap(), 0);
+    assert!(
+        skips(NO_COUNTERS) || leaving.qp.counters().unwrap().get(Counter::PacketsReceived) == 1
+    );
     assert_eq!(kind_of(leaving.qp.detach_multicast(group)), ErrorKind::NotFound);
 }
 
@@ -147,24 +154,22 @@ fn a_window_is_lent_written_and_returned_and_its_late_use_is_an_event() {
     let (bind, remote) = window.bind(region.slice(10, 4).unwrap(), Access::REMOTE_WRITE);
     server.qp.post_send(bind).unwrap();
     server.next().result().unwrap();
-    assert_eq!(
-        window.query().unwrap().map(|bound| (bound.remote, bound.length)),
-        Some((remote, 4))
-    );
+    let can_ask = !skips("a device does not tell what a window is bound to");
+    let binding = || window.query().unwrap().map(|bound| (bound.remote, bound.length));
+    assert!(!can_ask || binding() == Some((remote, 4)));
 
     server.post_receive(8);
     let write = || SendWork::write(Memory::inline(b"data"), remote).unsignalled();
     client.qp.post_sends([write(), inline(&[]).invalidating(remote.key).unsignalled()]).unwrap();
-    assert_eq!(
-        (server.next().invalidated_key(), window.query().unwrap()),
-        (Some(remote.key), None)
-    );
+    assert_eq!(server.next().invalidated_key(), Some(remote.key));
+    assert!(!can_ask || binding().is_none());
     let mut written = [9; 6];
     region.read(9, &mut written).unwrap();
     assert_eq!(&written, b"\0data\0");
 
     client.qp.post_send(write()).unwrap();
     assert_eq!(client.next().status(), WorkStatus::RemoteAccess);
+    skip_on_devices!("Soft-RoCE raises no event for a refused access");
     assert_eq!(server.qp.next_events(WAIT).unwrap(), QpEvents::ACCESS_ERROR);
     assert_eq!(kind_of(server.qp.next_events(Duration::ZERO)), ErrorKind::TimedOut);
     assert!(server.pd.device().counters(1).unwrap().get(Counter::NaksSent) >= 1);
@@ -234,5 +239,29 @@ fn a_shared_queue_is_resized_with_receives_posted_and_tells_of_the_last() {
     receive(17..19);
     assert_eq!((srq.limit().unwrap(), srq.depth()), (None, 2));
     qp.modify(&QpChange::to(QpState::Error)).unwrap();
+    skip_on_devices!("Soft-RoCE raises no event for the last receive");
     assert_eq!(qp.next_events(WAIT).unwrap(), QpEvents::LAST_RECEIVE);
+}
+
+#[test]
+fn dropping_its_region_unbinds_a_window_which_can_then_be_bound_again() {
+    for kind in [WindowKind::One, WindowKind::Two] {
+        let Pair { client, server } = &Pair::new();
+        let window = server.pd.create_window(kind).unwrap();
+        let write = |remote| {
+            client.qp.post_send(SendWork::write(Memory::inline(b"data"), remote)).unwrap();
+            client.next().status()
+        };
+        let lend = || {
+            let region =
+                server.pd.create_region(4, Access::LOCAL_WRITE | Access::WINDOW_BIND).unwrap();
+            let (bind, remote) = window.bind(region.slice(0, 4).unwrap(), Access::REMOTE_WRITE);
+            server.qp.post_send(bind).unwrap();
+            server.next().result().unwrap();
+            assert_eq!((write(remote), region.watch(3).unwrap()), (WorkStatus::Success, b'a'));
+            remote
+        };
+        lend();
+        assert_eq!(write(lend()), WorkStatus::RemoteAccess);
+    }
 }

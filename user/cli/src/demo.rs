@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use serde_json::json;
-use winverbs::{Counter, LinkKind, Provider};
+use winverbs::{Counter, HostKind, LinkKind, Provider};
 
 use crate::address::Address;
 use crate::bench::{Operation, Report, Run, bandwidth, connect, latency};
@@ -26,8 +26,12 @@ fn tour(provider: &Provider, partner: &Partner, output: &Output) -> Result<()> {
     };
     let (own_id, host) = (std::process::id(), provider.host());
     output.line(&format!("Process {own_id} connects to process {} by RDMA:", partner.id()));
-    let which = if host == winverbs::HostKind::Embedded { "embedded" } else { "installed" };
-    output.line(&format!("both are on {}, with the {which} driver.", partner.bench.ip()));
+    let adapter = match host {
+        HostKind::Embedded => "embedded driver",
+        HostKind::System => "machine's own RDMA device",
+        _ => "installed driver",
+    };
+    output.line(&format!("both are on {}, with the {adapter}.", partner.bench.ip()));
     output.line("");
 
     let file = send_this_program(provider, partner, output)?;
@@ -40,12 +44,16 @@ fn tour(provider: &Provider, partner: &Partner, output: &Output) -> Result<()> {
 
     let peer = &Address::Numeric(partner.bench);
     let run = Run { provider, peer, duration: EACH_MEASUREMENT, processor: None };
-    let (link, figure, remark) = match run.link_kind()? {
-        LinkKind::SharedMemory => {
-            ("shared_memory", "shared memory", "WINVERBS_LINK=udp measures UDP instead")
-        }
-        _ => ("udp", "UDP", "RoCEv2, as between two machines"),
-    };
+    let (link, figure, remark) =
+        match (host != HostKind::System).then(|| run.link_kind()).transpose()? {
+            None => {
+                ("device", "device", "WINVERBS_HOST=embedded measures the software adapter instead")
+            }
+            Some(LinkKind::SharedMemory) => {
+                ("shared_memory", "shared memory", "WINVERBS_LINK=udp measures UDP instead")
+            }
+            _ => ("udp", "UDP", "RoCEv2, as between two machines"),
+        };
     row("link", figure, remark);
 
     let latency = latency::measure(&run, Operation::Send, 8, false)?;
@@ -64,11 +72,13 @@ fn tour(provider: &Provider, partner: &Partner, output: &Output) -> Result<()> {
         "each with its own queues and memory, made and ended",
     );
 
-    let counters = provider.counters()?;
-    let [sent, received] =
-        [Counter::PacketsSent, Counter::PacketsReceived].map(|one| counters.get(one));
-    output.line("");
-    output.line(&format!("This process sent {sent} packets and received {received}."));
+    if host != HostKind::System {
+        let counters = provider.counters()?;
+        let [sent, received] =
+            [Counter::PacketsSent, Counter::PacketsReceived].map(|one| counters.get(one));
+        output.line("");
+        output.line(&format!("This process sent {sent} packets and received {received}."));
+    }
     if cfg!(debug_assertions) {
         output.line("This is a debug build; --release is faster.");
     }

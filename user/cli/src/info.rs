@@ -1,14 +1,15 @@
 //! `winverbs info`.
 
 use serde_json::{Value, json};
-use winverbs::{Device, Provider};
+use winverbs::{Device, Fabric, Provider};
 
 use crate::failure::Result;
 use crate::output::Output;
 
 pub(crate) fn run(provider: &Provider, output: &Output) -> Result<()> {
     let (version, host) = (env!("CARGO_PKG_VERSION"), provider.host().to_string());
-    output.line(&format!("winverbs {version}, on the {host} host"));
+    let reason = provider.host_reason();
+    output.line(&format!("winverbs {version}, on the {host} host, because {reason}"));
     let mut devices = Vec::new();
     for device in provider.devices()? {
         let (name, interface) = (device.name(), device.interface_index());
@@ -23,7 +24,7 @@ pub(crate) fn run(provider: &Provider, output: &Output) -> Result<()> {
     }
     let limits = describe_limits(provider, output);
     output.event(
-        &json!({"event": "info", "version": version, "host": host, "devices": devices, "limits": limits}),
+        &json!({"event": "info", "version": version, "host": host, "host_reason": reason, "devices": devices, "limits": limits}),
     );
     Ok(())
 }
@@ -31,7 +32,12 @@ pub(crate) fn run(provider: &Provider, output: &Output) -> Result<()> {
 fn describe_port(device: &Device, number: u8, output: &Output) -> Result<Value> {
     let port = device.query_port(number)?;
     let state = if port.is_active { "active" } else { "down" };
-    output.line(&format!("  port {number}: {state}, MTU {}", port.mtu));
+    let (fabric, lid) = match port.fabric {
+        Fabric::InfiniBand => ("InfiniBand", format!(", LID {}", port.lid)),
+        Fabric::Iwarp => ("iWARP", String::new()),
+        _ => ("RoCE", String::new()),
+    };
+    output.line(&format!("  port {number}: {state}, MTU {}, {fabric}{lid}", port.mtu));
     let (mut gids, mut pkeys) = (Vec::new(), Vec::new());
     for (index, address) in device.gids(number)?.into_iter().enumerate() {
         let Some(address) = address else { continue };
@@ -47,6 +53,8 @@ fn describe_port(device: &Device, number: u8, output: &Output) -> Result<Value> 
         "port": number,
         "active": port.is_active,
         "mtu": port.mtu,
+        "fabric": fabric,
+        "lid": port.lid,
         "gid_table_length": port.gid_table_length,
         "pkey_table_length": port.pkey_table_length,
         "gids": gids,

@@ -131,6 +131,7 @@ constants! {
 
     IBV_WC_GRH = 1,
     IBV_WC_WITH_IMM = 2,
+    IBV_WC_IP_CSUM_OK = 4,
     IBV_WC_WITH_INV = 8,
     IBV_WC_STANDARD_FLAGS = 0x7F,
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP = 1 << 7,

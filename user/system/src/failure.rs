@@ -40,8 +40,8 @@ impl Failure {
             libc::EADDRINUSE => Status::ADDRESS_ALREADY_EXISTS,
             libc::EADDRNOTAVAIL => Status::INVALID_ADDRESS_COMPONENT,
             libc::ENETUNREACH | libc::ENETDOWN => Status::NETWORK_UNREACHABLE,
-            libc::EHOSTUNREACH => Status::HOST_UNREACHABLE,
-            libc::ETIMEDOUT => Status::IO_TIMEOUT,
+            // What a call waits for in vain is a neighbour's hardware address.
+            libc::EHOSTUNREACH | libc::ETIMEDOUT => Status::HOST_UNREACHABLE,
             libc::ECONNREFUSED => Status::CONNECTION_REFUSED,
             _ => Status::UNEXPECTED_NETWORK_ERROR,
         };

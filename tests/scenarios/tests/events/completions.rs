@@ -85,6 +85,7 @@ fn a_dropped_watch_withdraws_its_event_and_a_closing_one_waits_for_those_that_we
 
 #[test]
 fn an_overrun_is_an_event_and_wakes_the_queues_channel_once() {
+    winverbs_scenarios::skip_on_devices!("a device's queue may hold more than its depth");
     let pair = Pair::with(2, |config| config);
     let (events, completions) =
         (pair.server.pd.device().create_event_channel().unwrap(), channel_of(&pair.server));
@@ -133,6 +134,7 @@ fn a_shared_queues_limit_is_one_event_and_the_peer_knows_of_the_queue() {
 
 #[test]
 fn each_device_channel_sees_each_change_of_the_partition_table() {
+    winverbs_scenarios::skip_on_devices!("a program cannot change a device's partition table");
     let device = Provider::open().unwrap().devices().unwrap().remove(0);
     let channels = [0, 1].map(|_| device.create_event_channel().unwrap());
     for pkey in [0x8077, 0] {
@@ -145,6 +147,7 @@ fn each_device_channel_sees_each_change_of_the_partition_table() {
 
 #[test]
 fn a_write_with_a_wrong_key_is_an_event_of_the_queue_pair_that_refused_it() {
+    winverbs_scenarios::skip_on_devices!("Soft-RoCE raises no event for a refused access");
     let pair = Pair::new();
     let events = pair.server.pd.device().create_event_channel().unwrap();
     let _watch = events.watch_qp(&pair.server.qp, 4).unwrap();

@@ -92,6 +92,7 @@ fn an_unbound_id_listens_on_a_free_port_and_a_client_picks_its_source() {
     client.resolve_address(Some(source), ([127, 0, 0, 3], address.port()).into()).unwrap();
     client.resolve_route().and_then(|()| client.connect(QpName::number(0), &PARAMS)).unwrap();
     let request = next_request(&channel);
+    winverbs_scenarios::skip_on_devices!(winverbs_scenarios::ONE_LOOPBACK);
     assert_eq!(request.peer_address().unwrap().ip(), source.ip());
     assert_eq!(request.local_address().unwrap(), client.peer_address().unwrap());
 }
@@ -192,7 +193,9 @@ fn a_disconnect_from_a_peer_that_was_killed_ends_once() {
 
 #[test]
 fn a_client_that_abandons_each_step_leaves_the_server_one_final_event() {
-    for step in 0..4 {
+    let first =
+        winverbs_scenarios::skips("Linux tells of a withdrawn request only when it is answered");
+    for step in u8::from(first)..4 {
         let (channel, listener) = new_listener();
         let id = resolved(&new_channel(), PortSpace::Connected, listener.local_address().unwrap());
         id.connect(QpName::number(17), &PARAMS).unwrap();
@@ -216,6 +219,7 @@ fn a_client_that_abandons_each_step_leaves_the_server_one_final_event() {
 
 #[test]
 fn a_listener_on_one_loopback_address_is_no_wildcard() {
+    winverbs_scenarios::skip_on_devices!(winverbs_scenarios::ONE_LOOPBACK);
     let (channel, listener) = new_listener();
     let beside = ([127, 0, 0, 2], listener.local_address().unwrap().port()).into();
     let id = resolved(&channel, PortSpace::Connected, beside);

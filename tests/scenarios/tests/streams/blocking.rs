@@ -23,6 +23,10 @@ fn a_client_finds_a_listener_by_name_and_both_know_the_addresses() {
         let port = listener.local_addr().unwrap().port();
         let client = Stream::connect(format!("{name}:{port}")).unwrap();
         let (server, peer) = listener.accept().unwrap();
+        if !bound.starts_with("127") && winverbs_scenarios::skips(winverbs_scenarios::ONE_LOOPBACK)
+        {
+            continue;
+        }
         assert_eq!([peer, server.peer_addr().unwrap()], [client.local_addr().unwrap(); 2]);
         assert_eq!(client.peer_addr().unwrap(), server.local_addr().unwrap());
     }

@@ -48,7 +48,9 @@ fn what_a_process_wrote_arrives_though_it_exits_at_once_with_or_without_a_drop()
     for mode in ["stream-drop", "stream-forget"] {
         // The reader loses packets, so some have to be sent again after the write has returned.
         let mut command = Command::new(PEER);
-        command.env("WINVERBS_FAULTS", "loss=10%,delay=2ms,seed=1");
+        if !winverbs_scenarios::skips("only the embedded host injects faults") {
+            command.env("WINVERBS_FAULTS", "loss=10%,delay=2ms,seed=1");
+        }
         let mut reader = OtherProcess::from_command(command, "stream-sink", loopback());
         let mut writer = OtherProcess::start(PEER, mode, reader.address());
         assert!(writer.child.wait().unwrap().success() && reader.child.wait().unwrap().success());

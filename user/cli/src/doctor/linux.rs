@@ -10,8 +10,10 @@ use super::finding::Finding;
 /// Enough for many senders on this machine, and for 1 Gbit/s over a path of 20 ms.
 const WANTED_BUFFER_BYTES: u64 = 4 << 20;
 
-pub(super) fn findings(_: Option<HostKind>) -> Vec<Finding> {
-    vec![firewall(), buffers()]
+pub(super) fn findings(host: Option<HostKind>) -> Vec<Finding> {
+    // A device's packets pass through no socket.
+    let buffers = (host != Some(HostKind::System)).then(buffers);
+    [firewall()].into_iter().chain(buffers).collect()
 }
 
 /// Only root may read the rules, so this looks for the two usual managers.

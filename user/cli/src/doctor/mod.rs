@@ -32,8 +32,12 @@ pub(crate) fn run(arguments: &Arguments, output: &Output) -> Result<()> {
         print(&finding, output);
     };
     report(host(&provider));
-    system::findings(provider.as_ref().ok().map(Provider::host)).into_iter().for_each(&mut report);
-    report(port::finding(provider.as_ref().ok()));
+    let kind = provider.as_ref().ok().map(Provider::host);
+    system::findings(kind).into_iter().for_each(&mut report);
+    match &provider {
+        Ok(provider) if kind == Some(HostKind::System) => report(locked_memory(provider)),
+        _ => report(port::finding(provider.as_ref().ok())),
+    }
     if let Ok(provider) = &provider {
         report(devices(provider)?);
         let addresses = arguments.peer.iter().map(|peer| peer.look_up(provider));
@@ -60,8 +64,8 @@ fn print(Finding { check, level, detail, remedy }: &Finding, output: &Output) {
 }
 
 fn host(provider: &winverbs::Result<Provider>) -> Finding {
-    let host = match provider {
-        Ok(provider) => provider.host(),
+    let (host, why) = match provider {
+        Ok(provider) => (provider.host(), provider.host_reason()),
         Err(error) => {
             return Finding::problem(
                 "host",
@@ -70,27 +74,35 @@ fn host(provider: &winverbs::Result<Provider>) -> Finding {
             );
         }
     };
-    let why = match host {
-        _ if std::env::var_os("WINVERBS_HOST").is_some_and(|value| !value.is_empty()) => {
-            "WINVERBS_HOST says so"
-        }
-        HostKind::Driver => "its device is started",
-        _ if cfg!(windows) => "no device of the driver is started",
-        _ => "the driver runs on Windows only",
-    };
     Finding::fine(
         "host",
         format!("winverbs {} uses the {host} host, because {why}", env!("CARGO_PKG_VERSION")),
     )
 }
 
+/// Many systems allow 8 MiB, which a few connections with large buffers use up.
+fn locked_memory(provider: &Provider) -> Finding {
+    const CHECK: &str = "locked memory";
+    match provider.limits().locked_bytes {
+        None => Finding::fine(CHECK, "there is no limit"),
+        Some(bytes) => Finding::warning(
+            CHECK,
+            format!("a process may register {} in all", crate::units::bytes(bytes)),
+            "`ulimit -l unlimited`, or raise `memlock` in /etc/security/limits.conf",
+        ),
+    }
+}
+
 fn devices(provider: &Provider) -> Result<Finding> {
     let mut usable = Vec::new();
-    for device in provider.devices()? {
+    let devices = provider.devices()?;
+    for (device, number) in
+        devices.iter().flat_map(|it| (1..=it.port_count()).map(move |port| (it, port)))
+    {
         let addresses =
-            device.gids(1)?.into_iter().flatten().filter(|address| !address.is_loopback());
+            device.gids(number)?.into_iter().flatten().filter(|address| !address.is_loopback());
         let (addresses, port) =
-            (Vec::from_iter(addresses.map(|it| it.to_string())), device.query_port(1)?);
+            (Vec::from_iter(addresses.map(|it| it.to_string())), device.query_port(number)?);
         if port.is_active && !addresses.is_empty() {
             usable.push(format!(
                 "{} has {}, and MTU {}",

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use winverbs::{ConnectParams, ErrorKind, Provider, Rejection};
+use winverbs::{ConnectParams, ErrorKind, HostKind, Provider, Rejection};
 
 use super::finding::Finding;
 use crate::failure::Result;
@@ -38,6 +38,8 @@ pub(super) fn finding(
     let what = match endpoint.peer()?.is_winverbs {
         _ if is_own => "this machine",
         true => "WinVerbs",
+        // The kernel does not show us the mark.
+        false if provider.host() == HostKind::System => "an RDMA device, or WinVerbs",
         false => "Soft-RoCE, a card, or the first release of WinVerbs",
     };
     let (answers, port) = (format!("{} answers in {time}, and is {what}", peer.ip()), peer.port());

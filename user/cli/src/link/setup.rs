@@ -62,7 +62,7 @@ impl Queues {
     }
 }
 
-/// Both ends are WinVerbs, which takes as many reads at once as a long path needs.
+/// As many reads at once as a long path needs. A card that takes fewer gets fewer.
 fn params(greeting: &[u8]) -> ConnectParams<'_> {
     const READS: u8 = 128;
     ConnectParams::new().private_data(greeting).initiator_depth(READS).responder_resources(READS)

@@ -77,7 +77,9 @@ impl Inner {
             return Err(Status::INVALID_PARAMETER.into());
         }
         let local = SocketAddr::from(self.info.local);
-        if local.ip().is_loopback() && !is_of_machine(peer.ip()) && !peer.ip().is_multicast() {
+        let is_outside = || !is_of_machine(peer.ip()) && !peer.ip().is_multicast();
+        let is_other_family = !local.ip().is_unspecified() && local.is_ipv4() != peer.is_ipv4();
+        if is_other_family || local.ip().is_loopback() && is_outside() {
             return Err(Status::NETWORK_UNREACHABLE.into());
         }
         if self.stage == Stage::Idle {

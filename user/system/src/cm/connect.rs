@@ -18,6 +18,7 @@ use crate::queue::{QueuePair, attributes_of};
 /// 0.64 ms, as on the other hosts. The kernel's own choice is 655 ms.
 const RNR_TIMER: u8 = 12;
 /// The reasons for a rejection, as InfiniBand numbers them.
+const GIVEN_UP: u16 = 4;
 const NO_LISTENER: u16 = 8;
 const BY_APPLICATION: u16 = 28;
 
@@ -168,12 +169,22 @@ impl Inner {
     fn reply(&mut self, terms: &ConnectParameters, qp: Option<&Arc<QueuePair>>) -> Result<()> {
         let (data, mut offer) = (terms.data.within(REPLY_DATA)?, self.offer(terms)?);
         self.check_terms(terms, qp)?;
+        self.check_not_withdrawn()?;
         // Never more reads in flight than the peer has offered to take.
         offer.initiator_depth = offer.initiator_depth.min(self.info.qp.initiator_depth);
         (self.info.qp.responder_resources, self.info.qp.initiator_depth) =
             (offer.responder_resources, offer.initiator_depth);
         self.move_qp(terms, qp)?;
         self.id()?.accept(offer, data).map(|()| self.stage = Stage::ReplySent)
+    }
+
+    /// The kernel drops the events of a request that has not been answered, and only forgets its terms.
+    pub(super) fn check_not_withdrawn(&mut self) -> Result<()> {
+        if self.id()?.qp_attributes(QpState::Init).is_err() {
+            self.info.reject_reason = GIVEN_UP;
+            self.fail(Status::CONNECTION_REFUSED.into());
+        }
+        self.require(&[Stage::RequestReceived])
     }
 
     fn confirm(&mut self, terms: &ConnectParameters, qp: Option<&Arc<QueuePair>>) -> Result<()> {

@@ -22,6 +22,7 @@ impl Endpoint {
             ])?;
             let data = data.within(if inner.is_datagram() { ANSWER_DATA } else { REJECT_DATA })?;
             if inner.stage == Stage::RequestReceived {
+                inner.check_not_withdrawn()?;
                 inner.id()?.reject(data)?;
             } else if inner.stage == Stage::ReplyReceived {
                 // iWARP cannot, and then the id's end closes the connection.

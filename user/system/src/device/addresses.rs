@@ -8,7 +8,7 @@ use crate::failure::{Failure, Result};
 use crate::ffi::Libraries;
 use crate::ffi::id::{CmId, Route};
 
-/// Those of the machine, with port 0. IPv4 comes first, and link-local addresses last.
+/// Those of the machine, with port 0. Link-local ones come last.
 pub(crate) fn of_machine() -> Vec<SocketAddr> {
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
     let mut addresses: Vec<_> =
@@ -20,7 +20,7 @@ pub(crate) fn of_machine() -> Vec<SocketAddr> {
                 ip => (false, SocketAddr::new(ip, 0)),
             })
             .collect();
-    addresses.sort_by_key(|(is_link_local, address)| (*is_link_local, address.is_ipv6()));
+    addresses.sort_by_key(|(is_link_local, _)| *is_link_local);
     addresses.into_iter().map(|(_, address)| address).collect()
 }
 
@@ -28,9 +28,14 @@ pub(crate) fn is_of_machine(ip: IpAddr) -> bool {
     ip.is_loopback() || of_machine().iter().any(|address| address.ip() == ip)
 }
 
-/// For each address that has a device, a blocking id that is bound to it.
-pub(crate) fn of_devices(libraries: &'static Libraries) -> impl Iterator<Item = (CmId, Route)> {
-    let outside = of_machine().into_iter().filter(|address| !address.ip().is_loopback());
+/// For each address of one family that has a device, a blocking id that is bound to it.
+pub(crate) fn of_devices(
+    libraries: &'static Libraries,
+    is_ipv4: bool,
+) -> impl Iterator<Item = (CmId, Route)> {
+    let outside = of_machine()
+        .into_iter()
+        .filter(move |it| !it.ip().is_loopback() && it.is_ipv4() == is_ipv4);
     outside.filter_map(move |address| {
         let id = CmId::blocking(libraries).ok()?;
         id.bind(address).ok()?;
@@ -40,9 +45,13 @@ pub(crate) fn of_devices(libraries: &'static Libraries) -> impl Iterator<Item = 
 }
 
 /// The address to use for `address`. No device has a loopback address, and a program that names one
-/// means this machine, so the first address of a device stands for all of them.
+/// means this machine, so a device's first address stands for all of its family.
 pub(crate) fn on_a_device(libraries: &'static Libraries, address: SocketAddr) -> SocketAddr {
-    let stand_in = address.ip().is_loopback().then(|| of_devices(libraries).next()).flatten();
+    if !address.ip().is_loopback() {
+        return address;
+    }
+    let of_family = |is_ipv4| of_devices(libraries, is_ipv4).next();
+    let stand_in = of_family(address.is_ipv4()).or_else(|| of_family(address.is_ipv6()));
     // InfiniBand with no IP on it does serve loopback addresses.
     let mut real = stand_in.map_or(address, |(_, route)| route.local);
     real.set_port(address.port());

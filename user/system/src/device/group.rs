@@ -25,10 +25,8 @@ impl Group {
         if device.limits.max_mcast_grp <= 0 {
             return Err(device.lacks("multicast"));
         }
-        let mut bound = addresses::of_devices(device.libraries).filter(|(_, route)| {
-            (route.device.as_ref(), route.port) == (Some(&device.name), port)
-                && route.local.is_ipv4() == address.is_ipv4()
-        });
+        let mut bound = addresses::of_devices(device.libraries, address.is_ipv4())
+            .filter(|(_, route)| (route.device.as_ref(), route.port) == (Some(&device.name), port));
         let (id, _) = bound.next().ok_or_else(|| {
             let detail =
                 format!("port {port} of {} has no IP address of the group's family", device.name);

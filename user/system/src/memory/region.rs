@@ -26,7 +26,8 @@ impl Region {
         mut access: Access,
     ) -> Result<Self> {
         let device = &domain.device;
-        if access.writes() && !access.contains(Access::LOCAL_WRITE) {
+        let wraps = address.checked_add(memory.len() as u64).is_none();
+        if wraps || access.writes() && !access.contains(Access::LOCAL_WRITE) {
             return Err(Status::INVALID_PARAMETER.into());
         }
         if access.contains(Access::WINDOW_BIND) && device.limits.max_mw <= 0 {

@@ -133,12 +133,12 @@ impl Shared {
         Err(self.lacks(match code {
             MrQuery::CODE | MwQuery::CODE => "way to tell what a window is bound to",
             CounterList::CODE | PortCounterList::CODE | QpCounterList::CODE => {
-                "counters of WinVerbs's; `rdma statistic` shows its own"
+                "counters of this kind"
             }
-            OverviewList::CODE => "list of processes for WinVerbs; `rdma resource` shows one",
+            OverviewList::CODE => "list of processes",
             PkeySet::CODE => "partition table that a program can change",
             ClockQuery::CODE => "clock that times completions",
-            _ => "RDS sockets but the kernel's",
+            _ => "RDS sockets",
         }))
     }
 
@@ -156,7 +156,7 @@ impl Shared {
         let qp_of = |handle| self.objects.get_optional::<QueuePair>(handle);
         dispatch!(code, input, |_, result| result, {
             PinPages { pin, address, length, paging, .. } => match Paging::from_code(paging) {
-                Some(Paging::OnDemand) => Err(self.lacks("on-demand paging that this host can use")),
+                Some(Paging::OnDemand) => Err(self.lacks("on-demand paging")),
                 _ => {
                     self.objects.pin(PinPages { pin, address, length, ..<_>::default() });
                     Ok(())
@@ -192,8 +192,8 @@ impl Shared {
     fn lacks(&self, feature: &str) -> Failure {
         let names: Vec<_> = self.manager.devices.all().iter().map(|it| it.name.clone()).collect();
         let detail = format!(
-            "{} has no {feature}; the software adapter does (WINVERBS_HOST=embedded)",
-            names.join(" or ")
+            "on {}, the system host has no {feature}; use the software adapter (WINVERBS_HOST=embedded)",
+            names.join(" and ")
         );
         Failure::new(Status::UNSUPPORTED, detail)
     }

@@ -100,6 +100,11 @@ impl System {
         operation.end(Err(Status::CANCELLED.into()));
     }
 
+    /// A region's remote address must lie as far into a page of this size as its memory does.
+    pub fn page_bytes(&self) -> usize {
+        rustix::param::page_size()
+    }
+
     /// Zeroed memory to register.
     pub fn allocate(&self, bytes: usize) -> Option<NonNull<u8>> {
         pages::allocate(bytes)

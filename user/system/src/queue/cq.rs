@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use winverbs_abi::ring::{Arm, CompletionEntry, CompletionFlags, CompletionKind, WorkStatus};
-use winverbs_abi::{Handle, Status};
+use winverbs_abi::{Handle, QpKind, Status};
 use winverbs_locks::Mutex;
 
 use crate::device::Device;
@@ -105,6 +105,13 @@ impl CompletionQueue {
         }
     }
 
+    /// For a flush that is about to begin. Soft-RoCE does not count failed work as solicited.
+    pub(super) fn expect_failures(&self) {
+        if !self.waiting.lock()[0].is_empty() {
+            self.arm(Arm::ANY);
+        }
+    }
+
     pub(crate) fn wait(&self, errors_only: bool, operation: &Arc<Operation>) -> Result<()> {
         let mut waiting = self.waiting.lock();
         self.check()?;
@@ -157,17 +164,24 @@ impl Polled {
 
     /// What a receive that has succeeded says of its message.
     #[inline(always)]
-    pub fn received(&self) -> CompletionEntry {
-        const KNOWN: u32 = IBV_WC_GRH | IBV_WC_WITH_IMM | IBV_WC_WITH_INV;
+    pub fn received(&self, kind: QpKind) -> CompletionEntry {
         let ibv_wc { opcode, byte_len, imm_data, src_qp, wc_flags, pkey_index, slid, sl, .. } =
             self.0;
+        // Soft-RoCE claims a routing header on connections too, and tells of an invalidation with the
+        // kernel's bit, which to libibverbs is about the checksum of a datagram.
+        let flags = match kind {
+            QpKind::Datagram => wc_flags & (IBV_WC_GRH | IBV_WC_WITH_IMM),
+            _ => {
+                wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV) | (wc_flags & IBV_WC_IP_CSUM_OK) << 1
+            }
+        };
         let is_immediate = wc_flags & CompletionFlags::IMMEDIATE.bits() != 0;
         CompletionEntry {
             kind: CompletionKind::Receive as u32 | opcode & 1,
             length: byte_len,
             immediate: if is_immediate { u32::from_be(imm_data) } else { imm_data },
             peer_qp: src_qp,
-            flags: wc_flags & KNOWN,
+            flags,
             pkey_index,
             lid: slid,
             service_level: sl,

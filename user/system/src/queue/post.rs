@@ -216,8 +216,8 @@ impl QueuePair {
         let staged;
         let segments = match (missing_feature(device, opcode), &self.poster.staging, segments) {
             (Some(feature), ..) => return Err((0, device.lacks(feature))),
-            // SAFETY: as the caller promises.
             _ if opcode == SendOpcode::BindWindow => {
+                // SAFETY: as the caller promises.
                 return unsafe { self.bind(&entry) }.map_err(|why| (0, why));
             }
             // The peer answers with a write, which a `Buffer` must never allow.
@@ -337,13 +337,10 @@ impl Post<ReceiveEntry> for QueuePair {
             let (entry, segments) = work(position);
             request.write(receive_request(entry.id, segments));
         }
+        let next = std::mem::offset_of!(ibv_recv_wr, next);
         // SAFETY: as the caller promises.
-        unsafe {
-            self.submit(
-                self.poster.receive,
-                &mut requests[..count],
-                std::mem::offset_of!(ibv_recv_wr, next),
-            )
-        }
+        unsafe { self.submit(self.poster.receive, &mut requests[..count], next) }?;
+        self.flush_late_receives();
+        Ok(())
     }
 }

@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, fence};
 
 use winverbs_abi::{Handle, QpAttributes, QpEvents, QpHappened, QpKind, QpMask, QpState, Status};
 use winverbs_locks::Mutex;
@@ -39,13 +39,16 @@ pub struct QueuePair {
     /// The last that we know of. The device may have failed it since.
     state: AtomicU8,
     is_disconnected: AtomicBool,
+    /// Since its last reset, it has been failed or has reported a failure.
+    may_have_failed: AtomicBool,
     pub number: u32,
     pub kind: QpKind,
     /// As granted, for sends and for receives.
     pub depths: [u32; 2],
     control: Mutex<Control>,
     pub(crate) domain: Arc<Domain>,
-    _parents: ([Arc<CompletionQueue>; 2], Option<Arc<SharedQueue>>),
+    cqs: [Arc<CompletionQueue>; 2],
+    _srq: Option<Arc<SharedQueue>>,
 }
 
 #[derive(Default)]
@@ -109,10 +112,12 @@ impl QueuePair {
             poster: Poster::new(device, inline),
             state: (QpState::Reset as u8).into(),
             is_disconnected: false.into(),
+            may_have_failed: false.into(),
             kind,
             depths,
             control: Mutex::default(),
-            _parents: (cqs.map(Arc::clone), srq.cloned()),
+            cqs: cqs.map(Arc::clone),
+            _srq: srq.cloned(),
             domain,
         };
         qp.poster.stage_up_to(&qp.domain, shape.max_inline, depths[0])?;
@@ -144,9 +149,28 @@ impl QueuePair {
         self.current_state(&self.control.lock())
     }
 
-    /// Whether the end of its connection has put it in the error state.
-    pub fn is_disconnected(&self) -> bool {
+    /// Takes note of a failed completion, and tells whether the end of the connection is the cause.
+    pub fn note_failure(&self) -> bool {
+        self.may_have_failed.store(true, SeqCst);
         self.is_disconnected.load(Acquire)
+    }
+
+    /// Call it after posting receives. Posting those tells Soft-RoCE nothing, so in the error state they
+    /// would wait for ever.
+    #[inline(always)]
+    pub(super) fn flush_late_receives(&self) {
+        fence(SeqCst);
+        if self.may_have_failed.load(Acquire) {
+            self.flush_again();
+        }
+    }
+
+    #[cold]
+    fn flush_again(&self) {
+        let mut control = self.control.lock();
+        if self.current_state(&control) == QpState::Error {
+            self.fail_with(&mut control);
+        }
     }
 
     fn current_state(&self, control: &Control) -> QpState {
@@ -187,6 +211,10 @@ impl QueuePair {
 
     fn apply(&self, control: &mut Control, mut wanted: ibv_qp_attr, mask: u32) -> Result<()> {
         let (raw, device) = (self.alive(control)?, self.device());
+        if wanted.qp_state == QpState::Error as u32 {
+            self.may_have_failed.store(true, SeqCst);
+            self.cqs.iter().for_each(|cq| cq.expect_failures());
+        }
         // SAFETY: the queue pair is valid, and so are the attributes.
         device.check("ibv_modify_qp", unsafe {
             (device.libraries.ibv_modify_qp)(raw, &mut wanted, mask)
@@ -199,6 +227,7 @@ impl QueuePair {
             if wanted.qp_state == QpState::Reset as u32 {
                 control.endpoint = Handle::NONE;
                 self.is_disconnected.store(false, Release);
+                self.may_have_failed.store(false, Release);
             }
         }
         Ok(())

@@ -90,6 +90,11 @@ pub(crate) trait Host: Send + Sync {
         false
     }
 
+    /// A region's remote address and its memory must be equal modulo this.
+    fn address_modulus(&self) -> usize {
+        1
+    }
+
     /// Zeroed memory that the driver can share, aligned for a ring. `bytes` is not 0.
     fn allocate(&self, bytes: usize) -> Option<NonNull<u8>>;
 

@@ -17,6 +17,8 @@ pub(crate) struct Pages {
     session: Arc<Session>,
     start: NonNull<u8>,
     length: usize,
+    /// The unused bytes of the library's allocation before `start`.
+    skew: usize,
     paging: Paging,
     pin_id: u64,
     pin: Option<Box<dyn Overlapped>>,
@@ -34,14 +36,27 @@ impl Pages {
         action: &'static str,
         length: usize,
     ) -> Result<Self> {
-        let length = length.max(1);
-        let start = session.host.allocate(length).ok_or_else(|| {
+        Self::allocate_for(session, action, length, 0)
+    }
+
+    /// The same for a region whose first byte the peer names by `remote_address`.
+    pub(crate) fn allocate_for(
+        session: &Arc<Session>,
+        action: &'static str,
+        length: usize,
+        remote_address: u64,
+    ) -> Result<Self> {
+        let (length, skew) =
+            (length.max(1), remote_address as usize % session.host.address_modulus());
+        let start = session.host.allocate(length.saturating_add(skew)).ok_or_else(|| {
             Error::new(ErrorKind::OutOfResources, action, format!("no memory for {length} bytes"))
         })?;
         let pages = Self {
             session: session.clone(),
-            start,
+            // SAFETY: the allocation is longer than that.
+            start: unsafe { start.add(skew) },
             length,
+            skew,
             paging: Paging::Library,
             pin_id: 0,
             pin: None,
@@ -59,7 +74,8 @@ impl Pages {
         length: usize,
         (writable, paging): (bool, Paging),
     ) -> Result<Self> {
-        let pages = Self { session: session.clone(), start, length, paging, pin_id: 0, pin: None };
+        let pages =
+            Self { session: session.clone(), start, length, skew: 0, paging, pin_id: 0, pin: None };
         pages.pin(action, writable)
     }
 
@@ -112,7 +128,7 @@ impl Drop for Pages {
         }
         if self.paging == Paging::Library {
             // SAFETY: `allocate` made it, and the driver has let go of it.
-            unsafe { self.session.host.free(self.start, self.length) };
+            unsafe { self.session.host.free(self.start.sub(self.skew), self.length + self.skew) };
         }
     }
 }

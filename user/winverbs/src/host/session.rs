@@ -63,7 +63,7 @@ impl Session {
     }
 
     #[inline]
-    fn issue<I: Immediate>(&self, input: I) -> Result<I::Output, Failure> {
+    pub(crate) fn issue<I: Immediate>(&self, input: I) -> Result<I::Output, Failure> {
         let mut output = I::Output::new_zeroed();
         self.counts.ioctls.fetch_add(1, Relaxed);
         self.host.call(I::CODE, input.as_bytes(), output.as_mut_bytes()).map(|_| output)

@@ -48,6 +48,10 @@ impl Host for Arc<System> {
         Some(self)
     }
 
+    fn address_modulus(&self) -> usize {
+        self.page_bytes()
+    }
+
     fn allocate(&self, bytes: usize) -> Option<NonNull<u8>> {
         System::allocate(self, bytes)
     }

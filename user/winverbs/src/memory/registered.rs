@@ -61,7 +61,8 @@ impl Registered {
         access: Access,
         address: Option<u64>,
     ) -> Result<Arc<Self>> {
-        let pages = Pages::allocate(&pd.object().session, REGISTER, length)?;
+        let pages =
+            Pages::allocate_for(&pd.object().session, REGISTER, length, address.unwrap_or(0))?;
         Self::new(pd, pages, length, access, address, Handle::NONE).map(Arc::new)
     }
 }

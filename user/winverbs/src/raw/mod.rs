@@ -44,7 +44,8 @@ pub use {
 pub struct Registration(Registered, Paging);
 
 /// Registers memory, which must be mapped with the rights asked for. Work, local and remote, names
-/// its first byte by `address`, or by where it lies if that is `None`.
+/// its first byte by `address`, or by where it lies if that is `None`. On the system host, the two must
+/// lie equally far into a page.
 ///
 /// # Safety
 /// The memory must stay mapped with those rights until the registration is dropped. No Rust

@@ -55,8 +55,8 @@ impl Socket {
     pub fn bind_with(provider: &Provider, address: SocketAddr, options: &Options) -> Result<Self> {
         let (session, readable) = (&provider.session, Readable::new("bind an RDS socket")?);
         let bound = session
-            .attempt(RdsBind { address: address.into(), options: options.0 })
-            .map_err(|status| Error::driver(format!("bind an RDS socket to {address}"), status))?;
+            .issue(RdsBind { address: address.into(), options: options.0 })
+            .map_err(|why| Error::driver(format!("bind an RDS socket to {address}"), why))?;
         Ok(Self {
             object: session.own(bound.handle),
             readable,

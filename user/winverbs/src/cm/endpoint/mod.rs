@@ -314,7 +314,8 @@ impl Endpoint {
 
     fn usable_addresses(&self) -> String {
         let devices = self.provider.devices().unwrap_or_default();
-        let gids = devices.iter().flat_map(|device| device.gids(1).unwrap_or_default()).flatten();
+        let ports = devices.iter().flat_map(|it| (1..=it.port_count()).map(move |port| (it, port)));
+        let gids = ports.flat_map(|(device, port)| device.gids(port).unwrap_or_default()).flatten();
         let mut addresses: Vec<_> = gids.map(|address| address.to_string()).collect();
         addresses.dedup();
         format!("it has {}", addresses.join(", "))

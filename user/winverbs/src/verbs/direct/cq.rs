@@ -264,7 +264,8 @@ impl Reporter {
             completion.entry =
                 CompletionEntry { id, kind, length, qp_number, qp_context, ..<_>::default() };
         } else {
-            completion.entry = CompletionEntry { id, qp_number, qp_context, ..polled.received() };
+            completion.entry =
+                CompletionEntry { id, qp_number, qp_context, ..polled.received(self.qp.kind) };
             completion.fit_buffers();
         }
     }
@@ -274,7 +275,7 @@ impl Reporter {
         let mut flags = CompletionFlags::empty();
         flags.set(
             CompletionFlags::DISCONNECTED,
-            polled.status() == WorkStatus::Flushed && self.qp.is_disconnected(),
+            self.qp.note_failure() && polled.status() == WorkStatus::Flushed,
         );
         completion.entry = CompletionEntry {
             id,

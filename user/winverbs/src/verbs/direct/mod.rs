@@ -3,6 +3,7 @@
 //! A device returns 64 bits of our choosing with each completion, and of failed work nothing more. They
 //! name the work's slot, which holds the rest.
 
+mod batch;
 pub(super) mod cq;
 mod post;
 pub(super) mod qp;

@@ -1,5 +1,6 @@
 //! Posting to a device's queue pair, and holding the memory of its work until that has completed.
 
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -8,6 +9,7 @@ use winverbs_abi::{QpKind, QpState};
 use winverbs_locks::ReentrantMutex;
 use winverbs_system::{Post, QpShape, QueuePair, System};
 
+use super::batch::{BATCH, Batch, OpenBatch};
 use super::cq::{Completions, Ledger, Note, Reporter};
 use super::post::{List, Request};
 use super::srq;
@@ -16,9 +18,6 @@ use crate::raw::{Header, Refusal};
 use crate::verbs::entries::Work;
 use crate::verbs::slots::Slots;
 use crate::{Error, PostError, ProtectionDomain, QpConfig, Result};
-
-/// The work of a list that one call gives to the provider.
-const BATCH: usize = 16;
 
 pub(in crate::verbs) struct Queues {
     qp: Arc<QueuePair>,
@@ -30,8 +29,10 @@ pub(in crate::verbs) struct Queues {
 
 struct Queue {
     /// It is held while the caller's iterator runs, and that may post too.
-    posting: ReentrantMutex<()>,
+    posting: ReentrantMutex<OpenBatch>,
     posted: AtomicU32,
+    /// The work of a list that is yet to be given to the provider.
+    batched: AtomicU32,
     ledger: Ledger,
     max_segments: usize,
     /// In the completion queue's table.
@@ -39,7 +40,6 @@ struct Queue {
     cq: Arc<Completions>,
 }
 
-#[expect(clippy::result_large_err, reason = "refused work comes back without an allocation")]
 impl Queues {
     /// The queues of `config` must be of the domain's provider.
     pub(in crate::verbs) fn new(
@@ -76,7 +76,8 @@ impl Queues {
             let (place, max_segments) =
                 (cq.attach(reporter(), ledger.clone()), shape.segments[which]);
             Queue {
-                posting: ReentrantMutex::new(()),
+                posting: ReentrantMutex::new(OpenBatch::default()),
+                batched: 0.into(),
                 posted: 0.into(),
                 ledger,
                 max_segments,
@@ -101,7 +102,7 @@ impl Queues {
     }
 
     pub(in crate::verbs) fn outstanding_sends(&self) -> u32 {
-        self.queues[0].outstanding()
+        self.queues[0].outstanding() + self.queues[0].batched.load(Relaxed)
     }
 
     pub(in crate::verbs) fn state(&self) -> QpState {
@@ -118,8 +119,7 @@ impl Queues {
         QueuePair: Post<W::Header>,
     {
         let queue = &self.queues[W::Header::QUEUE];
-        let (_posting, mut list) =
-            (queue.posting.lock(), List::new(queue.max_segments, self.max_inline));
+        let (_posting, mut list) = (queue.lock(), List::new(queue.max_segments, self.max_inline));
         let written =
             self.check_room::<W::Header>(0).and_then(|()| work.write(pd, self.kind(), &mut list));
         let header = match written {
@@ -143,26 +143,38 @@ impl Queues {
         QueuePair: Post<W::Header>,
     {
         let queue = &self.queues[W::Header::QUEUE];
-        let (_posting, mut batch) = (queue.posting.lock(), Batch::default());
-        for work in works {
-            let mut list = List::new(queue.max_segments, self.max_inline);
-            let written = self
-                .check_room::<W::Header>(batch.works.len())
-                .and_then(|()| work.write(pd, self.kind(), &mut list));
-            match written {
-                Ok(header) if self.qp.is_plain(&header, list.segments()) => {
-                    batch.push(work, header, list)
-                }
-                _ => {
-                    self.flush(&mut batch)?;
-                    self.post_one(pd, work)?;
+        let (posting, batch, failure) =
+            (queue.lock(), RefCell::new(Batch::default()), Cell::new(None));
+        let flush =
+            || self.flush(&mut batch.borrow_mut()).unwrap_or_else(|it| failure.set(Some(it)));
+        let check = || failure.take().map_or(Ok(()), Err);
+        posting.with(&flush, || {
+            for work in works {
+                check()?;
+                let (mut list, others) =
+                    (List::new(queue.max_segments, self.max_inline), batch.borrow().works.len());
+                match self
+                    .check_room::<W::Header>(others)
+                    .and_then(|()| work.write(pd, self.kind(), &mut list))
+                {
+                    Ok(header) if self.qp.is_plain(&header, list.segments()) => {
+                        batch.borrow_mut().push(work, header, list);
+                        queue.batched.store(others as u32 + 1, Relaxed);
+                        if others + 1 == BATCH {
+                            flush();
+                            check()?;
+                        }
+                    }
+                    _ => {
+                        flush();
+                        check()?;
+                        self.post_one(pd, work)?;
+                    }
                 }
             }
-            if batch.works.is_full() {
-                self.flush(&mut batch)?;
-            }
-        }
-        self.flush(&mut batch)
+            flush();
+            check()
+        })
     }
 
     /// The caller holds the posting lock. If the device refuses work that has passed our checks, the rest
@@ -174,17 +186,14 @@ impl Queues {
     where
         QueuePair: Post<W::Header>,
     {
+        if batch.works.is_empty() {
+            return Ok(());
+        }
         let Batch { works, entries } = batch;
-        // The iterator may have posted, or reset the queue pair, since they were checked.
+        // SAFETY: the caller holds the posting lock, and nothing has been posted since room was found.
         let result =
-            match works.len().checked_sub(1).map(|others| self.check_room::<W::Header>(others)) {
-                None => Ok(()),
-                Some(Err(refusal)) => Err((0, refusal.error::<W::Header>())),
-                // SAFETY: the caller holds the posting lock, and there is room.
-                Some(Ok(())) => unsafe {
-                    self.submit::<W, BATCH>(works, |at| (entries[at].0, &entries[at].1))
-                },
-            };
+            unsafe { self.submit::<W, BATCH>(works, |at| (entries[at].0, &entries[at].1)) };
+        self.queues[W::Header::QUEUE].batched.store(0, Relaxed);
         let result = result.map_err(|(position, error)| {
             refusal(error, (position < works.len()).then(|| works.swap_remove(position)))
         });
@@ -260,7 +269,7 @@ impl Queues {
 
     /// Keeps other threads from posting, for a reset.
     pub(in crate::verbs) fn stop_posting(&self) -> impl Sized {
-        let locks = self.queues.each_ref().map(|queue| queue.posting.lock());
+        let locks = self.queues.each_ref().map(Queue::lock);
         self.srq.iter().for_each(|_| self.queues[1].cq.keep_completions());
         locks
     }
@@ -295,6 +304,14 @@ impl Drop for Queues {
 }
 
 impl Queue {
+    /// If this thread is in the middle of a list, the work that has come so far is posted first.
+    #[inline(always)]
+    fn lock(&self) -> impl std::ops::Deref<Target = OpenBatch> {
+        let posting = self.posting.lock();
+        posting.flush();
+        posting
+    }
+
     #[inline(always)]
     fn outstanding(&self) -> u32 {
         let retired = self.ledger.retired.load(Acquire);
@@ -306,23 +323,4 @@ impl Queue {
 #[cold]
 fn refusal<'a, W: Work<'a>>(error: Error, work: Option<W>) -> PostError<W> {
     PostError { error, is_posted: work.is_none(), work: work.unwrap_or_else(W::blank) }
-}
-
-/// Work that has passed our checks, with what it has written.
-struct Batch<W, H> {
-    works: heapless::Vec<W, BATCH>,
-    entries: heapless::Vec<(H, List), BATCH>,
-}
-
-impl<W, H> Default for Batch<W, H> {
-    fn default() -> Self {
-        Self { works: heapless::Vec::new(), entries: heapless::Vec::new() }
-    }
-}
-
-impl<W, H> Batch<W, H> {
-    fn push(&mut self, work: W, header: H, list: List) {
-        let has_room = self.works.push(work).is_ok() && self.entries.push((header, list)).is_ok();
-        assert!(has_room, "a full batch is flushed");
-    }
 }
