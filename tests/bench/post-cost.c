@@ -1,11 +1,14 @@
 // Posts and polls for callgrind to count, as tests/scenarios/src/bin/post-cost.rs does from Rust.
-// Usage: post-cost send|inline|receive ROUNDS. Only the functions counted_* are counted.
+// Usage: post-cost send|inline|receive ROUNDS. Callgrind's counting is toggled at the start and the end of
+// each function toggle_*, so it takes in a loop but not the loop's waits.
 #include <assert.h>
 #include <infiniband/verbs.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-#define COUNTED __attribute__((noipa))
+#define TOGGLE __attribute__((noipa, flatten))
 enum { BYTES = 8, GID_INDEX = 1 };
 
 struct side {
@@ -29,28 +32,55 @@ static void post_receive(struct side *side)
 	assert(!ibv_post_recv(side->qp, &work, &bad));
 }
 
-COUNTED __attribute__((flatten)) void counted_send(struct side *side) { post_send(side); }
-
-COUNTED __attribute__((flatten)) void counted_receive(struct side *side) { post_receive(side); }
-
-COUNTED void counted_inline(struct side *side, const void *data, uint64_t address, uint32_t key)
-{
-	struct ibv_sge piece = {(uintptr_t)data, BYTES, 0};
-	struct ibv_send_wr *bad, work = {
-		.sg_list = &piece, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE,
-		.send_flags = IBV_SEND_SIGNALED | IBV_SEND_INLINE, .wr.rdma = {address, key}};
-	assert(!ibv_post_send(side->qp, &work, &bad));
-}
-
-COUNTED void counted_poll(struct side *side, struct ibv_wc *room)
-{
-	assert(ibv_poll_cq(side->cq, 1, room) == 1 && room->status == IBV_WC_SUCCESS);
-}
-
 static void await(struct side *side)
 {
 	struct ibv_wc done;
 	while (!ibv_poll_cq(side->cq, 1, &done)) {}
+}
+
+// Returns once the next poll will find the completion.
+TOGGLE void toggle_wait(struct side *client, struct side *server, void (*peers_part)(struct side *))
+{
+	struct ibv_cq *cq;
+	void *context;
+	if (peers_part) peers_part(server), await(server);
+	assert(!ibv_get_cq_event(client->cq->channel, &cq, &context) && !ibv_req_notify_cq(cq, 0));
+}
+
+static void poll_one(struct side *side)
+{
+	struct ibv_wc done;
+	assert(ibv_poll_cq(side->cq, 1, &done) == 1 && done.status == IBV_WC_SUCCESS);
+}
+
+TOGGLE void toggle_sends(struct side *client, struct side *server, int rounds)
+{
+	while (rounds--) post_send(client), toggle_wait(client, server, post_receive), poll_one(client);
+}
+
+TOGGLE void toggle_receives(struct side *client, struct side *server, int rounds)
+{
+	while (rounds--) post_receive(client), toggle_wait(client, server, post_send), poll_one(client);
+}
+
+TOGGLE void toggle_inline(struct side *client, int rounds, const void *data, uint64_t address, uint32_t key)
+{
+	while (rounds--) {
+		struct ibv_sge piece = {(uintptr_t)data, BYTES, 0};
+		struct ibv_send_wr *bad, work = {
+			.sg_list = &piece, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE,
+			.send_flags = IBV_SEND_SIGNALED | IBV_SEND_INLINE, .wr.rdma = {address, key}};
+		assert(!ibv_post_send(client->qp, &work, &bad));
+		toggle_wait(client, NULL, NULL);
+		poll_one(client);
+	}
+}
+
+// Soft-RoCE's doorbell is a write, which costs more in glibc once a process has threads, as Rust's has.
+static void *idle(void *nothing)
+{
+	pause();
+	return nothing;
 }
 
 static struct side make(struct ibv_pd *pd, struct ibv_comp_channel *channel)
@@ -89,24 +119,10 @@ int main(int count, char **arguments)
 	connect_to(client.qp, server.qp->qp_num);
 	connect_to(server.qp, client.qp->qp_num);
 
-	for (int round = atoi(arguments[2]); round > 0; round--) {
-		// The one poll must find the completion.
-		assert(!ibv_req_notify_cq(client.cq, 0));
-		if (!strcmp(arguments[1], "send")) {
-			post_receive(&server);
-			counted_send(&client);
-			await(&server);
-		} else if (!strcmp(arguments[1], "receive")) {
-			counted_receive(&client);
-			post_send(&server);
-			await(&server);
-		} else {
-			counted_inline(&client, "8 bytes.", (uintptr_t)server.mr->addr, server.mr->rkey);
-		}
-		struct ibv_cq *cq;
-		void *context;
-		struct ibv_wc room;
-		assert(!ibv_get_cq_event(channel, &cq, &context));
-		counted_poll(&client, &room);
-	}
+	pthread_t thread;
+	assert(!pthread_create(&thread, NULL, idle, NULL) && !ibv_req_notify_cq(client.cq, 0));
+	int rounds = atoi(arguments[2]);
+	if (!strcmp(arguments[1], "send")) toggle_sends(&client, &server, rounds);
+	else if (!strcmp(arguments[1], "receive")) toggle_receives(&client, &server, rounds);
+	else toggle_inline(&client, rounds, "8 bytes.", (uintptr_t)server.mr->addr, server.mr->rkey);
 }

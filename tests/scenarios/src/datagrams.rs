@@ -82,9 +82,7 @@ impl Port {
     #[track_caller]
     pub fn next_receive(&self) -> Completion {
         loop {
-            let mut one = [Completion::default()];
-            self.cq.wait(&mut one, WAIT).unwrap();
-            let [completion] = one;
+            let completion = self.cq.next(WAIT).unwrap();
             completion.result().unwrap();
             if completion.kind().is_receive() {
                 return completion;

@@ -89,10 +89,7 @@ impl Side {
 
     #[track_caller]
     pub fn next(&self) -> Completion {
-        let mut one = [Completion::default()];
-        assert_eq!(self.cq.wait(&mut one, WAIT).unwrap(), 1);
-        let [completion] = one;
-        completion
+        self.cq.next(WAIT).unwrap()
     }
 
     pub fn post_receive(&self, capacity: usize) {

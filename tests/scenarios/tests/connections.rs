@@ -224,3 +224,25 @@ fn dropping_a_wait_that_has_got_its_request_rejects_that() {
     drop(wait);
     assert_eq!(kind_of(request.wait(WAIT)), ErrorKind::Refused);
 }
+
+#[test]
+fn both_sides_meet_by_name_and_a_text_that_is_no_address_says_so() {
+    let provider = Provider::open().unwrap();
+    let listener = provider.listen_on("localhost:0").unwrap();
+    let (v6, v4) = ("[::1]:0".parse().unwrap(), listener.local_address());
+    assert!(
+        v4.is_ipv4()
+            && provider.listen_on(&[v6, loopback()][..]).unwrap().local_address().is_ipv4()
+    );
+    let client = provider.resolve_name(format!("localhost:{}", v4.port())).unwrap();
+    Pair::through(&listener, client, Side::new).assert_works();
+
+    let absent = ([198, 51, 100, 77], 0).into();
+    provider.listen_on(&[absent, loopback()][..]).unwrap();
+    assert_eq!(kind_of(provider.listen_on(&[v4, v6][..])), ErrorKind::AddressInUse);
+    let refusal = provider.resolve_name("localhost").unwrap_err();
+    assert!(
+        refusal.kind() == ErrorKind::InvalidInput
+            && refusal.to_string().ends_with("write HOST:PORT")
+    );
+}

@@ -31,6 +31,9 @@ fn each_fault_shows_and_transfers_stay_intact_until_a_connection_breaks() {
     if provider.host() == HostKind::Driver {
         return assert_eq!(kind_of(provider.set_faults(&faults)), ErrorKind::Unavailable);
     }
+    provider.set_faults(&faults.loss(0.0)).unwrap();
+    write(&Pair::new());
+    assert_eq!(provider.injected_faults(), 0);
     let cases = [
         (faults.loss(0.1), Counter::NaksSent),
         (faults.corrupt(0.1), Counter::NaksSent),
@@ -39,8 +42,9 @@ fn each_fault_shows_and_transfers_stay_intact_until_a_connection_breaks() {
     ];
     for (faults, sign) in cases {
         provider.set_faults(&faults).unwrap();
-        let pair = Pair::new();
+        let (before, pair) = (provider.injected_faults(), Pair::new());
         write(&pair);
+        assert!(provider.injected_faults() >= before + 3);
         assert!(pair.server.qp.counters().unwrap().get(sign) >= 3, "no sign of {faults:?}");
     }
 
@@ -59,7 +63,9 @@ fn each_fault_shows_and_transfers_stay_intact_until_a_connection_breaks() {
         let server = Side::new(listener.next_request(WAIT).unwrap());
         server.endpoint.accept(&server.qp, &impatient, WAIT).unwrap();
         server.post_inline(b"lost");
-        assert_eq!(server.next().status(), WorkStatus::RetryExceeded);
+        let error = server.next().result().unwrap_err();
+        assert_eq!(error.work_status(), Some(WorkStatus::RetryExceeded));
+        assert_eq!(std::io::Error::from(error).kind(), std::io::ErrorKind::ConnectionReset);
     });
     provider.set_faults(&Faults::new()).unwrap();
     pair.assert_works();

@@ -219,3 +219,21 @@ fn the_most_inline_data_is_taken_whatever_the_device_takes_itself() {
         }
     }
 }
+
+#[test]
+fn a_completion_becomes_its_buffer_only_if_it_has_one_and_has_succeeded() {
+    let Pair { client, server } = &Pair::new();
+    let region = server.pd.region_from(b"value", Access::REMOTE_READ).unwrap();
+    let name = [&region.remote().to_bytes()[..], b"and more"].concat();
+    assert_eq!(kind_of(RemoteMemory::parse(&name[..11])), ErrorKind::InvalidInput);
+    let read = |offset| {
+        let (into, from) =
+            (client.pd.buffer_from(b"?????").unwrap(), RemoteMemory::parse(&name).unwrap());
+        client.qp.post_send(SendWork::read(into, from.offset(offset))).unwrap();
+        client.next().into_buffer()
+    };
+    assert_eq!(*read(0).unwrap(), *b"value");
+    client.qp.post_send(SendWork::write(Memory::default(), RemoteMemory::default())).unwrap();
+    assert_eq!(kind_of(client.next().into_buffer()), ErrorKind::InvalidState);
+    assert_eq!(read(1).unwrap_err().work_status(), Some(WorkStatus::RemoteAccess));
+}

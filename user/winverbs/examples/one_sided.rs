@@ -3,9 +3,7 @@
 
 use std::time::Duration;
 
-use winverbs::{
-    Access, Completion, ConnectParams, Memory, Provider, QpConfig, RemoteMemory, Result, SendWork,
-};
+use winverbs::{Access, ConnectParams, Memory, Provider, QpConfig, RemoteMemory, Result, SendWork};
 
 const WAIT: Duration = Duration::from_secs(10);
 
@@ -26,8 +24,7 @@ fn main() -> Result<()> {
     let offer = region.remote().to_bytes();
     let accepted = server.start_accept(&server_qp, &ConnectParams::new().private_data(&offer))?;
 
-    let reply = requested.wait(WAIT)?.private_data;
-    let remote = RemoteMemory::from_bytes(*reply.first_chunk().expect("a reply has 196 bytes"));
+    let remote = RemoteMemory::parse(&requested.wait(WAIT)?.private_data)?;
     client.accept(&qp, &ConnectParams::new(), WAIT)?;
     accepted.wait(WAIT)?;
 
@@ -36,9 +33,6 @@ fn main() -> Result<()> {
         SendWork::write(Memory::inline(text), remote.offset(100)).unsignalled(),
         SendWork::read(pd.create_buffer(text.len())?, remote.offset(100)),
     ])?;
-    let mut completions = [Completion::default()];
-    cq.wait(&mut completions, WAIT)?;
-    completions[0].result()?;
-    println!("{}", completions[0].take_buffer().expect("the read's buffer").escape_ascii());
+    println!("{}", cq.next(WAIT)?.into_buffer()?.escape_ascii());
     Ok(())
 }

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 
 use tokio::task::JoinSet;
 use winverbs::{
-    Completion, CompletionQueue, ConnectParams, Endpoint, Listener, Memory, Provider, QpConfig,
-    QueuePair, ReceiveWork, Result, SendWork,
+    CompletionQueue, ConnectParams, Endpoint, Listener, Memory, Provider, QpConfig, QueuePair,
+    ReceiveWork, Result, SendWork,
 };
 
 const CLIENTS: u64 = 200;
@@ -70,9 +70,6 @@ fn send(qp: &QueuePair, number: u64) -> Result<()> {
 }
 
 async fn receive(cq: &CompletionQueue) -> Result<u64> {
-    let mut completions = [Completion::default()];
-    cq.wait_async(&mut completions).await?;
-    completions[0].result()?;
-    let message = completions[0].take_buffer().expect("only receives complete");
+    let message = cq.next_async().await?.into_buffer()?;
     Ok(message.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte)))
 }

@@ -375,7 +375,11 @@ impl From<Error> for io::Error {
             ErrorKind::TimedOut => io::ErrorKind::TimedOut,
             ErrorKind::PermissionDenied => io::ErrorKind::PermissionDenied,
             ErrorKind::Unsupported => io::ErrorKind::Unsupported,
-            _ if error.is_disconnect() => io::ErrorKind::ConnectionReset,
+            _ if error.is_disconnect()
+                || error.work_status() == Some(WorkStatus::RetryExceeded) =>
+            {
+                io::ErrorKind::ConnectionReset
+            }
             _ => io::ErrorKind::Other,
         };
         Self::new(kind, error)
@@ -417,6 +421,12 @@ impl<Work> PostError<Work> {
 impl<Work> From<PostError<Work>> for Error {
     fn from(refused: PostError<Work>) -> Self {
         refused.error
+    }
+}
+
+impl<Work> From<PostError<Work>> for io::Error {
+    fn from(refused: PostError<Work>) -> Self {
+        refused.error.into()
     }
 }
 

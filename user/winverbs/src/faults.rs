@@ -80,6 +80,12 @@ impl FromStr for Faults {
 }
 
 impl Provider {
+    /// How many packets of this process the faults have lost, repeated, corrupted or reordered. It shows
+    /// that a test has met some. A count of retransmissions does not, as a busy machine causes those too.
+    pub fn injected_faults(&self) -> u64 {
+        self.session.host.injected_faults()
+    }
+
     /// Replaces the faults of the whole process, those of `WINVERBS_FAULTS` too, and mends the
     /// connections that they had broken. Only the embedded host injects faults.
     pub fn set_faults(&self, Faults(plan): &Faults) -> Result<()> {

@@ -3,39 +3,28 @@
 //!
 //! ```
 //! use std::time::Duration;
-//! use winverbs::{Completion, ConnectParams, Provider, QpConfig, ReceiveWork, SendWork};
+//! use winverbs::{ConnectParams, Provider, Queues, ReceiveWork, SendWork};
 //!
 //! const WAIT: Duration = Duration::from_secs(10);
 //! let provider = Provider::open()?;
-//! let listener = provider.listen(([127, 0, 0, 1], 0).into())?;
+//! let listener = provider.listen_on("localhost:0")?;
 //! let address = listener.local_address();
 //!
 //! let server = std::thread::spawn(move || {
 //!     let endpoint = listener.next_request(WAIT)?;
-//!     let device = endpoint.device()?;
-//!     let (pd, cq) = (device.create_pd()?, device.create_cq(16)?);
-//!     let qp = endpoint.create_qp(&pd, &QpConfig::new(&cq))?;
-//!     qp.post_receive(ReceiveWork::new(pd.create_buffer(64)?))?;
+//!     let Queues { qp, receives, .. } = endpoint.create_queues(8)?;
+//!     qp.post_receive(ReceiveWork::new(qp.pd().create_buffer(64)?))?;
 //!     endpoint.accept(&qp, &ConnectParams::new(), WAIT)?;
-//!
-//!     let mut completions = [Completion::default()];
-//!     cq.wait(&mut completions, WAIT)?;
-//!     completions[0].result()?;
-//!     Ok::<_, winverbs::Error>(completions[0].take_buffer())
+//!     receives.next(WAIT)?.into_buffer()
 //! });
 //!
 //! let endpoint = provider.resolve(address)?;
-//! let device = endpoint.device()?;
-//! let (pd, cq) = (device.create_pd()?, device.create_cq(16)?);
-//! let qp = endpoint.create_qp(&pd, &QpConfig::new(&cq))?;
+//! let Queues { qp, sends, .. } = endpoint.create_queues(8)?;
 //! endpoint.connect(&qp, &ConnectParams::new(), WAIT)?;
+//! qp.post_send(SendWork::send(qp.pd().buffer_from(b"hello")?))?;
+//! sends.next(WAIT)?.result()?;
 //!
-//! let mut buffer = pd.create_buffer(64)?;
-//! buffer.fill_from(b"hello")?;
-//! qp.post_send(SendWork::send(buffer))?;
-//! cq.wait(&mut [Completion::default()], WAIT)?;
-//!
-//! assert_eq!(server.join().unwrap()?.as_deref(), Some(&b"hello"[..]));
+//! assert_eq!(&server.join().unwrap()?[..], b"hello");
 //! # Ok::<_, winverbs::Error>(())
 //! ```
 //!
@@ -105,7 +94,7 @@ mod verbs;
 
 pub use cm::endpoint::{
     BindOptions, ConnectParams, Destination, Endpoint, ListenOptions, Listener, Peer, PortSpace,
-    QpName,
+    QpName, Queues,
 };
 pub use cm::id::{CmEvent, CmEventKind, CmId, CmRef, EventChannel};
 pub use device::address::{AddressHandle, AddressPath, IpHeader, RoutingHeader};

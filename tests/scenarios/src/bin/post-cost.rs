@@ -1,58 +1,87 @@
 //! Posts and polls for callgrind to count, as `tests/bench/post-cost.c` does from C.
 //!
-//! Usage: `post-cost send|inline|receive ROUNDS`. Only the functions `counted_*` are counted.
+//! Usage: `post-cost send|inline|receive ROUNDS`. Callgrind's counting is toggled at the start and the end
+//! of each function `toggle_*`, so it takes in a loop but not the loop's waits.
 
-use winverbs::{Access, Buffer, Completion, Memory, NotifyOn, ReceiveWork, RemoteMemory, SendWork};
-use winverbs_scenarios::{Pair, Side, WAIT};
+use std::hint::black_box;
 
-#[unsafe(no_mangle)]
-#[inline(never)]
-fn counted_send(side: &Side, buffer: Buffer) {
-    side.qp.post_send(SendWork::send(buffer)).unwrap();
+use winverbs::{
+    Access, Buffer, Completion, Memory, NotifyOn, Pending, ReceiveWork, RemoteMemory, SendWork,
+};
+use winverbs_scenarios::{Pair, WAIT};
+
+struct Rig {
+    pair: Pair,
+    completion: Option<Pending<()>>,
 }
 
+/// Returns once the next poll will find the completion.
 #[unsafe(no_mangle)]
 #[inline(never)]
-fn counted_inline(side: &Side, data: &[u8], to: RemoteMemory) {
-    side.qp.post_send(SendWork::write(Memory::inline(data), to)).unwrap();
+fn toggle_wait(rig: &mut Rig, peers_part: fn(&Pair)) {
+    peers_part(&rig.pair);
+    rig.completion.take().unwrap().wait(WAIT).unwrap();
+    rig.completion = rig.pair.client.cq.start_notify(NotifyOn::Completion).ok();
 }
 
-#[unsafe(no_mangle)]
-#[inline(never)]
-fn counted_receive(side: &Side, buffer: Buffer) {
-    side.qp.post_receive(ReceiveWork::new(buffer)).unwrap();
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-fn counted_poll(side: &Side, room: &mut [Completion]) -> Option<Buffer> {
-    assert!(side.cq.poll(room).unwrap() == 1);
+#[inline(always)]
+fn poll<'a>(rig: &Rig, room: &'a mut [Completion; 1]) -> &'a mut Completion {
+    assert!(rig.pair.client.cq.poll(room).unwrap() == 1);
     room[0].result().unwrap();
-    room[0].take_buffer()
+    &mut room[0]
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+fn toggle_sends(rig: &mut Rig, rounds: u32, room: &mut [Completion; 1], mut buffer: Buffer) {
+    for _ in 0..rounds {
+        rig.pair.client.qp.post_send(SendWork::send(buffer)).unwrap();
+        toggle_wait(rig, |Pair { server, .. }| {
+            server.post_receive(8);
+            server.next();
+        });
+        buffer = poll(rig, room).take_buffer().unwrap();
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+fn toggle_receives(rig: &mut Rig, rounds: u32, room: &mut [Completion; 1], mut buffer: Buffer) {
+    for _ in 0..rounds {
+        rig.pair.client.qp.post_receive(ReceiveWork::new(buffer)).unwrap();
+        toggle_wait(rig, |Pair { server, .. }| {
+            server.post_inline(&[0; 8]);
+            server.next();
+        });
+        buffer = poll(rig, room).take_buffer().unwrap();
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+fn toggle_inline(
+    rig: &mut Rig,
+    rounds: u32,
+    room: &mut [Completion; 1],
+    data: &[u8; 8],
+    to: RemoteMemory,
+) {
+    for _ in 0..rounds {
+        rig.pair.client.qp.post_send(SendWork::write(Memory::inline(data), to)).unwrap();
+        toggle_wait(rig, |_| {});
+        poll(rig, room);
+    }
 }
 
 fn main() {
-    let arguments: Vec<_> = std::env::args().collect();
-    let Pair { client, server } = &Pair::new();
-    let region = server.pd.create_region(8, Access::REMOTE_WRITE).unwrap();
-    let (mut buffer, mut room) = (client.pd.create_buffer(8).ok(), [Completion::default()]);
-    for _ in 0..arguments[2].parse::<u32>().unwrap() {
-        // The one poll must find the completion.
-        let done = client.cq.start_notify(NotifyOn::Completion).unwrap();
-        match arguments[1].as_str() {
-            "send" => {
-                server.post_receive(8);
-                counted_send(client, buffer.take().unwrap());
-                server.next();
-            }
-            "receive" => {
-                counted_receive(client, buffer.take().unwrap());
-                server.post_inline(&[0; 8]);
-                server.next();
-            }
-            _ => counted_inline(client, &[0; 8], region.remote()),
-        }
-        done.wait(WAIT).unwrap();
-        buffer = counted_poll(client, &mut room);
+    let (arguments, pair) = (Vec::from_iter(std::env::args()), Pair::new());
+    let region = pair.server.pd.create_region(8, Access::REMOTE_WRITE).unwrap();
+    let (buffer, room) = (pair.client.pd.create_buffer(8).unwrap(), &mut Default::default());
+    let rig = &mut Rig { completion: pair.client.cq.start_notify(NotifyOn::Completion).ok(), pair };
+    let rounds = arguments[2].parse().unwrap();
+    match arguments[1].as_str() {
+        "send" => toggle_sends(rig, rounds, room, buffer),
+        "receive" => toggle_receives(rig, rounds, room, buffer),
+        _ => toggle_inline(rig, rounds, room, black_box(&[0; 8]), region.remote()),
     }
 }

@@ -141,6 +141,15 @@ impl File {
             && self.instance.driver.host().network.poller().check_descriptors()
     }
 
+    /// The packets that the instance's faults have struck.
+    pub fn injected_faults(&self) -> u64 {
+        if self.instance.is_inherited() {
+            0
+        } else {
+            self.instance.driver.host().network.injected_faults()
+        }
+    }
+
     /// Replaces the faults of the whole instance.
     pub fn set_faults(&self, plan: Plan) {
         if !self.instance.is_inherited() {

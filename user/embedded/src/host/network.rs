@@ -122,6 +122,10 @@ impl Network {
         status_query::ask_all(self.sources.udp.instance)
     }
 
+    pub(crate) fn injected_faults(&self) -> u64 {
+        self.faults.struck()
+    }
+
     pub(crate) fn set_faults(&self, plan: Plan) {
         self.faults.set(plan);
     }

@@ -1,12 +1,11 @@
 //! Completion queues.
 
 use std::ffi::c_int;
-use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use winverbs_abi::ring::{Arm, CompletionEntry, CompletionFlags, CompletionKind, WorkStatus};
+use winverbs_abi::ring::{Arm, CompletionEntry, CompletionKind, WorkStatus};
 use winverbs_abi::{Handle, QpKind, Status};
 use winverbs_locks::Mutex;
 
@@ -28,7 +27,7 @@ pub struct CompletionQueue {
 }
 
 /// A completion, as the device has written it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(C, align(8))]
 pub struct Polled(ibv_wc);
 
@@ -77,7 +76,7 @@ impl CompletionQueue {
 
     /// Fills the start of `room`. After a failure it is empty, and [`check`](Self::check) fails.
     #[inline(always)]
-    pub fn poll<'a>(&self, room: &'a mut [MaybeUninit<Polled>]) -> &'a [Polled] {
+    pub fn poll<'a>(&self, room: &'a mut [Polled]) -> &'a [Polled] {
         let start = room.as_mut_ptr();
         // SAFETY: the queue is valid, and there is room for that many.
         let count = unsafe { (self.poll)(self.raw.0, room.len() as c_int, start.cast()) };
@@ -162,30 +161,35 @@ impl Polled {
         }
     }
 
-    /// What a receive that has succeeded says of its message.
-    #[inline(always)]
-    pub fn received(&self, kind: QpKind) -> CompletionEntry {
-        let ibv_wc { opcode, byte_len, imm_data, src_qp, wc_flags, pkey_index, slid, sl, .. } =
-            self.0;
-        // Soft-RoCE claims a routing header on connections too, and tells of an invalidation with the
-        // kernel's bit, which to libibverbs is about the checksum of a datagram.
-        let flags = match kind {
-            QpKind::Datagram => wc_flags & (IBV_WC_GRH | IBV_WC_WITH_IMM),
-            _ => {
-                wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV) | (wc_flags & IBV_WC_IP_CSUM_OK) << 1
-            }
-        };
-        let is_immediate = wc_flags & CompletionFlags::IMMEDIATE.bits() != 0;
-        CompletionEntry {
-            kind: CompletionKind::Receive as u32 | opcode & 1,
-            length: byte_len,
-            immediate: if is_immediate { u32::from_be(imm_data) } else { imm_data },
-            peer_qp: src_qp,
-            flags,
-            pkey_index,
-            lid: slid,
-            service_level: sl,
-            ..CompletionEntry::default()
+    /// The flags that mean something on a queue pair of this kind. Soft-RoCE claims a routing header on
+    /// connections too.
+    pub fn flags_for(kind: QpKind) -> u32 {
+        match kind {
+            QpKind::Datagram => IBV_WC_GRH | IBV_WC_WITH_IMM,
+            _ => IBV_WC_WITH_IMM | IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK,
         }
+    }
+
+    /// Writes what a receive that has succeeded says of its message, with [its flags](Self::flags_for).
+    /// Returns the bytes that it has placed in the receive's memory.
+    #[inline(always)]
+    pub fn describe_receive(&self, known_flags: u32, entry: &mut CompletionEntry) -> u32 {
+        // SAFETY: an entry begins as this is laid out, and any bytes are valid in it.
+        unsafe { std::ptr::copy_nonoverlapping(self, std::ptr::from_mut(entry).cast(), 1) };
+        entry.flags &= known_flags;
+        let flags = entry.flags;
+        if flags > IBV_WC_GRH {
+            if flags & IBV_WC_WITH_IMM != 0 {
+                entry.immediate = u32::from_be(entry.immediate);
+            }
+            // Soft-RoCE tells of an invalidation with the kernel's bit, which libibverbs has for datagrams.
+            if flags & IBV_WC_IP_CSUM_OK != 0 {
+                entry.flags = IBV_WC_WITH_INV;
+            }
+            if entry.kind == CompletionKind::ReceiveWrite as u32 {
+                return 0;
+            }
+        }
+        entry.length
     }
 }

@@ -6,6 +6,7 @@ mod cq;
 mod post;
 mod qp;
 mod srq;
+mod staging;
 
 pub(crate) use address::AddressHandle;
 pub(crate) use attributes::from_device as attributes_of;

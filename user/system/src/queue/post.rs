@@ -1,32 +1,35 @@
 //! Posting: from the library's entries to the provider's requests.
 
 use std::ffi::c_int;
-use std::mem::MaybeUninit;
-use std::ptr::{NonNull, null_mut};
+use std::mem::{MaybeUninit, offset_of};
+use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use winverbs_abi::ring::{ReceiveEntry, Segment, SendEntry, SendFlags, SendOpcode, ZERO_BASED};
-use winverbs_abi::{Access, QpKind, Status, WindowKind};
+use winverbs_abi::{Access, QpState, Status, WindowKind};
 
 use super::QueuePair;
+use super::staging::Staging;
 use crate::device::Device;
 use crate::failure::{Failure, Result, errno_of};
 use crate::ffi::*;
-use crate::memory::{Domain, Region, pages};
+use crate::memory::Domain;
 
 type PostFunction<Request> =
-    Option<unsafe extern "C" fn(*mut ibv_qp, *mut Request, *mut *mut Request) -> c_int>;
+    unsafe extern "C" fn(*mut ibv_qp, *mut Request, *mut *mut Request) -> c_int;
 
 /// One of a queue pair's two queues, by the header `H` of its work.
 ///
-/// Inline data is one segment with no key. A datagram names its address handle by its address. The
-/// low bits of an id must count the queue's work.
+/// Inline data is one segment with no key. A datagram names its address handle by its address. A
+/// failure has the position of the first work that is not
+/// posted, which is past the last if only telling the device has failed.
 pub trait Post<H> {
-    /// Whether the work can be in a list. Other work is posted alone.
+    /// Whether the queue takes a segment, its state allows the work, and that needs no more than a request.
     fn is_plain(&self, header: &H, segments: &[Segment]) -> bool;
 
-    /// Posts the first `count` of at most `N`, and at least one, which `work` gives by position. A failure has the position
-    /// of the first that is not posted.
+    /// Posts from 1 to `N` pieces of plain work, which `work` gives by position. A failure has an errno.
     ///
     /// # Safety
     /// The queue pair must not have been destroyed, the queue must have room, and no other thread may be
@@ -36,6 +39,17 @@ pub trait Post<H> {
         &self,
         count: usize,
         work: impl Fn(usize) -> (H, &'a [Segment]),
+    ) -> Result<(), (usize, i32)>;
+
+    /// Posts any work. `place` is below the depth, and no other unpolled work of the queue has it.
+    ///
+    /// # Safety
+    /// As for [`post`](Self::post).
+    unsafe fn post_alone(
+        &self,
+        header: H,
+        segments: &[Segment],
+        place: usize,
     ) -> Result<(), (usize, Failure)>;
 }
 
@@ -43,19 +57,15 @@ pub trait Post<H> {
 pub(super) struct Poster {
     send: PostFunction<ibv_send_wr>,
     receive: PostFunction<ibv_recv_wr>,
-    /// A bit for each opcode that needs no more than a request.
-    plain_opcodes: u32,
+    /// A bit for each opcode that needs no more than a request, and [`RECEIVE`] if it has receives.
+    plain_work: u32,
+    /// Those of them that the state allows.
+    ready: AtomicU32,
     max_inline: u32,
     staging: Option<Staging>,
 }
 
-/// Registered room for inline data that is longer than the device takes, a place for each send.
-struct Staging {
-    region: Option<Region>,
-    memory: Foreign<u8>,
-    places: usize,
-    place_bytes: usize,
-}
+const RECEIVE: u32 = 1 << 31;
 
 /// The feature that the device lacks for this work.
 fn missing_feature(device: &Device, opcode: SendOpcode) -> Option<&'static str> {
@@ -75,49 +85,43 @@ fn missing_feature(device: &Device, opcode: SendOpcode) -> Option<&'static str> 
 }
 
 impl Poster {
-    pub(super) fn new(device: &Device, max_inline: u32) -> Self {
+    /// Only a queue that takes a segment has plain work.
+    pub(super) fn new(device: &Device, [has_sends, has_receives]: [bool; 2]) -> Result<Self> {
         let is_plain = |opcode: &SendOpcode| match opcode {
             SendOpcode::BindWindow => false,
             SendOpcode::Read => !device.is_iwarp,
             _ => missing_feature(device, *opcode).is_none(),
         };
-        let plain = (0..).map_while(SendOpcode::from_code).filter(is_plain);
-        let plain_opcodes = plain.fold(0, |bits, opcode| bits | 1 << opcode as u8);
-        let ibv_context_ops { post_send: send, post_recv: receive, .. } = device.operations();
-        Self { send, receive, plain_opcodes, max_inline, staging: None }
+        let plain =
+            (0..).map_while(SendOpcode::from_code).filter(|opcode| has_sends && is_plain(opcode));
+        let plain_work = plain
+            .fold(if has_receives { RECEIVE } else { 0 }, |bits, opcode| bits | 1 << opcode as u8);
+        let ibv_context_ops { post_send, post_recv, .. } = device.operations();
+        let (send, receive) =
+            post_send.zip(post_recv).ok_or_else(|| device.lacks("way to post work"))?;
+        Ok(Self { send, receive, plain_work, ready: 0.into(), max_inline: 0, staging: None })
     }
 
-    pub(super) fn stage_up_to(
+    /// What is wanted beyond what the device has granted is staged.
+    pub(super) fn allow_inline(
         &mut self,
         domain: &Arc<Domain>,
-        bytes: usize,
+        granted: u32,
+        wanted: usize,
         depth: u32,
     ) -> Result<()> {
-        if bytes > self.max_inline as usize {
-            let places = depth.next_power_of_two() as usize;
-            let start =
-                pages::allocate(places * bytes).ok_or(Status::INSUFFICIENT_RESOURCES)?.as_ptr();
-            let staging =
-                Staging { region: None, memory: Foreign(start), places, place_bytes: bytes };
-            let (staging, memory) = (
-                self.staging.insert(staging),
-                std::ptr::slice_from_raw_parts_mut(start, places * bytes),
-            );
-            // SAFETY: the device only reads it, and the region goes before the memory.
-            staging.region =
-                Some(unsafe { Region::new(domain, memory, start.addr() as u64, Access::empty()) }?);
-        }
+        self.max_inline = granted;
+        self.staging =
+            (wanted > granted as usize).then(|| Staging::new(domain, wanted, depth)).transpose()?;
         Ok(())
     }
-}
 
-impl Drop for Staging {
-    fn drop(&mut self) {
-        self.region = None;
-        // SAFETY: `allocate` has made it, with this size.
-        unsafe {
-            pages::free(NonNull::new_unchecked(self.memory.0), self.places * self.place_bytes)
-        };
+    pub(super) fn note_state(&self, state: u8) {
+        let from = |first: QpState, bits| if state >= first as u8 { bits } else { 0 };
+        self.ready.store(
+            (from(QpState::Init, RECEIVE) | from(QpState::ReadyToSend, !RECEIVE)) & self.plain_work,
+            Release,
+        );
     }
 }
 
@@ -129,26 +133,11 @@ pub(super) fn receive_request(wr_id: u64, segments: &[Segment]) -> ibv_recv_wr {
 
 /// Writes only the fields that a provider reads for this work, which must not be a bind.
 #[inline(always)]
-fn write_send_request(
-    to: &mut MaybeUninit<ibv_send_wr>,
-    kind: QpKind,
-    entry: &SendEntry,
-    segments: &[Segment],
-) {
+fn write_send_request(to: &mut MaybeUninit<ibv_send_wr>, entry: &SendEntry, segments: &[Segment]) {
     let SendEntry { remote_address: remote_addr, remote_key: rkey, compare, swap_or_add, .. } =
         *entry;
     let opcode = u32::from(entry.opcode);
     let atomic = |compare_add, swap| Atomic { remote_addr, compare_add, swap, rkey, _padding: 0 };
-    let target = match opcode {
-        IBV_WR_ATOMIC_CMP_AND_SWP => Target { atomic: atomic(compare, swap_or_add) },
-        IBV_WR_ATOMIC_FETCH_AND_ADD => Target { atomic: atomic(swap_or_add, 0) },
-        IBV_WR_SEND | IBV_WR_SEND_WITH_IMM if kind == QpKind::Datagram => {
-            let ah = std::ptr::with_exposed_provenance_mut(remote_addr as usize);
-            Target { ud: Datagram { ah, remote_qpn: compare as u32, remote_qkey: rkey } }
-        }
-        _ => Target { rdma: Remote { remote_addr, rkey } },
-    };
-    let is_key = matches!(opcode, IBV_WR_LOCAL_INV | IBV_WR_SEND_WITH_INV);
     let to = to.as_mut_ptr();
     // SAFETY: these are fields of the request, which hold nothing to drop.
     unsafe {
@@ -156,58 +145,54 @@ fn write_send_request(
         ((*to).sg_list, (*to).num_sge) =
             (segments.as_ptr().cast_mut().cast(), segments.len() as c_int);
         ((*to).opcode, (*to).send_flags) = (opcode, entry.flags.into());
-        (*to).imm_data = if is_key { entry.immediate } else { entry.immediate.to_be() };
-        (*to).wr = target;
+        match opcode {
+            IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM => {
+                (*to).imm_data = entry.immediate.to_be()
+            }
+            IBV_WR_LOCAL_INV | IBV_WR_SEND_WITH_INV => (*to).imm_data = entry.immediate,
+            _ => {}
+        }
+        match opcode {
+            IBV_WR_ATOMIC_CMP_AND_SWP => (*to).wr.atomic = atomic(compare, swap_or_add),
+            IBV_WR_ATOMIC_FETCH_AND_ADD => (*to).wr.atomic = atomic(swap_or_add, 0),
+            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM if remote_addr == 0 => {}
+            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => {
+                let ah = std::ptr::with_exposed_provenance_mut(remote_addr as usize);
+                (*to).wr.ud = Datagram { ah, remote_qpn: compare as u32, remote_qkey: rkey };
+            }
+            _ => (*to).wr.rdma = Remote { remote_addr, rkey },
+        }
     }
 }
 
-impl QueuePair {
-    /// Links the requests, whose link is at `next`, and gives them to the provider.
-    ///
-    /// # Safety
-    /// As for [`Post::post`]. There must be at least one request, and each must have been written.
+impl Post<SendEntry> for QueuePair {
     #[inline(always)]
-    unsafe fn submit<Request>(
+    fn is_plain(&self, entry: &SendEntry, segments: &[Segment]) -> bool {
+        let is_inline = entry.flags & SendFlags::INLINE.bits() != 0;
+        self.poster.ready.load(Acquire) & 1 << entry.opcode != 0
+            && !(is_inline && segments.iter().any(|data| data.length > self.poster.max_inline))
+    }
+
+    #[inline(always)]
+    unsafe fn post<'a, const N: usize>(
         &self,
-        post: PostFunction<Request>,
-        requests: &mut [MaybeUninit<Request>],
-        next: usize,
-    ) -> Result<(), (usize, Failure)> {
-        let (first, mut refused) = (requests.as_mut_ptr().cast::<Request>(), MaybeUninit::uninit());
-        for later in 1..requests.len() {
-            // SAFETY: both are requests of the slice, and the link is a pointer inside the first.
-            unsafe {
-                first
-                    .add(later - 1)
-                    .byte_add(next)
-                    .cast::<*mut Request>()
-                    .write_unaligned(first.add(later))
-            };
+        count: usize,
+        work: impl Fn(usize) -> (SendEntry, &'a [Segment]),
+    ) -> Result<(), (usize, i32)> {
+        let mut requests = [const { MaybeUninit::uninit() }; N];
+        for (position, request) in requests[..count].iter_mut().enumerate() {
+            let (entry, segments) = work(position);
+            write_send_request(request, &entry, segments);
         }
-        let refused = refused.write(first);
         // SAFETY: as the caller promises.
-        match post.map_or(libc::EOPNOTSUPP, |post| unsafe { post(self.raw.0, first, refused) }) {
-            0 => Ok(()),
-            code => {
-                // A provider that has queued them all, and then failed, names none.
-                let position = refused.addr().wrapping_sub(first.addr()) / size_of::<Request>();
-                Err((position.min(requests.len()), self.refusal(code)))
-            }
-        }
+        unsafe { self.submit(self.poster.send, &mut requests[..count]) }
     }
 
-    #[cold]
-    fn refusal(&self, code: c_int) -> Failure {
-        Failure::of_call(&self.domain.device.name, "posting", errno_of(code))
-    }
-
-    /// # Safety
-    /// As for [`Post::post`].
-    #[cold]
     unsafe fn post_alone(
         &self,
         mut entry: SendEntry,
         segments: &[Segment],
+        place: usize,
     ) -> Result<(), (usize, Failure)> {
         let device = &self.domain.device;
         let opcode =
@@ -230,16 +215,93 @@ impl QueuePair {
             }
             (_, Some(staging), [data]) if entry.flags & SendFlags::INLINE.bits() != 0 => {
                 // SAFETY: as the caller promises.
-                staged = [unsafe { staging.copy(entry.id, data) }];
+                staged = [unsafe { staging.copy(place, data) }];
                 entry.flags &= !SendFlags::INLINE.bits();
                 &staged
             }
             _ => segments,
         };
-        let mut request = [MaybeUninit::uninit()];
-        write_send_request(&mut request[0], self.kind, &entry, segments);
         // SAFETY: as the caller promises.
-        unsafe { self.submit(self.poster.send, &mut request, 0) }
+        unsafe { self.post::<1>(1, |_| (entry, segments)) }
+            .map_err(|(at, errno)| (at, self.refusal(errno)))
+    }
+}
+
+impl Post<ReceiveEntry> for QueuePair {
+    #[inline(always)]
+    fn is_plain(&self, _: &ReceiveEntry, _: &[Segment]) -> bool {
+        self.poster.ready.load(Acquire) & RECEIVE != 0
+    }
+
+    #[inline(always)]
+    unsafe fn post<'a, const N: usize>(
+        &self,
+        count: usize,
+        work: impl Fn(usize) -> (ReceiveEntry, &'a [Segment]),
+    ) -> Result<(), (usize, i32)> {
+        let mut requests = [const { MaybeUninit::uninit() }; N];
+        for (position, request) in requests[..count].iter_mut().enumerate() {
+            let (entry, segments) = work(position);
+            request.write(receive_request(entry.id, segments));
+        }
+        // SAFETY: as the caller promises.
+        unsafe { self.submit(self.poster.receive, &mut requests[..count]) }?;
+        self.flush_late_receives();
+        Ok(())
+    }
+
+    unsafe fn post_alone(
+        &self,
+        entry: ReceiveEntry,
+        segments: &[Segment],
+        _: usize,
+    ) -> Result<(), (usize, Failure)> {
+        // SAFETY: as the caller promises.
+        unsafe { self.post::<1>(1, |_| (entry, segments)) }
+            .map_err(|(at, errno)| (at, self.refusal(errno)))
+    }
+}
+
+impl QueuePair {
+    /// For the errno of a post.
+    #[cold]
+    pub fn refusal(&self, errno: i32) -> Failure {
+        Failure::of_call(&self.domain.device.name, "posting", errno)
+    }
+
+    /// Links the requests, and gives them to the provider.
+    ///
+    /// # Safety
+    /// As for [`Post::post`]. There must be at least one request, and each must have been written.
+    #[inline(always)]
+    unsafe fn submit<Request>(
+        &self,
+        post: PostFunction<Request>,
+        requests: &mut [MaybeUninit<Request>],
+    ) -> Result<(), (usize, i32)> {
+        const NEXT: usize = offset_of!(ibv_send_wr, next);
+        const { assert!(NEXT == offset_of!(ibv_recv_wr, next)) };
+        let first = requests.as_mut_ptr().cast::<Request>();
+        for later in 1..requests.len() {
+            // SAFETY: both are requests of the slice, and the link is a pointer inside the first.
+            unsafe {
+                first
+                    .add(later - 1)
+                    .byte_add(NEXT)
+                    .cast::<*mut Request>()
+                    .write_unaligned(first.add(later))
+            };
+        }
+        let mut refused = first;
+        // SAFETY: as the caller promises.
+        match unsafe { post(self.raw.0, first, &mut refused) } {
+            0 => Ok(()),
+            code => {
+                // A provider that has queued them all, and then failed, names none.
+                let position = refused.addr().wrapping_sub(first.addr()) / size_of::<Request>();
+                Err((position.min(requests.len()), errno_of(code)))
+            }
+        }
     }
 
     /// # Safety
@@ -264,83 +326,8 @@ impl QueuePair {
             let (opcode, bind_mw) = (IBV_WR_BIND_MW, Bind { mw, rkey, bind_info });
             let request = ibv_send_wr { wr_id, opcode, send_flags, bind_mw, ..<_>::default() };
             // SAFETY: as the caller promises.
-            unsafe { self.submit(self.poster.send, &mut [MaybeUninit::new(request)], 0) }
-                .map_err(|(_, why)| why)
+            unsafe { self.submit(self.poster.send, &mut [MaybeUninit::new(request)]) }
+                .map_err(|(_, errno)| self.refusal(errno))
         })
-    }
-}
-
-impl Staging {
-    /// # Safety
-    /// `data` must be readable, and the earlier work with this place must have completed.
-    unsafe fn copy(&self, id: u64, data: &Segment) -> Segment {
-        let place =
-            self.memory.0.wrapping_add((id as usize & (self.places - 1)) * self.place_bytes);
-        let (from, length) =
-            (std::ptr::with_exposed_provenance(data.address as usize), data.length as usize);
-        assert!(length <= self.place_bytes, "the library has checked the inline data's length");
-        // SAFETY: it fits the place, and the caller promises the rest.
-        unsafe { place.copy_from_nonoverlapping(from, length) };
-        let key = self.region.as_ref().map_or(0, |region| region.local_key);
-        Segment { address: place.addr() as u64, length: data.length, key }
-    }
-}
-
-impl Post<SendEntry> for QueuePair {
-    #[inline(always)]
-    fn is_plain(&self, entry: &SendEntry, segments: &[Segment]) -> bool {
-        let is_inline = entry.flags & SendFlags::INLINE.bits() != 0;
-        self.poster.plain_opcodes >> entry.opcode & 1 != 0
-            && !(is_inline && segments.iter().any(|data| data.length > self.poster.max_inline))
-    }
-
-    #[inline(always)]
-    unsafe fn post<'a, const N: usize>(
-        &self,
-        count: usize,
-        work: impl Fn(usize) -> (SendEntry, &'a [Segment]),
-    ) -> Result<(), (usize, Failure)> {
-        let mut requests = [const { MaybeUninit::uninit() }; N];
-        for (position, request) in requests[..count].iter_mut().enumerate() {
-            let (entry, segments) = work(position);
-            if count == 1 && !self.is_plain(&entry, segments) {
-                // SAFETY: as the caller promises.
-                return unsafe { self.post_alone(entry, segments) };
-            }
-            write_send_request(request, self.kind, &entry, segments);
-        }
-        // SAFETY: as the caller promises.
-        unsafe {
-            self.submit(
-                self.poster.send,
-                &mut requests[..count],
-                std::mem::offset_of!(ibv_send_wr, next),
-            )
-        }
-    }
-}
-
-impl Post<ReceiveEntry> for QueuePair {
-    #[inline(always)]
-    fn is_plain(&self, _: &ReceiveEntry, _: &[Segment]) -> bool {
-        true
-    }
-
-    #[inline(always)]
-    unsafe fn post<'a, const N: usize>(
-        &self,
-        count: usize,
-        work: impl Fn(usize) -> (ReceiveEntry, &'a [Segment]),
-    ) -> Result<(), (usize, Failure)> {
-        let mut requests = [const { MaybeUninit::uninit() }; N];
-        for (position, request) in requests[..count].iter_mut().enumerate() {
-            let (entry, segments) = work(position);
-            request.write(receive_request(entry.id, segments));
-        }
-        let next = std::mem::offset_of!(ibv_recv_wr, next);
-        // SAFETY: as the caller promises.
-        unsafe { self.submit(self.poster.receive, &mut requests[..count], next) }?;
-        self.flush_late_receives();
-        Ok(())
     }
 }

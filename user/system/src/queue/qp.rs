@@ -54,6 +54,8 @@ pub struct QueuePair {
 #[derive(Default)]
 struct Control {
     is_destroyed: bool,
+    /// The destroy has succeeded.
+    is_gone: bool,
     port: u8,
     /// The endpoint that has connected it, until a reset.
     endpoint: Handle,
@@ -103,13 +105,14 @@ impl QueuePair {
             let raw = unsafe { (device.libraries.ibv_create_qp)(domain.raw.0, &mut wanted) };
             device.made("ibv_create_qp", feature, raw).map(|raw| (raw, wanted.cap.max_inline_data))
         };
-        // No query tells how much a device takes inline. What it does not take is staged.
+        let poster = Poster::new(device, [segments[0] > 0, segments[1] > 0 && srq.is_none()])?;
+        // No query tells how much a device takes inline.
         let (raw, inline) = create(shape.max_inline as u32).or_else(|_| create(0))?;
         let mut qp = Self {
             // SAFETY: it has just been made.
             number: unsafe { (*raw.0).qp_num },
             raw,
-            poster: Poster::new(device, inline),
+            poster,
             state: (QpState::Reset as u8).into(),
             is_disconnected: false.into(),
             may_have_failed: false.into(),
@@ -120,7 +123,7 @@ impl QueuePair {
             _srq: srq.cloned(),
             domain,
         };
-        qp.poster.stage_up_to(&qp.domain, shape.max_inline, depths[0])?;
+        qp.poster.allow_inline(&qp.domain, inline, shape.max_inline, depths[0])?;
         if let Some((port, pkey_index)) = shape.init {
             qp.initialise(port, pkey_index)?;
         }
@@ -142,6 +145,11 @@ impl QueuePair {
     #[inline(always)]
     pub fn known_state(&self) -> u8 {
         self.state.load(Acquire)
+    }
+
+    fn note_state(&self, state: u8) {
+        self.state.store(state, Release);
+        self.poster.note_state(state);
     }
 
     /// Asks the device, unless only we can have changed it.
@@ -223,7 +231,7 @@ impl QueuePair {
             control.port = wanted.port_num;
         }
         if mask & IBV_QP_STATE != 0 {
-            self.state.store(wanted.qp_state as u8, Release);
+            self.note_state(wanted.qp_state as u8);
             if wanted.qp_state == QpState::Reset as u32 {
                 control.endpoint = Handle::NONE;
                 self.is_disconnected.store(false, Release);
@@ -248,7 +256,7 @@ impl QueuePair {
         for (wanted, mask) in steps.iter().filter(|(_, mask)| *mask != 0) {
             self.apply(&mut control, *wanted, *mask)?;
         }
-        self.state.store(QpState::ReadyToSend as u8, Release);
+        self.note_state(QpState::ReadyToSend as u8);
         control.endpoint = endpoint;
         Ok(())
     }
@@ -320,6 +328,11 @@ impl QueuePair {
         }
     }
 
+    /// Whether the device can report no more of its work.
+    pub fn is_gone(&self) -> bool {
+        self.control.lock().is_gone
+    }
+
     /// Returns once the device has let go of its work, whoever else still has the object.
     pub(crate) fn destroy(&self) {
         let mut control = self.control.lock();
@@ -327,10 +340,10 @@ impl QueuePair {
         control.groups.drain(..).for_each(|group| drop(self.leave(&group)));
         if let Ok(raw) = self.alive(&control) {
             // SAFETY: it is valid, and is marked so that nothing uses it again.
-            unsafe { (self.device().libraries.ibv_destroy_qp)(raw) };
+            control.is_gone = unsafe { (self.device().libraries.ibv_destroy_qp)(raw) } == 0;
         }
         control.is_destroyed = true;
-        self.state.store(QpState::Reset as u8, Release);
+        self.note_state(QpState::Reset as u8);
         control.waiting.fail_all(Status::CANCELLED);
     }
 }

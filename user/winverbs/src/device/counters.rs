@@ -6,7 +6,7 @@ use crate::host::session::{Object, Session};
 use crate::{Device, Result};
 
 /// The counters of the driver, a port or a queue pair at one moment.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Counters(pub(crate) Vec<u64>);
 
 impl Counters {
@@ -26,6 +26,12 @@ impl Counters {
     /// Every counter with its value.
     pub fn iter(&self) -> impl Iterator<Item = (Counter, u64)> {
         (0..=u8::MAX).map_while(Counter::from_code).zip(self.0.iter().copied())
+    }
+}
+
+impl std::fmt::Debug for Counters {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_map().entries(self.iter().filter(|(_, value)| *value != 0)).finish()
     }
 }
 

@@ -75,6 +75,10 @@ impl Host for Arc<File> {
         true
     }
 
+    fn injected_faults(&self) -> u64 {
+        File::injected_faults(self)
+    }
+
     fn allocate(&self, bytes: usize) -> Option<NonNull<u8>> {
         // SAFETY: the layout is not empty.
         NonNull::new(unsafe { std::alloc::alloc_zeroed(layout(bytes)?) })

@@ -90,6 +90,11 @@ pub(crate) trait Host: Send + Sync {
         false
     }
 
+    #[cfg(feature = "embedded")]
+    fn injected_faults(&self) -> u64 {
+        0
+    }
+
     /// A region's remote address and its memory must be equal modulo this.
     fn address_modulus(&self) -> usize {
         1

@@ -30,6 +30,12 @@ impl ProtectionDomain {
         Ok(Buffer::create(self, 1, capacity)?.next().expect("one buffer"))
     }
 
+    /// A buffer that holds a copy of `data`, and has no more capacity.
+    pub fn buffer_from(&self, data: &[u8]) -> Result<Buffer> {
+        let mut buffer = self.create_buffer(data.len())?;
+        buffer.fill_from(data).map(|()| buffer)
+    }
+
     /// Many buffers in one registration, which is cheaper than one each.
     pub fn create_buffers(&self, count: usize, capacity: usize) -> Result<Vec<Buffer>> {
         Ok(Buffer::create(self, count, capacity)?.collect())

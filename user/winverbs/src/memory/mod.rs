@@ -77,9 +77,14 @@ impl Held {
     /// Much work holds nothing, and dropping that would still be a call.
     #[inline]
     pub(crate) fn clear(&mut self) {
-        if !matches!(self, Self::Nothing) {
+        if !self.is_nothing() {
             *self = Self::Nothing;
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_nothing(&self) -> bool {
+        matches!(self, Self::Nothing)
     }
 
     pub(crate) fn into_buffers(self) -> Vec<Buffer> {
@@ -91,7 +96,7 @@ impl Held {
     }
 
     /// Each piece with its length. A receive may use a buffer's whole capacity.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pieces(
         &self,
         for_receive: bool,
@@ -114,16 +119,19 @@ impl Held {
     }
 
     /// Gives each buffer the length of its share of a message.
-    #[inline]
-    pub(crate) fn set_received(&mut self, mut bytes: usize) {
-        let buffers = match self {
-            Self::Buffer(buffer) => std::slice::from_mut(buffer),
-            Self::Buffers(buffers) => buffers,
-            _ => return,
-        };
-        for buffer in buffers {
-            buffer.length = bytes.min(buffer.capacity());
-            bytes -= buffer.length;
+    #[inline(always)]
+    pub(crate) fn set_received(&mut self, bytes: usize) {
+        #[inline(never)]
+        fn share_out(held: &mut Held, mut bytes: usize) {
+            let Held::Buffers(buffers) = held else { return };
+            for buffer in buffers {
+                buffer.length = bytes.min(buffer.capacity());
+                bytes -= buffer.length;
+            }
+        }
+        match self {
+            Self::Buffer(buffer) => buffer.length = bytes.min(buffer.capacity()),
+            other => share_out(other, bytes),
         }
     }
 }

@@ -53,6 +53,14 @@ impl RemoteMemory {
         )
     }
 
+    /// Like [`from_bytes`](Self::from_bytes), from the start of a message or of private data.
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        bytes.first_chunk().copied().map(Self::from_bytes).ok_or_else(|| {
+            let cause = format!("it takes 12 bytes, and there are {}", bytes.len());
+            Error::new(ErrorKind::InvalidInput, "read the name of remote memory", cause)
+        })
+    }
+
     /// The reverse of [`to_bytes`](Self::to_bytes).
     pub fn from_bytes(bytes: [u8; 12]) -> Self {
         let words: [u32; 3] = zerocopy::transmute!(bytes);
@@ -65,6 +73,12 @@ impl ProtectionDomain {
     /// A zeroed region. A remote right to change it brings [`Access::LOCAL_WRITE`] with it.
     pub fn create_region(&self, length: usize, access: Access) -> Result<Region> {
         Region::create(self, length, access, None)
+    }
+
+    /// A region that holds a copy of `data`.
+    pub fn region_from(&self, data: &[u8], access: Access) -> Result<Region> {
+        let region = self.create_region(data.len(), access)?;
+        region.write(0, data).map(|()| region)
     }
 
     /// A region whose first byte the peer names by `remote_address`, such as 0, and not by where

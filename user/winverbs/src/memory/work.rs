@@ -41,7 +41,8 @@ impl<'a> SendWork<'a> {
         Self::new(SendOpcode::Write, from.into(), to)
     }
 
-    /// A read of the peer's memory. An empty one needs no key.
+    /// A read of as many bytes of the peer's memory as `into` is long. For a buffer that is its length,
+    /// which [`set_len`](crate::Buffer::set_len) changes, and not its capacity. An empty read needs no key.
     pub fn read(into: impl Into<Memory<'a>>, from: RemoteMemory) -> Self {
         Self::new(SendOpcode::Read, into.into(), from)
     }

@@ -31,8 +31,13 @@ pub(super) enum Progress {
 }
 
 fn offer_in(private_data: &[u8]) -> Result<Offer> {
-    let refusal =
-        || Error::new(ErrorKind::Refused, "open a stream", "the peer does not speak rsockets");
+    let refusal = || {
+        Error::new(
+            ErrorKind::Refused,
+            "open a stream",
+            "the peer is no stream listener: it does not speak rsockets",
+        )
+    };
     Offer::parse(private_data).ok_or_else(refusal)
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use winverbs_abi::ring::{CompletionEntry, CompletionFlags, CompletionKind, WorkStatus};
 
 use crate::memory::Held;
-use crate::{Buffer, Result, raw};
+use crate::{Buffer, Error, ErrorKind, Result, raw};
 
 /// The end of one work request. The default is a blank to poll into.
 ///
@@ -32,7 +32,7 @@ impl Completion {
         self.entry.id
     }
 
-    /// What the work was.
+    /// What the work was. [`CompletionKind::is_receive`] tells the two queues of a queue pair apart.
     pub fn kind(&self) -> CompletionKind {
         CompletionKind::from_code(self.entry.kind).unwrap_or(CompletionKind::Send)
     }
@@ -100,13 +100,25 @@ impl Completion {
     /// this completion is, or when it is polled into again.
     #[inline]
     pub fn take_buffer(&mut self) -> Option<Buffer> {
-        match std::mem::take(&mut self.memory) {
-            Held::Buffer(buffer) => Some(buffer),
-            other => {
-                self.memory = other;
-                None
-            }
-        }
+        let Held::Buffer(buffer) = &self.memory else { return None };
+        // SAFETY: the original is forgotten at once. A safe move would copy all variants, and drop one.
+        let buffer = unsafe { std::ptr::read(buffer) };
+        std::mem::forget(std::mem::take(&mut self.memory));
+        Some(buffer)
+    }
+
+    /// The buffer of work that has succeeded. It is an error if the work has failed, or was posted
+    /// without exactly one buffer. To keep the buffer of failed work, use [`take_buffer`](Self::take_buffer).
+    #[inline]
+    pub fn into_buffer(mut self) -> Result<Buffer> {
+        self.result()?;
+        self.take_buffer().ok_or_else(|| {
+            Error::new(
+                ErrorKind::InvalidState,
+                "take the work's buffer",
+                "it was not posted with one",
+            )
+        })
     }
 
     /// The work's buffers, whether it was posted with one or with a list.

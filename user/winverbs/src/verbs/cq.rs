@@ -90,12 +90,9 @@ impl CompletionQueue {
     ///
     /// Failed work is a completion like any other. An error means that the queue itself has
     /// failed, and comes only after every completion before that has been returned.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, completions: &mut [Completion]) -> Result<usize> {
-        if let Some(ring) = self.empty_ring() {
-            ring.progress();
-        }
-        self.take(completions)
+        self.unless_stopped(either!(&self.0, |it| it.poll(completions)))
     }
 
     /// Like [`poll`](Self::poll), but waits for at least one completion.
@@ -103,7 +100,7 @@ impl CompletionQueue {
         let is_pointless = completions.is_empty();
         let deadline = Deadline::after(timeout);
         let mut attempt = |will_poll_again| {
-            if self.empty_ring().is_some() {
+            if self.ring().is_some_and(|ring| ring.is_empty()) {
                 self.object().session.host.progress(will_poll_again);
             }
             match self.take(completions) {
@@ -147,6 +144,18 @@ impl CompletionQueue {
         }
     }
 
+    /// Waits for one completion, which may be that of failed work.
+    pub fn next(&self, timeout: Duration) -> Result<Completion> {
+        let mut completion = Completion::default();
+        self.wait(std::slice::from_mut(&mut completion), timeout).map(|_| completion)
+    }
+
+    /// Like [`next`](Self::next), in a task. Dropping the future loses no completion.
+    pub async fn next_async(&self) -> Result<Completion> {
+        let mut completion = Completion::default();
+        self.wait_async(std::slice::from_mut(&mut completion)).await.map(|_| completion)
+    }
+
     /// Waits for an event that comes after this call, as [`start_notify`](Self::start_notify) does.
     pub fn notify(&self, on: NotifyOn, timeout: Duration) -> Result<()> {
         self.start_notify(on)?.wait(timeout)
@@ -178,7 +187,15 @@ impl CompletionQueue {
     /// Polls, and does not lend the thread to the driver.
     #[inline]
     pub(crate) fn take(&self, completions: &mut [Completion]) -> Result<usize> {
-        either!(&self.0, |it| it.take_into(completions))
+        self.unless_stopped(either!(&self.0, |it| it.take_into(completions)))
+    }
+
+    #[inline(always)]
+    fn unless_stopped(&self, count: usize) -> Result<usize> {
+        if count == 0 {
+            either!(&self.0, |it| it.check())?;
+        }
+        Ok(count)
     }
 
     #[inline]
@@ -188,11 +205,6 @@ impl CompletionQueue {
             #[cfg(all(feature = "system", target_os = "linux"))]
             Form::Direct(_) => None,
         }
-    }
-
-    #[inline]
-    fn empty_ring(&self) -> Option<&Arc<rings::cq::Completions>> {
-        self.ring().filter(|ring| ring.is_empty())
     }
 
     /// For a queue of the software adapter.

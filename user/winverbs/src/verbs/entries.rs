@@ -3,7 +3,7 @@
 use winverbs_abi::QpKind;
 use winverbs_abi::ring::{ReceiveEntry, Segment, SendEntry, SendFlags, SendOpcode};
 
-use crate::memory::Source;
+use crate::memory::{Held, Source};
 use crate::raw::work_ring::check_send;
 use crate::raw::{Entry, Header, Refusal};
 use crate::{AddressHandle, Memory, ProtectionDomain, ReceiveWork, SendWork};
@@ -45,14 +45,18 @@ pub(super) trait Work<'a> {
     ) -> Result<Self::Header, Refusal>;
 
     /// What must live until the work has completed.
-    fn parts(&mut self) -> (&mut Memory<'a>, Option<&mut Option<AddressHandle>>);
+    fn into_parts(self) -> (Memory<'a>, Option<AddressHandle>);
+
+    /// The same, for a holder that may have to give them back.
+    #[cfg(all(feature = "system", target_os = "linux"))]
+    fn parts(&self) -> (&Memory<'a>, Option<&AddressHandle>);
 
     /// Work with no memory.
     fn blank() -> Self;
 }
 
 /// Writes the scatter/gather list, and returns its length.
-#[inline]
+#[inline(always)]
 pub(super) fn put_segments(
     entry: &mut impl Tail,
     pd: &ProtectionDomain,
@@ -64,19 +68,25 @@ pub(super) fn put_segments(
         Source::Raw(segments) => return entry.put_segments(segments.iter().copied().map(Ok)),
         Source::Inline(_) => return Err(Refusal::Invalid("inline data cannot be written to")),
     };
-    let most_bytes = pd.object().session.limits.max_message_bytes as usize;
-    entry.put_segments(held.pieces(for_receive).map(|(slice, length)| {
-        // Keys mean something else in another provider.
-        if slice.pd() != pd {
-            return Err(Refusal::Invalid("the memory belongs to another protection domain"));
-        }
-        Refusal::above("a segment's length", length, most_bytes)?;
-        let (address, key, _) = slice.place();
-        Ok(Segment { address, length: length as u32, key })
-    }))
+    entry.put_segments(held.pieces(for_receive).map(
+        #[inline(always)]
+        |(slice, length)| {
+            // Keys mean something else in another provider.
+            if slice.pd() != pd {
+                return Err(Refusal::Invalid("the memory belongs to another protection domain"));
+            }
+            // A buffer was checked when it was made.
+            if !matches!(held, Held::Buffer(_)) {
+                let most_bytes = pd.object().session.limits.max_message_bytes as usize;
+                Refusal::above("a segment's length", length, most_bytes)?;
+            }
+            let (address, key, _) = slice.place();
+            Ok(Segment { address, length: length as u32, key })
+        },
+    ))
 }
 
-#[inline]
+#[inline(always)]
 fn opcode_of(work: &SendWork<'_>) -> Result<SendOpcode, &'static str> {
     match (work.opcode, work.immediate, work.invalidates) {
         (opcode, None, false) => Ok(opcode),
@@ -91,7 +101,7 @@ fn opcode_of(work: &SendWork<'_>) -> Result<SendOpcode, &'static str> {
 impl<'a> Work<'a> for SendWork<'a> {
     type Header = SendEntry;
 
-    #[inline]
+    #[inline(always)]
     fn write(
         &self,
         pd: &ProtectionDomain,
@@ -110,9 +120,15 @@ impl<'a> Work<'a> for SendWork<'a> {
         Ok(SendEntry { opcode: opcode as u8, flags: flags.bits(), count, ..self.header() })
     }
 
-    #[inline]
-    fn parts(&mut self) -> (&mut Memory<'a>, Option<&mut Option<AddressHandle>>) {
-        (&mut self.memory, Some(&mut self.address))
+    #[inline(always)]
+    fn into_parts(self) -> (Memory<'a>, Option<AddressHandle>) {
+        (self.memory, self.address)
+    }
+
+    #[cfg(all(feature = "system", target_os = "linux"))]
+    #[inline(always)]
+    fn parts(&self) -> (&Memory<'a>, Option<&AddressHandle>) {
+        (&self.memory, self.address.as_ref())
     }
 
     fn blank() -> Self {
@@ -123,7 +139,7 @@ impl<'a> Work<'a> for SendWork<'a> {
 impl<'a> Work<'a> for ReceiveWork<'a> {
     type Header = ReceiveEntry;
 
-    #[inline]
+    #[inline(always)]
     fn write(
         &self,
         pd: &ProtectionDomain,
@@ -134,9 +150,15 @@ impl<'a> Work<'a> for ReceiveWork<'a> {
         Ok(ReceiveEntry { id: self.id, count, reserved: 0 })
     }
 
-    #[inline]
-    fn parts(&mut self) -> (&mut Memory<'a>, Option<&mut Option<AddressHandle>>) {
-        (&mut self.memory, None)
+    #[inline(always)]
+    fn into_parts(self) -> (Memory<'a>, Option<AddressHandle>) {
+        (self.memory, None)
+    }
+
+    #[cfg(all(feature = "system", target_os = "linux"))]
+    #[inline(always)]
+    fn parts(&self) -> (&Memory<'a>, Option<&AddressHandle>) {
+        (&self.memory, None)
     }
 
     fn blank() -> Self {

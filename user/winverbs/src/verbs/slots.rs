@@ -12,53 +12,37 @@ use crate::host::ring_memory::indexes;
 use crate::memory::{Held, Source};
 
 #[derive(Default)]
-struct Slot<T>(UnsafeCell<(Held, Option<AddressHandle>, T)>);
+struct Slot(UnsafeCell<(Held, Option<AddressHandle>)>);
 
-// SAFETY: by the invariant of `Slots` it has one owner at a time, and its contents may change threads.
-unsafe impl<T: Send> Sync for Slot<T> {}
+// SAFETY: by the invariant of `Slots` it has one owner at a time, and `Held` may change threads.
+unsafe impl Sync for Slot {}
 
-/// One for each entry of a queue pair's queue, with a note `T` about its work. Clones share them.
+/// One for each entry of a queue pair's ring. Clones share them.
 ///
 /// Invariant: the slots of work that is posted and not yet polled belong to whoever holds the
 /// completion queue's lock, and all others to whoever holds the posting lock.
 #[derive(Clone)]
-pub(super) struct Slots<T = ()>(Arc<[Slot<T>]>);
+pub(super) struct Slots(Arc<[Slot]>);
 
-impl<T: Copy + Default> Slots<T> {
+impl Slots {
     /// `depth` is a power of two.
     pub(super) fn new(depth: u32) -> Self {
         Self((0..depth).map(|_| Slot::default()).collect())
     }
 
-    /// Takes from the work what must live until it has completed.
-    ///
     /// # Safety
-    /// The caller must hold the posting lock. `index` must be that of work that is about to be posted.
+    /// The caller must hold the posting lock. `index` must be the next to post, and have room.
     #[inline(always)]
-    pub(super) unsafe fn fill<'a>(&self, index: u32, work: &mut impl Work<'a>, note: T) {
+    pub(super) unsafe fn fill<'a>(&self, index: u32, work: impl Work<'a>) {
+        let (memory, address) = work.into_parts();
+        prefetch(self.slot(index.wrapping_add(PREFETCH_DISTANCE)));
         // SAFETY: by the invariant the slot is the caller's.
-        let (slot, (memory, address)) = (unsafe { &mut *self.slot(index) }, work.parts());
+        let slot = unsafe { &mut *self.slot(index) };
         // A free slot holds nothing, so there is nothing to drop.
-        if let Source::Held(held) = &mut memory.0 {
-            std::mem::forget(std::mem::replace(&mut slot.0, std::mem::take(held)));
+        if let Source::Held(held) = memory.0 {
+            std::mem::forget(std::mem::replace(&mut slot.0, held));
         }
-        std::mem::forget(std::mem::replace(&mut slot.1, address.and_then(Option::take)));
-        slot.2 = note;
-    }
-
-    /// Undoes [`fill`](Self::fill).
-    ///
-    /// # Safety
-    /// The caller must still hold the posting lock, and the work must not have been posted.
-    #[cfg(all(feature = "system", target_os = "linux"))]
-    #[inline(always)]
-    pub(super) unsafe fn empty<'a>(&self, index: u32, work: &mut impl Work<'a>) {
-        // SAFETY: by the invariant the slot is the caller's.
-        let (slot, (memory, address)) = (unsafe { &mut *self.slot(index) }, work.parts());
-        if let Source::Held(held) = &mut memory.0 {
-            std::mem::swap(held, &mut slot.0);
-        }
-        address.into_iter().for_each(|address| *address = slot.1.take());
+        std::mem::forget(std::mem::replace(&mut slot.1, address));
     }
 
     /// Puts the memory of the work at `index` into `memory`, and drops that of the work from `oldest` up
@@ -66,20 +50,15 @@ impl<T: Copy + Default> Slots<T> {
     ///
     /// # Safety
     /// As for [`clear`](Self::clear).
-    #[inline(always)]
-    pub(super) unsafe fn give_back(&self, oldest: u32, index: u32, memory: &mut Held) -> T {
+    #[inline]
+    pub(super) unsafe fn give_back(&self, oldest: u32, index: u32, memory: &mut Held) {
         memory.clear();
-        if oldest != index {
-            // SAFETY: as the caller promises.
-            unsafe { self.clear(oldest, index) };
+        // SAFETY: as the caller promises.
+        unsafe {
+            self.clear(oldest, index);
+            std::mem::swap(memory, self.take(index));
         }
-        // SAFETY: by the invariant the slot is the caller's.
-        let (held, address, note) = unsafe { &mut *self.slot(index) };
-        std::mem::forget(std::mem::replace(memory, std::mem::take(held)));
-        if address.is_some() {
-            *address = None;
-        }
-        *note
+        prefetch(self.slot(index.wrapping_add(PREFETCH_DISTANCE)));
     }
 
     /// Drops the memory of the work from `start` up to `end`.
@@ -87,23 +66,25 @@ impl<T: Copy + Default> Slots<T> {
     /// # Safety
     /// The caller must hold the completion queue's lock. That work must be posted and not yet
     /// polled, and the driver must be done with it.
+    #[inline]
     pub(super) unsafe fn clear(&self, start: u32, end: u32) {
-        for index in indexes(start, end) {
-            // SAFETY: by the invariant the slot is the caller's.
-            let (held, address, _) = unsafe { &mut *self.slot(index) };
-            held.clear();
-            *address = None;
-        }
+        // SAFETY: as the caller promises.
+        indexes(start, end).for_each(|index| unsafe { self.take(index) }.clear());
     }
 
-    /// For whoever is at `index`.
-    #[inline(always)]
-    pub(super) fn prefetch_after(&self, index: u32) {
-        prefetch(self.slot(index.wrapping_add(PREFETCH_DISTANCE)));
+    /// # Safety
+    /// As for [`clear`](Self::clear).
+    #[inline]
+    #[expect(clippy::mut_from_ref, reason = "the caller holds the lock")]
+    unsafe fn take(&self, index: u32) -> &mut Held {
+        // SAFETY: by the invariant the slot is the caller's.
+        let (held, address) = unsafe { &mut *self.slot(index) };
+        *address = None;
+        held
     }
 
-    #[inline(always)]
-    fn slot(&self, index: u32) -> *mut (Held, Option<AddressHandle>, T) {
+    #[inline]
+    fn slot(&self, index: u32) -> *mut (Held, Option<AddressHandle>) {
         self.0[index as usize & (self.0.len() - 1)].0.get()
     }
 }

@@ -30,6 +30,8 @@ struct State {
     held: BTreeMap<(Instant, u64), Held>,
     held_bytes: usize,
     arrivals: u64,
+    /// The packets that have met a mishap, under all plans.
+    struck: u64,
 }
 
 enum Held {
@@ -40,8 +42,8 @@ enum Held {
 impl Injector {
     pub(crate) fn new(plan: Plan) -> Self {
         let has_plan = plan.does_anything();
-        let (held, held_bytes, arrivals) = Default::default();
-        let state = State { dice: Dice::new(plan), has_plan, held, held_bytes, arrivals };
+        let (held, held_bytes, arrivals, struck) = Default::default();
+        let state = State { dice: Dice::new(plan), has_plan, held, held_bytes, arrivals, struck };
         Self { is_active: has_plan.into(), state: Mutex::new(state) }
     }
 
@@ -50,6 +52,10 @@ impl Injector {
         let mut state = self.state.lock();
         (state.dice, state.has_plan) = (Dice::new(plan), plan.does_anything());
         self.is_active.store(true, Relaxed);
+    }
+
+    pub(crate) fn struck(&self) -> u64 {
+        self.state.lock().struck
     }
 
     #[inline]
@@ -130,7 +136,7 @@ impl State {
     fn throw(&mut self, (flow, ip): (Flow, IpFields), packet: &[u8], is_shared: bool) {
         let (mut bytes, mut due, mut copies) =
             (packet.to_vec(), Instant::now() + self.dice.delay(), 1);
-        match self.dice.throw(packet) {
+        match self.dice.throw(packet).inspect(|_| self.struck += 1) {
             Some(Mishap::Lost) => copies = 0,
             // No ICRC would drop it.
             Some(Mishap::Corrupted(_)) if flow.is_in_memory() => copies = 0,

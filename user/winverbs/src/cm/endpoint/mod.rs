@@ -4,6 +4,7 @@ mod datagram;
 mod handshake;
 mod identity;
 mod listener;
+mod names;
 mod options;
 mod params;
 mod queue_pair;
@@ -30,6 +31,7 @@ use identity::Identity;
 pub use listener::{ListenOptions, Listener};
 pub use options::{BindOptions, PortSpace};
 pub use params::{ConnectParams, Peer, QpName};
+pub use queue_pair::Queues;
 
 const FOREIGN_HOLDER: &str =
     "Soft-RoCE and other programs, older builds of WinVerbs too, do not share that port";

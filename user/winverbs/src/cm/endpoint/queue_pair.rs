@@ -3,9 +3,33 @@
 use winverbs_abi::{DATAGRAM_QKEY, EndpointInfo, QpKind, QpState, Status};
 
 use super::{Endpoint, PortSpace};
-use crate::{Error, ErrorKind, ProtectionDomain, QpChange, QpConfig, QueuePair, Result};
+use crate::{
+    CompletionQueue, Error, ErrorKind, ProtectionDomain, QpChange, QpConfig, QueuePair, Result,
+};
+
+/// A connection's queue pair in a domain of its own, with a completion queue for each direction.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Queues {
+    /// Where to post. Its [`pd`](QueuePair::pd) makes the buffers and regions.
+    pub qp: QueuePair,
+    /// Reports its sends, writes and reads, in the order in which they were posted.
+    pub sends: CompletionQueue,
+    /// Reports its receives, and so the peer's messages.
+    pub receives: CompletionQueue,
+}
 
 impl Endpoint {
+    /// All that one connection needs, with room for `depth` sends and as many receives. To share a
+    /// domain or a completion queue among connections, use [`create_qp`](Self::create_qp).
+    pub fn create_queues(&self, depth: usize) -> Result<Queues> {
+        let device = self.device()?;
+        let (sends, receives) = (device.create_cq(depth)?, device.create_cq(depth)?);
+        let config =
+            QpConfig::new(&sends).receive_cq(&receives).send_depth(depth).receive_depth(depth);
+        Ok(Queues { qp: self.create_qp(&device.create_pd()?, &config)?, sends, receives })
+    }
+
     /// A queue pair for this connection, ready for receives to be posted. For a datagram endpoint
     /// it is a datagram queue pair with [`DATAGRAM_QKEY`], and is ready to send too.
     pub fn create_qp(&self, pd: &ProtectionDomain, config: &QpConfig<'_>) -> Result<QueuePair> {

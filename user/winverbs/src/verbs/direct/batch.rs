@@ -1,16 +1,17 @@
 //! Gathering the work of a list, so that it shares a doorbell.
 
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
-use super::post::List;
+use super::list::List;
 
 /// The work that one call gives to the provider.
 pub(super) const BATCH: usize = 16;
 
-/// Work that has passed our checks, with what it has written.
+/// Work that has passed our checks and is not posted, with what it has written.
 pub(super) struct Batch<W, H> {
-    pub(super) works: heapless::Vec<W, BATCH>,
+    pub(super) works: heapless::Vec<ManuallyDrop<W>, BATCH>,
     pub(super) entries: heapless::Vec<(H, List), BATCH>,
 }
 
@@ -22,14 +23,21 @@ impl<W, H> Default for Batch<W, H> {
 
 impl<W, H> Batch<W, H> {
     pub(super) fn push(&mut self, work: W, header: H, list: List) {
-        let has_room = self.works.push(work).is_ok() && self.entries.push((header, list)).is_ok();
+        let has_room = self.works.push(ManuallyDrop::new(work)).is_ok()
+            && self.entries.push((header, list)).is_ok();
         assert!(has_room, "a full batch is flushed");
+    }
+}
+
+impl<W, H> Drop for Batch<W, H> {
+    fn drop(&mut self) {
+        self.works.drain(..).for_each(|work| drop(ManuallyDrop::into_inner(work)));
     }
 }
 
 /// The way to post the batch that is being gathered, for an iterator that posts to the same queue.
 ///
-/// Invariant: it is set only during [`with`](Self::with), whose thread holds the posting lock around this.
+/// Invariant: it is set only during [`with`](Self::with), whose thread holds the lock around this.
 #[derive(Default)]
 pub(super) struct OpenBatch(Cell<Option<NonNull<dyn Fn()>>>);
 
@@ -55,11 +63,9 @@ impl OpenBatch {
         gather()
     }
 
-    #[inline(always)]
-    pub(super) fn flush(&self) {
-        if let Some(flush) = self.0.get() {
-            // SAFETY: by the invariant, its `with` is running further up this thread's stack.
-            unsafe { flush.as_ref()() };
-        }
+    /// Tells whether a list is being gathered.
+    pub(super) fn flush(&self) -> bool {
+        // SAFETY: by the invariant, its `with` is running further up this thread's stack.
+        self.0.get().map(|flush| unsafe { flush.as_ref()() }).is_some()
     }
 }

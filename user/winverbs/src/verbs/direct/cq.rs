@@ -1,23 +1,21 @@
 //! Polling a device's completion queue, and giving the memory of its work back.
 
 use std::collections::VecDeque;
-use std::mem::MaybeUninit;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use winverbs_abi::Status;
-use winverbs_abi::ring::{Arm, CompletionEntry, CompletionFlags, CompletionKind, WorkStatus};
+use winverbs_abi::ring::{Arm, CompletionKind};
 use winverbs_locks::Mutex;
 use winverbs_system::{Polled, QueuePair, System};
 
+use super::ledger::{self, Ledger};
+use super::report::{Note, Reporter};
 use super::srq;
 use crate::host::session::Object;
-use crate::verbs::slots::Slots;
 use crate::{Completion, Device, Error, Result};
 
 /// Completions that one call takes from the device.
-const BATCH: usize = 32;
+const BATCH: usize = 16;
 
 pub(in crate::verbs) struct Completions {
     pub(in crate::verbs) object: Object,
@@ -26,39 +24,19 @@ pub(in crate::verbs) struct Completions {
     _device: Device,
 }
 
+/// Invariant: the id of each completion, here or in the device's queue, is that of a shared receive or the
+/// address of a slot. A ledger is [withdrawn](Completions::withdraw) before it is freed.
 #[derive(Default)]
 struct Consumer {
-    /// By place, which is the upper half of their work's ids.
-    queues: Vec<Option<(Reporter, Ledger)>>,
-    free_places: Vec<u32>,
-    /// The queue pairs whose receives come from a shared queue, by number.
-    sharers: foldhash::HashMap<u32, (Reporter, Arc<srq::Receives>)>,
+    sharers: Sharers,
+    room: [Polled; BATCH],
     /// Taken from the device to get at those of a queue pair that has gone. They come first.
     held: VecDeque<Polled>,
 }
 
-/// A queue pair that completes here.
-pub(super) struct Reporter {
-    pub(super) qp: Arc<QueuePair>,
-    pub(super) context: u64,
-}
-
-/// What a work queue shares with its completion queue.
-#[derive(Clone)]
-pub(super) struct Ledger {
-    pub(super) slots: Slots<Note>,
-    /// The count of entries that polling has freed.
-    pub(super) retired: Arc<AtomicU32>,
-    pub(super) depth: u32,
-}
-
-/// What a device does not report of all work.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Note {
-    pub(super) id: u64,
-    pub(super) kind: u32,
-    pub(super) length: u32,
-}
+/// The queue pairs whose receives come from a shared queue, by number.
+#[derive(Default)]
+struct Sharers(foldhash::HashMap<u32, (Reporter, Arc<srq::Receives>)>);
 
 impl Completions {
     pub(in crate::verbs) fn new(system: &System, device: &Device, depth: usize) -> Result<Self> {
@@ -102,82 +80,91 @@ impl Completions {
         self.queue.arm(arm);
     }
 
+    /// Successes of a queue pair's own queues are delivered in the caller's own code.
+    #[inline(always)]
+    pub(in crate::verbs) fn poll(&self, completions: &mut [Completion]) -> usize {
+        let Some(mut consumer) = self.consumer.try_lock() else {
+            return self.take_into(completions);
+        };
+        let Consumer { sharers, room, held } = &mut *consumer;
+        if !held.is_empty() || completions.len() > BATCH {
+            drop(consumer);
+            return self.take_into(completions);
+        }
+        let found = self.queue.poll(&mut room[..completions.len()]);
+        for (position, (polled, completion)) in found.iter().zip(&mut *completions).enumerate() {
+            // SAFETY: we hold the lock, and the invariant holds.
+            if !unsafe { ledger::deliver_next(polled, completion) } {
+                // SAFETY: as above.
+                return position
+                    + unsafe {
+                        sharers.deliver_all(&found[position..], &mut completions[position..])
+                    };
+            }
+        }
+        found.len()
+    }
+
     #[inline]
-    pub(in crate::verbs) fn take_into(&self, completions: &mut [Completion]) -> Result<usize> {
-        let (mut consumer, mut room) = (self.consumer.lock(), [MaybeUninit::uninit(); BATCH]);
-        let mut count = if consumer.held.is_empty() { 0 } else { consumer.take_held(completions) };
+    pub(in crate::verbs) fn check(&self) -> Result<()> {
+        self.queue.check().map_err(|status| Error::driver("poll", status))
+    }
+
+    #[inline(never)]
+    pub(in crate::verbs) fn take_into(&self, completions: &mut [Completion]) -> usize {
+        let (Consumer { sharers, room, held }, mut count) = (&mut *self.consumer.lock(), 0);
+        while let Some(polled) = held.pop_front_if(|_| count < completions.len()) {
+            // SAFETY: we hold the lock, and the invariant holds.
+            count += unsafe { sharers.deliver_all(&[polled], &mut completions[count..]) };
+        }
         while count < completions.len() {
             let wanted = BATCH.min(completions.len() - count);
             let found = self.queue.poll(&mut room[..wanted]);
-            for polled in found {
-                count += usize::from(consumer.deliver(polled, &mut completions[count]));
-            }
+            // SAFETY: as above.
+            count += unsafe { sharers.deliver_all(found, &mut completions[count..]) };
             if found.len() < wanted {
                 break;
             }
         }
-        drop(consumer);
-        match count {
-            0 => self.queue.check().map(|()| 0).map_err(|status| Error::driver("poll", status)),
-            _ => Ok(count),
-        }
+        count
     }
 
     /// Takes all that the device's queue holds now.
-    fn hold_back(&self, consumer: &mut Consumer) {
-        let mut room = [MaybeUninit::uninit(); BATCH];
+    fn hold_back(&self, Consumer { room, held, .. }: &mut Consumer) {
         // The child of a fork would take them from its parent.
         let is_ours =
             self.object.session.host.system().is_some_and(|system| !system.is_inherited());
         for _ in (0..=self.queue.capacity()).step_by(BATCH).take_while(|_| is_ours) {
-            let found = self.queue.poll(&mut room);
-            consumer.held.extend(found);
+            let found = self.queue.poll(room);
+            held.extend(found);
             if found.len() < BATCH {
                 break;
             }
         }
     }
 
-    /// Gives a work queue its place, until [`release`](Self::release).
-    pub(super) fn attach(&self, reporter: Reporter, ledger: Ledger) -> u32 {
-        let Consumer { queues, free_places, .. } = &mut *self.consumer.lock();
-        let place = free_places.pop().unwrap_or(queues.len() as u32);
-        queues.resize_with(queues.len().max(place as usize + 1), || None);
-        queues[place as usize] = Some((reporter, ledger));
-        place
-    }
-
-    pub(super) fn release(&self, place: u32) {
-        let mut consumer = self.consumer.lock();
-        let _queue = consumer.queues[place as usize].take();
-        consumer.free_places.push(place);
-        drop(consumer);
-    }
-
     pub(super) fn attach_sharer(&self, reporter: Reporter, srq: Arc<srq::Receives>) {
-        let _gone = self.consumer.lock().sharers.insert(reporter.qp.number, (reporter, srq));
+        let _gone = self.consumer.lock().sharers.0.insert(reporter.qp.number, (reporter, srq));
     }
 
     pub(super) fn release_sharer(&self, qp: &Arc<QueuePair>) {
         let mut consumer = self.consumer.lock();
-        let _sharer = consumer.has_sharer(qp).then(|| consumer.sharers.remove(&qp.number));
+        let _sharer = consumer.sharers.has(qp).then(|| consumer.sharers.0.remove(&qp.number));
         drop(consumer);
     }
 
-    /// Drops the memory of a queue's work up to `posted`, and its completions. Some devices leave those
-    /// in the queue, where they would later free the memory of other work in the same slots.
+    /// Drops the memory of a queue's unpolled work, and its completions. Some devices leave those in the
+    /// queue, where they would later free the memory of other work.
     ///
     /// # Safety
     /// The device must have forgotten that work, and nothing may be posted to the queue meanwhile.
-    pub(super) unsafe fn withdraw(&self, place: u32, ledger: &Ledger, posted: u32) {
+    pub(super) unsafe fn withdraw(&self, ledger: &Ledger) {
         let mut consumer = self.consumer.lock();
-        let oldest = ledger.retired.load(Relaxed);
-        if oldest != posted {
+        if ledger.outstanding() != 0 {
             self.hold_back(&mut consumer);
-            consumer.held.retain(|polled| polled.id() >> 32 != u64::from(place));
+            consumer.held.retain(|polled| !ledger.has(polled.id()));
             // SAFETY: we hold the lock, and the caller promises the rest.
-            unsafe { ledger.slots.clear(oldest, posted) };
-            ledger.retired.store(posted, Release);
+            unsafe { ledger.clear() };
         }
     }
 
@@ -189,7 +176,7 @@ impl Completions {
     /// Drops the receives that a queue pair has taken from a shared queue, and their completions.
     pub(super) fn withdraw_shared(&self, qp: &Arc<QueuePair>, srq: &srq::Receives) {
         let mut consumer = self.consumer.lock();
-        if !consumer.has_sharer(qp) {
+        if !consumer.sharers.has(qp) {
             return;
         }
         self.hold_back(&mut consumer);
@@ -200,43 +187,31 @@ impl Completions {
     }
 }
 
-impl Consumer {
+impl Sharers {
     /// Once it is destroyed, another queue pair may get its number.
-    fn has_sharer(&self, qp: &Arc<QueuePair>) -> bool {
-        self.sharers.get(&qp.number).is_some_and(|(reporter, _)| Arc::ptr_eq(&reporter.qp, qp))
+    fn has(&self, qp: &Arc<QueuePair>) -> bool {
+        self.0.get(&qp.number).is_some_and(|(reporter, _)| Arc::ptr_eq(&reporter.qp, qp))
     }
 
-    #[cold]
-    fn take_held(&mut self, completions: &mut [Completion]) -> usize {
-        let mut count = 0;
-        while let Some(polled) = self.held.pop_front_if(|_| count < completions.len()) {
-            count += usize::from(self.deliver(&polled, &mut completions[count]));
-        }
-        count
-    }
-
-    /// Tells whether the completion is of work that is posted.
-    #[inline(always)]
-    fn deliver(&self, polled: &Polled, completion: &mut Completion) -> bool {
-        let (place, index) = ((polled.id() >> 32) as usize, polled.id() as u32);
-        let Some(Some((reporter, ledger))) = self.queues.get(place) else {
-            return self.deliver_shared(polled, completion);
-        };
-        let oldest = ledger.retired.load(Relaxed);
-        if index.wrapping_sub(oldest) >= ledger.depth {
-            return false;
-        }
-        // SAFETY: we hold the lock, and the device is done with the work and with all before it.
-        let note = unsafe { ledger.slots.give_back(oldest, index, &mut completion.memory) };
-        ledger.retired.store(index.wrapping_add(1), Release);
-        reporter.describe(polled, note, completion);
-        true
-    }
-
+    /// Returns how many were of work that is posted.
+    ///
+    /// # Safety
+    /// The caller must hold the consumer's lock, and the completions must be the queue's.
     #[inline(never)]
-    fn deliver_shared(&self, polled: &Polled, completion: &mut Completion) -> bool {
-        let sharer =
-            self.sharers.get(&polled.qp_number()).filter(|(_, srq)| srq.has_posted(polled.id()));
+    unsafe fn deliver_all(&self, found: &[Polled], completions: &mut [Completion]) -> usize {
+        found.iter().fold(0, |count, polled| {
+            let completion = &mut completions[count];
+            // SAFETY: as the caller promises.
+            count
+                + usize::from(
+                    unsafe { ledger::deliver(polled, completion) }
+                        || self.deliver(polled, completion),
+                )
+        })
+    }
+
+    fn deliver(&self, polled: &Polled, completion: &mut Completion) -> bool {
+        let sharer = self.0.get(&polled.qp_number()).filter(|(_, srq)| srq.has_posted(polled.id()));
         let Some((reporter, srq)) = sharer else { return false };
         let (id, memory) = srq.take_back(polled.id());
         completion.memory = memory;
@@ -246,46 +221,5 @@ impl Consumer {
             completion,
         );
         true
-    }
-}
-
-impl Reporter {
-    #[inline(always)]
-    fn describe(
-        &self,
-        polled: &Polled,
-        Note { id, kind, length }: Note,
-        completion: &mut Completion,
-    ) {
-        let (qp_context, qp_number) = (self.context, polled.qp_number());
-        if !polled.has_succeeded() {
-            self.describe_failure(polled, id, kind, completion);
-        } else if kind < CompletionKind::Receive as u32 {
-            completion.entry =
-                CompletionEntry { id, kind, length, qp_number, qp_context, ..<_>::default() };
-        } else {
-            completion.entry =
-                CompletionEntry { id, qp_number, qp_context, ..polled.received(self.qp.kind) };
-            completion.fit_buffers();
-        }
-    }
-
-    #[cold]
-    fn describe_failure(&self, polled: &Polled, id: u64, kind: u32, completion: &mut Completion) {
-        let mut flags = CompletionFlags::empty();
-        flags.set(
-            CompletionFlags::DISCONNECTED,
-            self.qp.note_failure() && polled.status() == WorkStatus::Flushed,
-        );
-        completion.entry = CompletionEntry {
-            id,
-            kind,
-            status: polled.status() as u32,
-            flags: flags.bits(),
-            qp_number: self.qp.number,
-            qp_context: self.context,
-            ..CompletionEntry::default()
-        };
-        completion.fit_buffers();
     }
 }

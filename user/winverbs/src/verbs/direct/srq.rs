@@ -7,7 +7,7 @@ use winverbs_abi::ring::ReceiveEntry;
 use winverbs_locks::Mutex;
 use winverbs_system::{SharedQueue, System};
 
-use super::post::List;
+use super::list::List;
 use crate::host::session::Object;
 use crate::memory::{Held, Source};
 use crate::raw::{Header, Refusal};
@@ -104,7 +104,7 @@ impl Receives {
         })
     }
 
-    /// The upper half of its receives' ids, which is no place in a completion queue. The lower is a slot.
+    /// The upper half of its receives' ids, whose top bit no address has. The lower half is a slot.
     fn mark(&self) -> u64 {
         (1 << 31 | self.object.handle.0) << 32
     }

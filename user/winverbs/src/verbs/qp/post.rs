@@ -6,7 +6,7 @@ use crate::{PostError, ReceiveWork, SendWork};
 #[expect(clippy::result_large_err, reason = "refused work comes back without an allocation")]
 impl QueuePair {
     /// Posts to the send queue. The queue pair must have reached "ready to send", or have failed.
-    #[inline]
+    #[inline(always)]
     pub fn post_send<'a>(&self, work: SendWork<'a>) -> Result<(), PostError<SendWork<'a>>> {
         match &self.queues {
             Form::Rings(queues) => queues.post_sends(&self.pd, [work]),
@@ -31,7 +31,7 @@ impl QueuePair {
     }
 
     /// Posts a receive. The queue pair must have left the reset state.
-    #[inline]
+    #[inline(always)]
     pub fn post_receive<'a>(
         &self,
         work: ReceiveWork<'a>,

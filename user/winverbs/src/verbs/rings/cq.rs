@@ -7,9 +7,9 @@ use std::sync::atomic::fence;
 use winverbs_abi::ring::{Arm, CompletionEntry};
 use winverbs_locks::Mutex;
 
+use crate::Completion;
 use crate::raw::CompletionRing;
 use crate::verbs::slots::{SharedSlots, Slots};
-use crate::{Completion, Result};
 
 pub(in crate::verbs) type Completions = CompletionRing<MemoryOwner>;
 
@@ -34,11 +34,19 @@ impl Completions {
     }
 
     #[inline]
-    pub(in crate::verbs) fn take_into(&self, completions: &mut [Completion]) -> Result<usize> {
+    pub(in crate::verbs) fn poll(&self, completions: &mut [Completion]) -> usize {
         if self.is_empty() {
-            return self.check().map(|()| 0);
+            self.progress();
         }
-        let count = self.take(completions.len(), |position, found, (owner, qp_context, oldest)| {
+        self.take_into(completions)
+    }
+
+    #[inline]
+    pub(in crate::verbs) fn take_into(&self, completions: &mut [Completion]) -> usize {
+        if self.is_empty() {
+            return 0;
+        }
+        self.take(completions.len(), |position, found, (owner, qp_context, oldest)| {
             let completion = &mut completions[position];
             let Completion { entry, memory } = completion;
             *entry = CompletionEntry { qp_context, ..*found };
@@ -46,7 +54,6 @@ impl Completions {
                 MemoryOwner::Queue(slots) => {
                     // SAFETY: we hold the queue's lock, and the driver is done with the work.
                     unsafe { slots.give_back(oldest, found.index, memory) };
-                    slots.prefetch_after(found.index);
                 }
                 MemoryOwner::Shared(slots) => {
                     memory.clear();
@@ -54,7 +61,6 @@ impl Completions {
                 }
             }
             completion.fit_buffers();
-        });
-        if count == 0 { self.check().map(|()| 0) } else { Ok(count) }
+        })
     }
 }

@@ -184,7 +184,7 @@ impl Queues {
     ) -> Result<(), PostError<W>> {
         let slots = queue.slots.as_ref().expect("a queue pair that posts raw has no safe posts");
         let (posting, mut refused) = (queue.posting.lock(), None);
-        for mut work in works {
+        for work in works {
             // SAFETY: we hold the posting lock.
             let written = unsafe { ring.next_entry() }
                 .and_then(|mut entry| Ok((work.write(pd, self.rings.kind, &mut entry)?, entry)));
@@ -195,10 +195,9 @@ impl Queues {
                     break;
                 }
             };
-            slots.prefetch_after(entry.index);
             // SAFETY: we hold the posting lock, the entry is the next, and its slot keeps the memory.
             unsafe {
-                slots.fill(entry.index, &mut work, ());
+                slots.fill(entry.index, work);
                 entry.commit(&header);
             }
         }
