@@ -6,6 +6,7 @@ mod demo;
 mod doctor;
 mod failure;
 mod greeting;
+mod help;
 mod info;
 mod interrupt;
 mod link;
@@ -66,7 +67,7 @@ enum Command {
     /// Check this machine, and a peer if one is given, and say how to mend what is wrong
     Doctor(doctor::Arguments),
     /// List this user's processes, with their listeners, queue pairs and counters
-    Status,
+    Status(status::Arguments),
     /// Show or change the partition tables
     #[command(subcommand)]
     Pkey(pkey::Command),
@@ -90,6 +91,8 @@ enum Command {
     /// Use reliable datagram sockets
     #[command(subcommand)]
     Rds(rds::Command),
+    #[command(flatten)]
+    Help(help::Command),
     #[command(hide = true)]
     Partner(partner_server::Arguments),
 }
@@ -100,6 +103,7 @@ impl Command {
         match &self {
             Self::Run(arguments) => return run::run(arguments, output),
             Self::Libs(arguments) => return run::run_libs(arguments, output),
+            Self::Help(command) => return help::run(command, output),
             #[cfg(windows)]
             Self::NetworkDirect(command) => return networkdirect::run(command, output),
             _ => interrupt::install()?,
@@ -112,7 +116,7 @@ impl Command {
         match self {
             Self::Demo => demo::run(provider, output),
             Self::Info => info::run(provider, output),
-            Self::Status => status::run(provider, output),
+            Self::Status(arguments) => status::run(provider, &arguments, output),
             Self::Pkey(command) => pkey::run(provider, &command, output),
             Self::Ping(arguments) => ping::run(provider, &arguments, output),
             Self::Send(arguments) => transfer::run_send(provider, &arguments, output),
@@ -120,7 +124,7 @@ impl Command {
             Self::Bench(command) => bench::run(provider, &command, output),
             Self::Rds(command) => rds::run(provider, &command, output),
             Self::Partner(arguments) => partner_server::run(provider, &arguments, output),
-            Self::Run(_) | Self::Libs(_) | Self::Doctor(_) => Ok(()),
+            Self::Run(_) | Self::Libs(_) | Self::Help(_) | Self::Doctor(_) => Ok(()),
             #[cfg(windows)]
             Self::NetworkDirect(_) => Ok(()),
         }?;

@@ -20,6 +20,10 @@ impl Output {
         Self { is_json, broken: OnceLock::new() }
     }
 
+    pub(crate) fn is_json(&self) -> bool {
+        self.is_json
+    }
+
     /// One result, in whichever form was asked for.
     pub(crate) fn report(&self, event: &Value, line: &str) {
         self.event(event);

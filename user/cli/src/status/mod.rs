@@ -1,33 +1,79 @@
 //! `winverbs status`.
 
+mod rates;
+mod table;
+mod watch;
+
 use std::fmt::Debug;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use winverbs::{Counters, HostKind, ListenerStatus, ProcessStatus, Provider, QpStatus};
 
 use crate::failure::Result;
 use crate::output::Output;
+use crate::{interrupt, units};
 
-pub(crate) fn run(provider: &Provider, output: &Output) -> Result<()> {
-    let (host, mut processes) = (provider.host(), provider.processes()?);
-    processes.retain(|process| process.id != Some(std::process::id()));
-    output.line(&match processes.len() {
-        0 => format!("no other process of this user is on the {host} host"),
-        1 => format!("1 process on the {host} host"),
-        count => format!("{count} processes on the {host} host"),
-    });
+const SILENT: &str = "it does not answer, and may be stopped";
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// Go on, and show the packets a second that each sends, receives and sends again
+    #[arg(short, long)]
+    watch: bool,
+    /// The time between reports
+    #[arg(short, long, value_name = "TIME", default_value = "1s", value_parser = parse_interval, requires = "watch")]
+    interval: Duration,
+    /// Reports to make; 0 goes on until Ctrl-C
+    #[arg(short, long, default_value_t = 0, requires = "watch")]
+    count: u64,
+}
+
+/// Every report costs each process some work, so there is a shortest.
+fn parse_interval(text: &str) -> std::result::Result<Duration, &'static str> {
+    let time = units::parse_duration(&text.to_ascii_lowercase().replace(' ', "")).ok();
+    time.filter(|time| *time >= Duration::from_millis(10))
+        .ok_or("give a time from 10ms to a day, such as 2, 0.5s or 100ms")
+}
+
+pub(crate) fn run(provider: &Provider, arguments: &Arguments, output: &Output) -> Result<()> {
+    if arguments.watch {
+        return watch::run(provider, arguments, output);
+    }
+    let (host, processes) = (provider.host(), other_processes(provider)?);
+    output.line(&heading(processes.len(), host));
     let described: Vec<_> =
         processes.iter().map(|one| describe_process(one, host, output)).collect();
     output.event(&json!({"event": "status", "host": host.to_string(), "processes": described}));
     Ok(())
 }
 
+fn other_processes(provider: &Provider) -> Result<Vec<ProcessStatus>> {
+    let provider = provider.clone();
+    let mut processes = interrupt::blocking(move || provider.processes())??;
+    processes.retain(|process| process.id != Some(std::process::id()));
+    Ok(processes)
+}
+
+fn heading(processes: usize, host: HostKind) -> String {
+    match processes {
+        0 => format!("no other process of this user is on the {host} host"),
+        1 => format!("1 process on the {host} host"),
+        count => format!("{count} processes on the {host} host"),
+    }
+}
+
+fn title(process: &ProcessStatus) -> String {
+    let mut title = format!("process {}", process.id.map_or("?".into(), |id| id.to_string()));
+    title.extend(process.program.as_ref().map(|program| format!(" ({program})")));
+    title
+}
+
 fn describe_process(process: &ProcessStatus, host: HostKind, output: &Output) -> Value {
     let ProcessStatus { id, program, instance, counters, .. } = process;
-    let mut title = format!("process {}", id.map_or("?".into(), |id| id.to_string()));
-    title.extend(program.as_ref().map(|program| format!(" ({program})")));
+    let mut title = title(process);
     title.extend((*instance != 0).then(|| format!(", instance {instance}")));
-    title.extend(counters.is_none().then_some(": it does not answer, and may be stopped"));
+    title.extend(counters.is_none().then(|| format!(": {SILENT}")));
     output.line("");
     output.line(&title);
     // The installed driver's are those of the whole machine.
