@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use winverbs::{Counter, Counters, HostKind, ProcessStatus, QpStatus};
 
 pub(super) struct Sample {
-    /// When they were asked. Those that answer do so at once, however long the others are awaited.
+    /// When the asking began. Its end would be far from the answers if one process is silent.
     pub(super) time: Instant,
     pub(super) processes: Vec<ProcessStatus>,
 }

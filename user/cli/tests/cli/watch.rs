@@ -90,7 +90,14 @@ fn processes_come_rest_and_go() {
     let (programs, people) = (watch("--json"), watch(""));
     programs.next_event("rates");
     people.next_line();
-    let (_server, address) = start_server();
+    let (server, address) = start_server();
+    // Only a process without a connection rests: the others send keep-alive probes.
+    first_report(&programs, |report| {
+        let server = entry(report, "processes", server.child.id());
+        server["listeners"][0]["address"] == address && server["per_second"]["packets_sent"] == 0.0
+    });
+    let label = format!("process {} (winverbs", server.child.id());
+    first_line(&people, |it| it.contains(&label) && it.split_whitespace().take(4).eq(["0"; 4]));
     let client = start_idle_client(&address);
     let id = client.child.id();
 
@@ -100,12 +107,7 @@ fn processes_come_rest_and_go() {
     let sent = new["per_second"]["packets_sent"].as_f64().zip(report["seconds"].as_f64());
     let sent = sent.map(|(rate, seconds)| (rate * seconds).round());
     assert_eq!(sent, new["counters"]["packets_sent"].as_f64(), "{new}");
-    first_report(&programs, |report| {
-        let qp = &entry(report, "processes", id)["queue_pairs"][0];
-        qp["counters"]["packets_sent"].as_u64() > Some(0) && qp["per_second"]["packets_sent"] == 0.0
-    });
-    let label = format!("process {id} (winverbs");
-    first_line(&people, |it| it.contains(&label) && it.split_whitespace().take(4).eq(["0"; 4]));
+    first_line(&people, |line| line.contains(&format!("process {id} ")));
 
     client.kill();
     let report = first_report(&programs, |report| entry(report, "processes", id).is_null());
