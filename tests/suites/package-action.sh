@@ -28,9 +28,11 @@ action_refuses() {
 action
 works as_user PATH="$(<"$runner/path")" winverbs
 ls "$(sed -n 's/^libraries=//p' "$runner/output")/include/infiniband/verbs.h"
-action ACTION_REF=main
-action ACTION_REF=v9.9.9 INPUT_VERSION=" V$version "
-action ACTION_REPOSITORY= ACTION_REF= INPUT_FROM="${release#"$work/"}"
+if is_full; then
+	action ACTION_REF=main
+	action ACTION_REF=v9.9.9 INPUT_VERSION=" V$version "
+	action ACTION_REPOSITORY= ACTION_REF= INPUT_FROM="${release#"$work/"}"
+fi
 action_refuses 'cannot fetch .*v9.9.9' ACTION_REF=v9.9.9
 action_refuses 'no version' INPUT_VERSION=latest
 action_refuses 'no release for macOS' RUNNER_OS=macOS
