@@ -2,7 +2,7 @@
 .SYNOPSIS
 Builds an unsigned driver package in target\package\<architecture>, and checks it with InfVerif.
 .DESCRIPTION
-Needs the WDK, LLVM and cargo-wdk: see docs/windows.md.
+Needs the WDK, LLVM and cargo-wdk: see docs/guides/windows-driver.md.
 #>
 [CmdletBinding()]
 param([ValidateSet('amd64', 'arm64')] [string] $Architecture)

@@ -10,67 +10,75 @@ def two_places: . * 100 | round | "\(. / 100 | floor).\(. % 100 + 100 | tostring
 def row: "| \(join(" | ")) |\n";
 def header: row + "|\("---|" * length)\n";
 
-def meets($relation; $bound):
-  {"at most": (. <= $bound), below: (. < $bound), "at least": (. >= $bound), above: (. > $bound)}[$relation];
-
-# A row is: work, our figure, unit, the peer's name, its figure, the target's relation and bound, and
-# "readme" if the README has it too. With a peer the target is for the ratio, and else for our figure.
-def targets:
-  ["loopback", (
-    ["`ib_send_lat`, 8 bytes, shared memory", "memory.perftest_send", "µs"]
-      + (["UCX `posix`", "ucx_posix.latency", "at most", 2, "readme"], ["libfabric `shm`", "libfabric_shm.latency", "below", 1]),
-    ["`ib_send_bw` in lists, 64 bytes, shared memory", "memory.perftest_rate", "M/s", "UCX `posix`", "ucx_posix.rate", "at least", 0.8, "readme"],
-    ["`ib_send_lat`, 8 bytes, UDP", "udp.perftest_send", "µs"]
-      + (["`udp_one_way`", "udp_one_way", "at most", 1.3, "readme"], ["UCX on TCP", "ucx_tcp.latency", "below", 1], ["libfabric on TCP", "libfabric_tcp.latency", "below", 1]),
-    ["`ib_write_bw`, 1 MiB, UDP", "udp.perftest_write_bandwidth", "MB/s", "`udp_segmented`", "udp_segmented", "at least", 0.82, "readme"],
-    ["`ib_write_bw`, 1 MiB, shared memory", "memory.perftest_write_bandwidth", "MB/s", "UCX `posix`", "ucx_posix.bandwidth", "at least", 1.55, "readme"],
-    ["64-byte writes, 16 deep, to a local process that never polls", "memory.unpolled_writes", "M/s", "The baseline build", "baseline.memory.unpolled_writes", "at least", 4],
-    ["RDS messages of 64 KiB, UDP", "udp.rds", "MB/s", "RC sends", "udp.send_64k", "at least", 0.6],
-    ["Whole connections, UDP", "udp.connections", "a second", "`tcp_connect`", "tcp_connect", "at least", 2, "readme"])],
-  ["counts", ["One 8-byte message", "message", "instructions", null, null, "at most", 2000],
-    ["One whole connection, at the client", "connection.ioctls", "ioctls", null, null, "at most", 10]];
-
-def others:
+# A row is: the work, our figure, its unit, the peer's name, and the peer's figure.
+def headline:
   ["loopback",
-    ((["memory", "shared memory"], ["udp", "UDP"]) as [$link, $title]
-      | (["`ib_send_lat`, 8 bytes", "perftest_send", "µs"], ["`ib_write_bw`, 1 MiB", "perftest_write_bandwidth", "MB/s"])
-      | ["\(.[0]), \($title)", "\($link).\(.[1])", .[2], "The baseline build", "baseline.\($link).\(.[1])"]),
-    ["8-byte send in Rust, shared memory", "memory.send", "µs", "UCX `posix`", "ucx_posix.latency"],
-    ["`ib_write_lat`, shared memory, two processors", "memory.perftest_write", "µs", "UCX `posix`", "ucx_posix.latency"],
-    ["`ib_write_lat`, shared memory, one processor", "memory.perftest_write_one_cpu", "µs"],
-    ["1 MiB send, shared memory", "memory.send_bandwidth", "MB/s", "UCX `posix`", "ucx_posix.bandwidth"],
-    ["1 MiB read, shared memory", "memory.read_bandwidth", "MB/s", "UCX `posix`", "ucx_posix.bandwidth"],
-    ["64-byte sends in lists in Rust, shared memory", "memory.rate", "M/s", "UCX `posix`", "ucx_posix.rate"],
-    ["The same on 1,000 QPs", "memory.rate_1000", "M/s", "One QP", "memory.rate"],
-    ["8-byte send in Rust, UDP", "udp.send", "µs", "`udp_one_way`", "udp_one_way"],
-    ["`ib_write_lat`, UDP, two processors", "udp.perftest_write", "µs", "`udp_blocking_one_way`", "udp_blocking_one_way"],
-    ["`ib_write_bw`, 1 MiB, UDP", "udp.perftest_write_bandwidth", "MB/s", "UCX on TCP", "ucx_tcp.bandwidth"],
-    ["1 MiB read, UDP", "udp.read_bandwidth", "MB/s", "`udp_segmented`", "udp_segmented"],
-    ["`ib_send_bw` in lists, 64 bytes, UDP", "udp.perftest_rate", "M/s", "UCX on TCP", "ucx_tcp.rate"],
+    ["Latency, shared memory", "memory.perftest_send", "µs", "UCX", "ucx_posix.latency"],
+    ["Batched messages, shared memory", "memory.perftest_rate", "M/s", "UCX", "ucx_posix.rate"],
+    ["Bandwidth, loopback", "udp.perftest_write_bandwidth", "MB/s", "UCX", "ucx_tcp.bandwidth"]];
+
+def memory:
+  ["loopback",
+    ["`ib_send_lat`, 8 bytes", "memory.perftest_send", "µs"]
+      + (["UCX `posix`", "ucx_posix.latency"], ["libfabric `shm`", "libfabric_shm.latency"]),
+    ["8-byte send in Rust", "memory.send", "µs", "UCX `posix`", "ucx_posix.latency"],
+    ["`ib_write_lat`, two processors", "memory.perftest_write", "µs", "UCX `posix`", "ucx_posix.latency"],
+    ["`ib_write_lat`, one processor", "memory.perftest_write_one_cpu", "µs"],
+    ["`ib_write_bw`, 1 MiB", "memory.perftest_write_bandwidth", "MB/s", "UCX `posix`", "ucx_posix.bandwidth"],
+    ["1 MiB send in Rust", "memory.send_bandwidth", "MB/s", "UCX `posix`", "ucx_posix.bandwidth"],
+    ["1 MiB read in Rust", "memory.read_bandwidth", "MB/s", "UCX `posix`", "ucx_posix.bandwidth"],
+    ["`ib_send_bw`, 64 bytes in lists", "memory.perftest_rate", "M/s", "UCX `posix`", "ucx_posix.rate"],
+    ["The same in Rust", "memory.rate", "M/s", "UCX `posix`", "ucx_posix.rate"],
+    ["The same on 1,000 queue pairs", "memory.rate_1000", "M/s", "WinVerbs on one", "memory.rate"],
+    ["64-byte writes to a process that never polls", "memory.unpolled_writes", "M/s"]];
+
+def udp:
+  ["loopback",
+    ["`ib_send_lat`, 8 bytes", "udp.perftest_send", "µs"]
+      + (["`udp_one_way`", "udp_one_way"], ["UCX on TCP", "ucx_tcp.latency"], ["libfabric on TCP", "libfabric_tcp.latency"]),
+    ["8-byte send in Rust", "udp.send", "µs", "`udp_one_way`", "udp_one_way"],
+    ["`ib_write_lat`, two processors", "udp.perftest_write", "µs", "`udp_blocking_one_way`", "udp_blocking_one_way"],
+    ["`ib_write_bw`, 1 MiB", "udp.perftest_write_bandwidth", "MB/s"]
+      + (["`udp_segmented`", "udp_segmented"], ["UCX on TCP", "ucx_tcp.bandwidth"]),
+    ["1 MiB read in Rust", "udp.read_bandwidth", "MB/s", "`udp_segmented`", "udp_segmented"],
+    ["`ib_send_bw`, 64 bytes in lists", "udp.perftest_rate", "M/s", "UCX on TCP", "ucx_tcp.rate"],
     ["The same in Rust", "udp.rate", "M/s", "UCX on TCP", "ucx_tcp.rate"],
-    ["The same on 1,000 QPs", "udp.rate_1000", "M/s", "One QP", "udp.rate"]],
+    ["The same on 1,000 queue pairs", "udp.rate_1000", "M/s", "WinVerbs on one", "udp.rate"],
+    ["RDS messages of 64 KiB", "udp.rds", "MB/s", "WinVerbs's plain sends", "udp.send_64k"],
+    ["Whole connections", "udp.connections", "a second", "`tcp_connect`", "tcp_connect"]];
+
+def guest:
   ["guest", (((["send_lat", "write_lat", "read_lat"][] | [., "µs"]), (["write_bw", "read_bw"][] | [., "MB/s"]))
-    | ["`ib_\(.[0])`, UDP, emulated guest", "udp.\(.[0])", .[1], "Soft-RoCE", "soft_roce.\(.[0])"])];
+    | ["`ib_\(.[0])`", "udp.\(.[0])", .[1], "Soft-RoCE", "soft_roce.\(.[0])"])];
+
+def baseline:
+  ["loopback",
+    ((["memory.perftest_send", "µs"], ["memory.perftest_write_bandwidth", "MB/s"], ["memory.unpolled_writes", "M/s"],
+      ["udp.perftest_send", "µs"], ["udp.perftest_write_bandwidth", "MB/s"])
+    | [.[0], .[0], .[1], "The baseline", "baseline.\(.[0])"])];
 
 def counts:
-  ["counts", ["A completion, polled 16 at a time", "completion.in_arrays", "instructions", "One at a time", "completion.singly"],
-    ["Ioctls that the pkey cache saves", "connection.saved_ioctls", "a connection", "Those that remain", "connection.ioctls"]];
+  ["counts", ["One 8-byte message", "message", "instructions"],
+    ["One completion, polled alone", "completion.singly", "instructions"],
+    ["One completion, polled 16 at a time", "completion.in_arrays", "instructions"],
+    ["One whole connection, at the client", "connection.ioctls", "ioctls"],
+    ["What the cache of partition keys saves on a connection", "connection.saved_ioctls", "ioctl"]];
 
-# Each of `parts` is the name of a part, and then its rows.
-def judged(parts):
-  . as $results | parts | ($results[.[0]].figures // {}) as $figures
-  | .[1:][] as [$work, $name, $unit, $peer, $peers_name, $relation, $bound, $flag]
+# Says in words who is ahead, since a low time is good and a low rate is bad.
+def outcome($unit):
+  two_places as $ratio | ($unit == "µs") as $is_time
+  | if $ratio == "1.00" then "Tie" elif (. < 1) == $is_time then "Win" else "Loss" end
+    + ": \($ratio) × the \(if $is_time then "time" else "rate" end)";
+
+# `part` is the name of a part of the results, and then its rows.
+def measured(part):
+  . as $results | part | ($results[.[0]].figures // {}) as $figures
+  | .[1:][] as [$work, $name, $unit, $peer, $peers_name]
   | [$figures[$name], $figures[$peers_name // ""]] as [$ours, $theirs]
-  | (if $peer | not then $ours.median elif $ours and $theirs then $ours.median / $theirs.median else null end) as $value
-  | {
-      $work, $peer, $flag, ours: ($ours | shown($unit)),
-      theirs: (if $peer then "\($peer): \($theirs | shown($unit))" else "" end),
-      ratio: (if $peer and $value then $value | two_places else "" end),
-      target: (if $relation then "\($relation) \($bound | number)" else "" end),
-      verdict: (if $value and $relation | not then "" elif $value | meets($relation; $bound) then "Met" else "**Missed**" end)
-    };
+  | [$work, ($ours | shown($unit)), (if $peer then "\($peer): \($theirs | shown($unit))" else "" end),
+      (if $ours and $theirs then $ours.median / $theirs.median | outcome($unit) else "" end)];
 
-def compared(parts): (["Work", "WinVerbs", "Beside", "Ratio"] | header), (judged(parts) | [.work, .ours, .theirs, .ratio] | row);
+def compared(part): (["Work", "WinVerbs", "Peer", "Outcome"] | header), (measured(part) | row);
 
 # Rates in Mbit/s, each with its ratio to TCP's, and at a bottleneck with the share of frames that it dropped.
 def paths:
@@ -78,7 +86,7 @@ def paths:
   | def rate($path; $who; $tcp):
       $figures["\($path).\($who)"] as $rate
       | ($rate | shown("") | sub("  "; " ") | rtrimstr(" "))
-      + (if $who == $tcp then "" else ", \($rate.median / $figures["\($path).\($tcp)"].median | two_places) ×" end)
+      + (if $who == $tcp then "" else ". \($rate.median / $figures["\($path).\($tcp)"].median | outcome("Mbit/s"))" end)
       + (if $path | endswith("k") then ", \($figures["\($path).\($who).dropped"].median | two_places)% dropped" else "" end);
     def rates($title; $path; $suffix): [$title, (("tcp", "write", "read") | rate($path; . + $suffix; "tcp" + $suffix))] | row;
     (["Path", "TCP", "Writes", "Reads"] | header),
@@ -96,15 +104,12 @@ def small_messages:
       | [$title, $queue, (("ping_alone", "ping", "ping_95") | $figures["\($path).\(.)"] | shown("ms"))] | row);
 
 def table($name):
-  if $name == "targets" then
-    (["Work", "WinVerbs", "Peer", "Ratio", "Target", ""] | header),
-    (judged(targets) | [.work, .ours, .theirs, .ratio, .target, .verdict] | row)
-  elif $name == "headline" then
-    (["Work", "WinVerbs", "Ratio", "Target", ""] | header),
-    (judged(targets) | select(.flag == "readme")
-      | [.work, (.ours | sub(" \\(.*"; "")), (if .ratio == "" then "" else "\(.ratio) × \(.peer)" end), .target, .verdict] | row)
-  elif $name == "others" then compared(others)
-  elif $name == "counts" then compared(counts)
+  if $name == "headline" then compared(headline) | gsub(" \\([^)]*\\)"; "")
+  elif $name == "memory" then compared(memory)
+  elif $name == "udp" then compared(udp)
+  elif $name == "guest" then compared(guest)
+  elif $name == "baseline" then compared(baseline)
+  elif $name == "counts" then (["Work", "Cost"] | header), (measured(counts) | .[:2] | row)
   elif $name == "paths" then paths
   elif $name == "small" then small_messages
   else error("no table is called \($name)")

@@ -1,7 +1,7 @@
 //! `winverbs.sys`: the driver's host in the Windows kernel, on KMDF and Winsock Kernel.
 //!
 //! This is glue only. It gives the framework real requests, queues, locks and sockets, and holds
-//! nothing of RDMA. `docs/driver.md` explains it.
+//! nothing of RDMA. `docs/internals/driver.md` explains it.
 
 #![no_std]
 #![deny(unsafe_op_in_unsafe_fn, clippy::undocumented_unsafe_blocks)]

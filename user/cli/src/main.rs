@@ -1,4 +1,4 @@
-//! The `winverbs` command. `docs/cli.md` describes its output and exit codes.
+//! The `winverbs` command. `docs/reference/command.md` describes it.
 
 mod address;
 mod bench;

@@ -1,4 +1,4 @@
-//! `race_N` is row N of the table of races in docs/events.md. One thread destroys while others
+//! `race_N` is row N of the table of races in docs/internals/events.md. One thread destroys while others
 //! read, and the driver's engine, its workers and the library's dispatcher run beside them.
 
 use std::net::SocketAddr;

@@ -1,4 +1,4 @@
-//! Channels, ids and futures. `race_N` is row N of the table of races in docs/events.md.
+//! Channels, ids and futures. `race_N` is row N of the table of races in docs/internals/events.md.
 
 mod completions;
 mod connections;
