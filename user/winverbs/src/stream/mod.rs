@@ -46,7 +46,3 @@ pub mod nonblocking {
     pub use super::waiting::{Sleeper, Waiter, spin};
     pub use super::{alarm::Alarm, datagram::DatagramSocket};
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../../README.md")]
-struct Readme;
