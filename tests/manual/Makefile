@@ -8,7 +8,7 @@ hello: user/capi/examples/hello.c
 
 check: hello
 	./hello 7471 >received &
-	sleep 1
+	until grep -qs listening received; do kill -0 $$!; sleep 0.05; done
 	./hello 7471 127.0.0.1 checked
 	wait $$!
 	grep -x checked received
