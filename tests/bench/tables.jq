@@ -13,9 +13,10 @@ def header: row + "|\("---|" * length)\n";
 # A row is: the work, our figure, its unit, the peer's name, and the peer's figure.
 def headline:
   ["loopback",
-    ["Latency, shared memory", "memory.perftest_send", "µs", "UCX", "ucx_posix.latency"],
-    ["Batched messages, shared memory", "memory.perftest_rate", "M/s", "UCX", "ucx_posix.rate"],
-    ["Bandwidth, loopback", "udp.perftest_write_bandwidth", "MB/s", "UCX", "ucx_tcp.bandwidth"]];
+    ["8-byte latency, shared memory", "memory.perftest_send", "µs", "UCX", "ucx_posix.latency"],
+    ["64-byte messages, shared memory", "memory.perftest_rate", "M/s", "UCX", "ucx_posix.rate"],
+    ["1 MiB messages, loopback", "udp.perftest_write_bandwidth", "MB/s", "UCX", "ucx_tcp.bandwidth"],
+    ["64-byte messages, loopback", "udp.perftest_rate", "M/s", "UCX", "ucx_tcp.rate"]];
 
 def memory:
   ["loopback",
