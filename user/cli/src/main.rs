@@ -62,7 +62,7 @@ struct Arguments {
 enum Command {
     /// Connect two processes, move a file between them, and measure the connection
     Demo,
-    /// Show the host in use, its devices and its limits
+    /// Show the host in use and why, its devices and its limits
     Info,
     /// Check this machine, and a peer if one is given, and say how to mend what is wrong
     Doctor(doctor::Arguments),
@@ -98,6 +98,16 @@ enum Command {
 }
 
 impl Command {
+    fn needs_software_adapter(&self) -> bool {
+        match self {
+            Self::Partner(arguments) => arguments.rds,
+            other => matches!(
+                other,
+                Self::Status(_) | Self::Rds(_) | Self::Bench(bench::Command::Rds(_))
+            ),
+        }
+    }
+
     fn run(self, output: &Output) -> Result<()> {
         // These need no driver, and the program must inherit the signals as they are.
         match &self {
@@ -112,7 +122,11 @@ impl Command {
         if let Self::Doctor(arguments) = &self {
             return doctor::run(arguments, output);
         }
-        let provider = &Provider::open()?;
+        let provider = &if self.needs_software_adapter() {
+            Provider::open_software()
+        } else {
+            Provider::open()
+        }?;
         match self {
             Self::Demo => demo::run(provider, output),
             Self::Info => info::run(provider, output),

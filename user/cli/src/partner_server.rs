@@ -26,7 +26,7 @@ pub(crate) struct Arguments {
     file: bool,
     /// Serve the RDS benchmark and nothing else
     #[arg(long)]
-    rds: bool,
+    pub(crate) rds: bool,
 }
 
 pub(crate) fn run(provider: &Provider, arguments: &Arguments, output: &Output) -> Result<()> {
