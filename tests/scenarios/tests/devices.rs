@@ -117,7 +117,6 @@ fn a_second_device_is_found_when_it_comes_and_keeps_its_objects_apart() {
     let foreign = pair.client.pd.create_qp(&QpConfig::new(&other.create_cq(1).unwrap()));
     assert!(foreign.unwrap_err().to_string().contains("different devices"));
 
-    // The kernel waits until every process has closed it.
-    drop((pair, listener, other, provider));
-    run("rdma link delete rxe1; ip link delete second");
+    // The device cannot be deleted before this process ends, as librdmacm keeps it open.
+    run("ip link set second down");
 }

@@ -126,7 +126,7 @@ impl Queues {
                 match self.check(pd, &work, others) {
                     Ok((header, list)) if self.qp.is_plain(&header, list.segments()) => {
                         batch.borrow_mut().push(work, header, list);
-                        queue.batched.store(others + 1, Relaxed);
+                        queue.batched.store(others as u32 + 1, Relaxed);
                         if others + 1 == BATCH {
                             flush();
                             check()?;
@@ -197,7 +197,7 @@ impl Queues {
         if !queue.has_room(others) {
             return Refusal::Full.fail();
         }
-        let mut list = List::new(queue.max_segments, self.max_inline);
+        let mut list = List::new(queue.max_segments as usize, self.max_inline);
         Ok((work.write(pd, self.qp.kind, &mut list)?, list))
     }
 }

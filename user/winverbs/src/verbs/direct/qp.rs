@@ -46,7 +46,7 @@ impl Queues {
             system.create_qp(*handle, &shape).map_err(|why| Error::driver(action, why))?;
         let reporter = || Reporter::new(&qp, config.context);
         let queues = [0, 1].map(|which| {
-            Queue::new(cqs[which], reporter(), qp.depths[which] as usize, shape.segments[which])
+            Queue::new(cqs[which], reporter(), qp.depths[which], shape.segments[which] as u32)
         });
         srq.iter().for_each(|srq| cqs[1].attach_sharer(reporter(), srq.clone()));
         Ok((session.own(handle), Self { qp, queues, max_inline, srq }))
@@ -65,7 +65,7 @@ impl Queues {
     }
 
     pub(in crate::verbs) fn outstanding_sends(&self) -> u32 {
-        self.queues[0].outstanding_or_batched() as u32
+        self.queues[0].outstanding_or_batched()
     }
 
     pub(in crate::verbs) fn state(&self) -> QpState {

@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use winverbs_locks::{Mutex, MutexGuard, ReentrantMutex};
@@ -19,10 +19,10 @@ pub(super) struct Queue {
     /// A list takes it first, and holds both while the caller's iterator runs, which may post too.
     listing: ReentrantMutex<OpenBatch>,
     /// The work of a list that is yet to be given to the provider.
-    pub(super) batched: AtomicUsize,
+    pub(super) batched: AtomicU32,
     pub(super) ledger: Ledger,
-    depth: usize,
-    pub(super) max_segments: usize,
+    depth: u32,
+    pub(super) max_segments: u32,
     pub(super) cq: Arc<Completions>,
 }
 
@@ -30,15 +30,15 @@ impl Queue {
     pub(super) fn new(
         cq: &Arc<Completions>,
         reporter: Reporter,
-        depth: usize,
-        max_segments: usize,
+        depth: u32,
+        max_segments: u32,
     ) -> Self {
         let (posting, listing) = (Mutex::new(()), ReentrantMutex::new(OpenBatch::default()));
         Self {
             posting,
             listing,
             batched: 0.into(),
-            ledger: Ledger::new(reporter, depth),
+            ledger: Ledger::new(reporter, depth as usize),
             depth,
             max_segments,
             cq: cq.clone(),
@@ -57,13 +57,13 @@ impl Queue {
         ((!listing.flush()).then(|| self.posting.lock()), listing)
     }
 
-    pub(super) fn outstanding_or_batched(&self) -> usize {
-        self.ledger.outstanding() + self.batched.load(Relaxed)
+    pub(super) fn outstanding_or_batched(&self) -> u32 {
+        self.ledger.outstanding() as u32 + self.batched.load(Relaxed)
     }
 
     /// For one more after `others` that are not posted yet. The caller holds the posting lock.
     pub(super) fn has_room(&self, others: usize) -> bool {
-        others < self.depth && self.slots().nth(others).is_some_and(Slot::is_free)
+        others < self.depth as usize && self.slots().nth(others).is_some_and(Slot::is_free)
     }
 
     /// From that for the next work on.
