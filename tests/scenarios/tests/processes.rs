@@ -37,6 +37,7 @@ fn a_port_belongs_to_one_process_for_each_address_until_that_process_dies() {
         let refused = start("local", address).address.clone().unwrap_err();
         assert!(refused.contains("the port is already in use"), "{refused}");
     }
+    let port = if winverbs_scenarios::skips(winverbs_scenarios::ONE_LOOPBACK) { 0 } else { port };
     let second = start("echo", ([127, 0, 0, 22], port).into());
     let provider = Provider::open().unwrap();
     drop(first);
@@ -213,7 +214,8 @@ mod linux {
             assert_eq!(libc::waitpid(id, &mut 0, libc::WUNTRACED), id);
         }
         assert_eq!(Side::connected_to(&provider, other.address()).exchange(b"go"), b"go");
-        assert!(status_of(&stopped).counters.is_none());
+        let has_no_status = winverbs_scenarios::skips("only the software adapter lists processes");
+        assert!(has_no_status || status_of(&stopped).counters.is_none());
         // SAFETY: the call takes no pointer.
         unsafe { libc::kill(id, libc::SIGCONT) };
         assert_eq!(client.exchange(b"again"), b"again");
@@ -221,6 +223,7 @@ mod linux {
 
     #[test]
     fn children_that_outlive_a_process_keep_neither_its_port_nor_its_connections() {
+        winverbs_scenarios::skip_on_devices!("the child of a fork keeps the kernel's objects open");
         let (provider, mut server) = (Provider::open().unwrap(), start("echo", loopback()));
         let (client, address) = (Side::connected_to(&provider, server.address()), server.address());
         assert_eq!(client.exchange(b"have children"), b"have children");
