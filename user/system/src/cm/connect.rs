@@ -169,22 +169,25 @@ impl Inner {
     fn reply(&mut self, terms: &ConnectParameters, qp: Option<&Arc<QueuePair>>) -> Result<()> {
         let (data, mut offer) = (terms.data.within(REPLY_DATA)?, self.offer(terms)?);
         self.check_terms(terms, qp)?;
-        self.check_not_withdrawn()?;
         // Never more reads in flight than the peer has offered to take.
         offer.initiator_depth = offer.initiator_depth.min(self.info.qp.initiator_depth);
         (self.info.qp.responder_resources, self.info.qp.initiator_depth) =
             (offer.responder_resources, offer.initiator_depth);
         self.move_qp(terms, qp)?;
-        self.id()?.accept(offer, data).map(|()| self.stage = Stage::ReplySent)
+        self.id()?.accept(offer, data).map_err(|why| self.end_handshake(why))?;
+        self.stage = Stage::ReplySent;
+        Ok(())
     }
 
-    /// The kernel drops the events of a request that has not been answered, and only forgets its terms.
-    pub(super) fn check_not_withdrawn(&mut self) -> Result<()> {
-        if self.id()?.qp_attributes(QpState::Init).is_err() {
-            self.info.reject_reason = GIVEN_UP;
-            self.fail(Status::CONNECTION_REFUSED.into());
+    /// For a step that the kernel has refused. It calls the step invalid if the peer has given up. Its event
+    /// for that may be on its way, and never comes for a request that has not been answered.
+    fn end_handshake(&mut self, mut failure: Failure) -> Failure {
+        if failure.status == Status::INVALID_PARAMETER {
+            (self.info.reject_reason, self.info.data) = (GIVEN_UP, PrivateData::default());
+            failure = Status::CONNECTION_REFUSED.into();
         }
-        self.require(&[Stage::RequestReceived])
+        self.fail(failure.clone());
+        failure
     }
 
     fn confirm(&mut self, terms: &ConnectParameters, qp: Option<&Arc<QueuePair>>) -> Result<()> {
@@ -193,14 +196,18 @@ impl Inner {
             self.attach(terms, qp, &[])?;
         } else {
             self.move_qp(terms, qp)?;
-            self.id()?.establish()?;
+            self.id()?.establish().map_err(|why| self.end_handshake(why))?;
         }
         (self.stage, self.may_disconnect) = (Stage::Established, true);
         Ok(())
     }
 
     fn move_qp(&mut self, terms: &ConnectParameters, qp: Option<&Arc<QueuePair>>) -> Result<()> {
-        let steps = if qp.is_some() { &self.plan()?[..] } else { &[] };
+        let steps = if qp.is_some() {
+            &self.plan().map_err(|why| self.end_handshake(why))?[..]
+        } else {
+            &[]
+        };
         self.attach(terms, qp, steps)
     }
 

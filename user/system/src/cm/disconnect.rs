@@ -21,11 +21,8 @@ impl Endpoint {
                 Stage::ReplyReceived,
             ])?;
             let data = data.within(if inner.is_datagram() { ANSWER_DATA } else { REJECT_DATA })?;
-            if inner.stage == Stage::RequestReceived {
-                inner.check_not_withdrawn()?;
-                inner.id()?.reject(data)?;
-            } else if inner.stage == Stage::ReplyReceived {
-                // iWARP cannot, and then the id's end closes the connection.
+            if matches!(inner.stage, Stage::RequestReceived | Stage::ReplyReceived) {
+                // It fails if the peer has given up, or for a reply on iWARP. The id's end then does the rest.
                 let _ = inner.id()?.reject(data);
             }
             (inner.id, inner.stage) = (None, Stage::Ended);
