@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use std::process::Command;
 
 use winverbs::{
-    Completion, ErrorKind, Fabric, HostKind, Memory, NotifyOn, PortEvents, Provider, QpConfig,
-    RemoteMemory, SendWork, rds,
+    Access, Completion, ErrorKind, Fabric, HostKind, Memory, NotifyOn, PortEvents, Provider,
+    QpConfig, RemoteMemory, SendWork, rds,
 };
 use winverbs_scenarios::{PARAMS, Pair, Side, WAIT, kind_of, loopback};
 
@@ -64,6 +64,26 @@ fn an_overrun_ends_the_waits_and_follows_the_completions_that_fitted() {
     let polls: Vec<_> = std::iter::repeat_with(|| client.cq.poll(&mut room)).take(8).collect();
     assert!(*polls[0].as_ref().unwrap() >= 2);
     assert_eq!(kind_of(polls[7].clone()), ErrorKind::Overrun);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn work_that_the_provider_refuses_comes_back_with_its_buffer_and_takes_no_place() {
+    let Pair { client, server } = &Pair::new();
+    let region = server.pd.create_region(16, Access::REMOTE_ATOMIC).unwrap();
+    let add = |offset| {
+        let old = client.pd.buffer_from(b"8 bytes.").unwrap();
+        SendWork::fetch_add(old, region.remote().offset(offset), 1).id(offset as u64)
+    };
+    // Soft-RoCE's provider checks the alignment of the word.
+    for refused in [client.qp.post_send(add(1)), client.qp.post_sends([add(8), add(1), add(8)])] {
+        let refused = refused.unwrap_err();
+        assert_eq!((refused.error().kind(), refused.is_posted()), (ErrorKind::InvalidInput, false));
+        assert_eq!(*refused.into_work().into_memory().into_buffers()[0], *b"8 bytes.");
+    }
+    assert_eq!(client.qp.send_room(), client.qp.send_depth() - 1);
+    client.qp.post_send(add(0)).unwrap();
+    assert_eq!([client.next().id(), client.next().id()], [8, 0]);
 }
 
 #[test]

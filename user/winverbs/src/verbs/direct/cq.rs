@@ -160,12 +160,10 @@ impl Completions {
     /// The device must have forgotten that work, and nothing may be posted to the queue meanwhile.
     pub(super) unsafe fn withdraw(&self, ledger: &Ledger) {
         let mut consumer = self.consumer.lock();
-        if ledger.outstanding() != 0 {
-            self.hold_back(&mut consumer);
-            consumer.held.retain(|polled| !ledger.has(polled.id()));
-            // SAFETY: we hold the lock, and the caller promises the rest.
-            unsafe { ledger.clear() };
-        }
+        self.hold_back(&mut consumer);
+        consumer.held.retain(|polled| !ledger.has(polled.id()));
+        // SAFETY: we hold the lock, and the caller promises the rest.
+        unsafe { ledger.clear() };
     }
 
     /// Keeps the device's completions from a reset or a destroy, which may remove some.

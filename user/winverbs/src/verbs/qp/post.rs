@@ -18,6 +18,9 @@ impl QueuePair {
     /// Posts a list, which lets small messages share a system call. It stops at the first that
     /// is refused; pass `&mut iterator` to keep the rest. Other threads that post to the send
     /// queue wait while the iterator runs.
+    ///
+    /// A card may refuse work that the library has found no fault with. Up to 15 later pieces, which
+    /// have been taken from the iterator by then, are dropped.
     #[inline]
     pub fn post_sends<'a>(
         &self,
