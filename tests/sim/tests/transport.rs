@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use winverbs_abi::ring::SendOpcode::{Read, Send, SendImmediate, Write, WriteImmediate};
 use winverbs_abi::ring::WorkStatus::{self, Flushed, Success};
 use winverbs_abi::ring::{SendEntry, SendFlags};
@@ -106,6 +107,27 @@ fn a_lost_ack_or_a_duplicate_does_not_repeat_a_message() {
         client.post_send(server.target(Send, 0), &[client.segment(0, 8)]);
         world.settle();
         assert_eq!((client.drain(), server.drain()), (vec![(0, Success)], vec![(0, Success)]));
+    }
+}
+
+#[test]
+fn a_disconnect_does_not_overtake_the_answer_that_another_thread_is_sending() {
+    for (key_error, answer, status) in [(0, "ACK", Success), (1, "NAK", WorkStatus::RemoteAccess)] {
+        let pair @ Pair { world, client, server } = &Pair::unconnected(1);
+        let _links = pair.establish();
+        world.settle();
+        world.take_log();
+        let victim = Mutex::new(Some(server.client.clone()));
+        server.client.node.before_send(move || {
+            let victim = victim.lock().take();
+            victim.inspect(|victim| victim.close());
+        });
+        world.disturb(answer, Fate::Drop, |turn| turn > 0);
+        let mut write = server.target(Write, 0);
+        write.remote_key ^= key_error;
+        client.post_send(write, &[client.segment(0, 8)]);
+        assert_eq!(client.next_status(), status);
+        assert_eq!(world.take_names()[..3], ["write", answer, "DREQ"]);
     }
 }
 

@@ -130,7 +130,7 @@ impl<P: Platform> Inner<P> {
 
     fn take_final_ack(&mut self) -> Option<(Shared<Destination<P>>, Carriage, Headers)> {
         let reliable = self.reliable.as_mut()?;
-        // An ACK in another thread's batch might leave after the disconnect request, or never.
+        // An ACK or NAK in another thread's batch might leave after the disconnect request, or never.
         let ack = reliable.transport.final_ack(self.is_transmitting)?;
         self.source.counters().add_sent(1);
         Some((Shared::clone(&reliable.destination), reliable.carriage(), ack))

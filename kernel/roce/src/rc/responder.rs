@@ -31,6 +31,8 @@ pub(super) struct Responder {
     gap: Gap,
     answers: Answers,
     acknowledger: Acknowledger,
+    /// The NAK that has ended the connection.
+    fatal_nak: Option<Nak>,
     /// The ACK did not fit the last batch, and must not wait behind a stream of full ones.
     ack_is_overdue: bool,
     /// Only from another machine.
@@ -69,6 +71,7 @@ impl Responder {
             gap: Gap::None,
             answers: Answers::new(resources),
             acknowledger: Acknowledger::new(may_delay_acks),
+            fatal_nak: None,
             ack_is_overdue: false,
             early: remote.map(|remote| heap::own(EarlyPackets::new(&remote.budget))).transpose()?,
             early_due: Instant::NEVER,
@@ -197,9 +200,14 @@ impl Responder {
             Refusal::Unacceptable => (Nak::InvalidRequest, QpEvents::empty()),
             Refusal::FaultyReceive => (Nak::RemoteOperation, QpEvents::empty()),
         };
+        Err(self.fail(nak, event, queues))
+    }
+
+    fn fail(&mut self, nak: Nak, event: QpEvents, queues: &mut impl WorkQueues) -> Failed {
+        self.fatal_nak = Some(nak);
         self.nak(nak, queues);
         queues.report(event);
-        Err(Failed)
+        Failed
     }
 
     fn nak(&mut self, nak: Nak, queues: &mut impl WorkQueues) {
@@ -306,9 +314,7 @@ impl Responder {
             Ok(pause) => Ok(pause),
             Err(psn) => {
                 self.expected = psn;
-                self.nak(Nak::RemoteAccess, queues);
-                queues.report(QpEvents::ACCESS_ERROR);
-                Err(Failed)
+                Err(self.fail(Nak::RemoteAccess, QpEvents::ACCESS_ERROR, queues))
             }
         }
     }
@@ -363,7 +369,8 @@ impl Responder {
 
     pub(super) fn final_ack(&mut self, path: &Path, repeat: bool) -> Option<Headers> {
         self.answers.clear();
-        let owed = self.acknowledger.settle().or(repeat.then_some(Syndrome::Ack))?;
+        let last = self.fatal_nak.map_or(Syndrome::Ack, Syndrome::Nak);
+        let owed = self.acknowledger.settle().or(repeat.then_some(last))?;
         Some(self.ack(path, owed))
     }
 
