@@ -56,6 +56,7 @@ macro_rules! codes {
     };
 }
 
+pub mod cm;
 mod copy;
 mod ioctl;
 pub mod limits;

@@ -128,7 +128,7 @@ layouts! {
         /// peer's, swapped to the local point of view.
         qp: QpAttributes,
         pkey: u16,
-        /// The reason in the peer's rejection, or 0.
+        /// The [`reason`](crate::cm::reason) in the peer's rejection, or 0.
         reject_reason: u16,
         /// An [`EndpointState`].
         state: u8,

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::{fmt, io};
 
 use winverbs_abi::Status;
+use winverbs_abi::cm::reason;
 use winverbs_abi::ring::WorkStatus;
 
 use crate::log::{self, Level};
@@ -100,9 +101,9 @@ pub struct Rejection {
 
 impl Rejection {
     /// The [`reason`](Self::reason) when nothing listens on the port.
-    pub const NO_LISTENER: u16 = 8;
+    pub const NO_LISTENER: u16 = reason::INVALID_SERVICE_ID;
     /// The [`reason`](Self::reason) when the peer's application refused.
-    pub const BY_APPLICATION: u16 = 28;
+    pub const BY_APPLICATION: u16 = reason::CONSUMER;
 
     /// The InfiniBand CM's code. For a lookup it is 1 if nothing listens, and 2 for a refusal.
     pub fn reason(&self) -> u16 {
@@ -133,9 +134,11 @@ impl fmt::Display for Rejection {
             }
             Self::NO_LISTENER => "nothing listens on that address and port",
             Self::BY_APPLICATION => "the peer rejected the connection",
-            3 => "the peer could not set up its side of the connection",
-            4 | 6 | 10 => "the peer has given up on the connection",
-            26 => "the peer's link has a smaller MTU; lower this side's",
+            reason::NO_RESOURCES => "the peer could not set up its side of the connection",
+            reason::TIMEOUT | reason::INVALID_COMMUNICATION_ID | reason::STALE_CONNECTION => {
+                "the peer has given up on the connection"
+            }
+            reason::INVALID_MTU => "the peer's link has a smaller MTU; lower this side's",
             reason => {
                 return write!(formatter, "the peer rejected the connection (reason {reason})");
             }

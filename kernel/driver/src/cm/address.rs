@@ -2,6 +2,7 @@
 
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use winverbs_abi::cm::RNR_TIMER;
 use winverbs_abi::{Address, QpAttributes, Status};
 use winverbs_framework::network::{ClaimTerms, Network, Service, on_interface};
 use winverbs_framework::{Charge, Passive, Platform, Shared};
@@ -11,9 +12,6 @@ use super::ConnectionManager;
 use super::ports::Binding;
 use super::{Endpoint, Inner, Stage};
 use crate::device::adapter::{Adapter, PORT};
-
-/// 0.64 ms. Linux's `rdma_cm` asks for 655 ms, which makes one late receive very costly.
-const RNR_TIMER: u8 = 12;
 
 fn checked(address: Address, may_be_group: bool) -> Result<(IpAddr, u16, u32), Status> {
     let ip = address.ip.address();

@@ -33,18 +33,6 @@ const RTU: u16 = 0x14;
 const DREQ: u16 = 0x15;
 const DREP: u16 = 0x16;
 
-/// Reasons in a [`Reject`].
-pub mod reason {
-    pub const NO_RESOURCES: u16 = 3;
-    pub const TIMEOUT: u16 = 4;
-    pub const INVALID_COMMUNICATION_ID: u16 = 6;
-    pub const INVALID_SERVICE_ID: u16 = 8;
-    pub const INVALID_TRANSPORT: u16 = 9;
-    pub const STALE_CONNECTION: u16 = 10;
-    pub const INVALID_MTU: u16 = 26;
-    pub const CONSUMER: u16 = 28;
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Message<'a> {
     pub transaction: u64,

@@ -9,7 +9,8 @@ mod message;
 pub use connection::{Connection, Event, Phase, WrongPhase};
 pub use keep_alive::{KeepAlive, Verdict};
 pub use lookup::{Answer, DATAGRAM_SPACE, LookupBody, LookupMessage, Question};
-pub use message::{Answering, Body, Mad, Message, Offer, Reject, Reply, Request, reason};
+pub use message::{Answering, Body, Mad, Message, Offer, Reject, Reply, Request};
+pub use winverbs_abi::cm::reason;
 
 use crate::Psn;
 use crate::wire::{Deth, Headers, Opcode, Operation, Position, Trailer, Transport};

@@ -119,12 +119,12 @@ impl Inner {
 
 fn explain_bind(address: SocketAddr, failure: Failure) -> Failure {
     let ip = address.ip();
-    let is_ours = ip.is_unspecified() || is_of_machine(ip);
+    let is_ours = || ip.is_unspecified() || is_of_machine(ip);
     match failure.status {
         Status::ADDRESS_ALREADY_EXISTS => failure.status.into(),
         // The kernel says that of a port that is taken, if either address is a wildcard.
-        Status::INVALID_ADDRESS_COMPONENT if is_ours => Status::PORT_HELD_EVERYWHERE.into(),
-        Status::DEVICE_REMOVED | Status::INVALID_ADDRESS_COMPONENT if !is_ours => {
+        Status::INVALID_ADDRESS_COMPONENT if is_ours() => Status::PORT_HELD_EVERYWHERE.into(),
+        Status::DEVICE_REMOVED | Status::INVALID_ADDRESS_COMPONENT if !is_ours() => {
             Status::INVALID_ADDRESS_COMPONENT.into()
         }
         Status::DEVICE_REMOVED => Failure::new(

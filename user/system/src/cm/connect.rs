@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
+use winverbs_abi::cm::{RNR_TIMER, reason};
 use winverbs_abi::limits::{ANSWER_DATA, LOOKUP_DATA, REPLY_DATA, REQUEST_DATA};
 use winverbs_abi::{ConnectParameters, EndpointInfo, PrivateData, QpAttributes, QpState, Status};
 use zerocopy::IntoBytes;
@@ -14,13 +15,6 @@ use crate::ffi::id::CmEvent;
 use crate::ffi::*;
 use crate::operation::Operation;
 use crate::queue::{QueuePair, attributes_of};
-
-/// 0.64 ms, as on the other hosts. The kernel's own choice is 655 ms.
-const RNR_TIMER: u8 = 12;
-/// The reasons for a rejection, as InfiniBand numbers them.
-const GIVEN_UP: u16 = 4;
-const NO_LISTENER: u16 = 8;
-const BY_APPLICATION: u16 = 28;
 
 impl Endpoint {
     /// Asks for a connection or, in the datagram space, for a service's queue pair.
@@ -143,7 +137,7 @@ impl Inner {
         match self.id()?.connect(terms, request.data.within(REPLY_DATA)?) {
             // Software iWARP connects its socket within the call.
             Err(failure) if failure.status == Status::CONNECTION_REFUSED => {
-                self.info.reject_reason = NO_LISTENER;
+                self.info.reject_reason = reason::INVALID_SERVICE_ID;
                 Err(failure)
             }
             result => result.map(|()| self.stage = Stage::RequestSent),
@@ -183,7 +177,7 @@ impl Inner {
     /// for that may be on its way, and never comes for a request that has not been answered.
     fn end_handshake(&mut self, mut failure: Failure) -> Failure {
         if failure.status == Status::INVALID_PARAMETER {
-            (self.info.reject_reason, self.info.data) = (GIVEN_UP, PrivateData::default());
+            (self.info.reject_reason, self.info.data) = (reason::TIMEOUT, PrivateData::default());
             failure = Status::CONNECTION_REFUSED.into();
         }
         self.fail(failure.clone());
@@ -304,8 +298,8 @@ impl Inner {
     pub(super) fn note_rejection(&mut self, event: &CmEvent) -> Failure {
         // iWARP has only TCP's ways to say no.
         self.info.reject_reason = match event.status.saturating_neg() {
-            libc::ECONNREFUSED if event.data.length == 0 => NO_LISTENER,
-            1.. => BY_APPLICATION,
+            libc::ECONNREFUSED if event.data.length == 0 => reason::INVALID_SERVICE_ID,
+            1.. => reason::CONSUMER,
             _ => event.status as u16,
         };
         self.info.data = event.data;
@@ -317,7 +311,9 @@ impl Inner {
         let is_patient = self.request.as_ref().is_some_and(|request| request.is_patient != 0);
         matches!(self.stage, Stage::Resolved | Stage::Routing | Stage::RequestSent)
             && match failure.status {
-                Status::CONNECTION_REFUSED => is_patient && self.info.reject_reason == NO_LISTENER,
+                Status::CONNECTION_REFUSED => {
+                    is_patient && self.info.reject_reason == reason::INVALID_SERVICE_ID
+                }
                 status => status != Status::DEVICE_REMOVED,
             }
     }

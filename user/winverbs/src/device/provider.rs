@@ -85,7 +85,7 @@ impl Provider {
     }
 
     fn chosen(Choice { host, reason }: Choice) -> Result<Self> {
-        Ok(Self { session: Session::new(host)?, devices: Arc::default(), reason: reason.into() })
+        Ok(Self { session: Session::new(host)?, devices: Arc::default(), reason })
     }
 
     /// What serves it.

@@ -1,7 +1,7 @@
 //! Which host to open.
 
-use std::borrow::Cow;
 use std::ffi::OsStr;
+use std::sync::Arc;
 
 #[cfg(windows)]
 use super::driver::open_if_present;
@@ -19,7 +19,7 @@ const SOFTWARE_SETTINGS: [&str; 2] = ["WINVERBS_FAULTS", "WINVERBS_PCAP"];
 pub(crate) struct Choice {
     pub(crate) host: Box<dyn Host>,
     /// Follows "because".
-    pub(crate) reason: Cow<'static, str>,
+    pub(crate) reason: Arc<str>,
 }
 
 pub(crate) fn open() -> Result<Choice> {

@@ -58,11 +58,6 @@ impl Session {
 
     /// An ioctl whose failure may be no error, and so is not logged.
     #[inline]
-    pub(crate) fn attempt<I: Immediate>(&self, input: I) -> Result<I::Output, Status> {
-        self.issue(input).map_err(|failure| failure.status)
-    }
-
-    #[inline]
     pub(crate) fn issue<I: Immediate>(&self, input: I) -> Result<I::Output, Failure> {
         let mut output = I::Output::new_zeroed();
         self.counts.ioctls.fetch_add(1, Relaxed);
@@ -135,7 +130,7 @@ impl Session {
         let _order = (count > 0).then_some(dropped);
         let is_any = count > 0 || last != Handle::NONE;
         // Children go first, so this fails only where the driver no longer has the object.
-        let _ = is_any.then(|| self.attempt(all));
+        let _ = is_any.then(|| self.issue(all));
         is_any
     }
 

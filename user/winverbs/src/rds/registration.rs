@@ -41,7 +41,7 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         // It fails only if the cookie has been used up, or its socket has gone.
-        let _ = self.session.attempt(RdsFree { socket: self.socket, cookie: self.cookie.0 });
+        let _ = self.session.issue(RdsFree { socket: self.socket, cookie: self.cookie.0 });
     }
 }
 

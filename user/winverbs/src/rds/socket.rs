@@ -190,7 +190,7 @@ impl Socket {
     ) -> Result<Result<(), Status>> {
         let mut staging = self.outgoing.lock();
         let send = RdsSend { peer: peer.into(), ..self.stage(&mut staging, message)? };
-        let attempt = || match self.object.session.attempt(send) {
+        let attempt = || match self.object.session.issue(send).map_err(|failure| failure.status) {
             Err(wait @ (Status::RDS_SEND_BUFFER_FULL | Status::RDS_PORT_CONGESTED)) => {
                 Ok(Err(wait))
             }
