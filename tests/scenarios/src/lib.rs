@@ -2,6 +2,8 @@
 
 pub mod datagrams;
 pub mod heap;
+#[cfg(all(windows, target_arch = "x86_64"))]
+mod wine;
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
@@ -187,10 +189,8 @@ impl OtherProcess {
 
 impl Drop for OtherProcess {
     fn drop(&mut self) {
-        if cfg!(windows) {
-            // Wine never closes a socket whose process is killed in a call on it, so let it idle.
-            std::thread::sleep(Duration::from_millis(300));
-        }
+        #[cfg(all(windows, target_arch = "x86_64"))]
+        wine::suspend_between_socket_calls(&self.child);
         // It may have ended by itself.
         let _ = self.child.kill();
         self.child.wait().unwrap();

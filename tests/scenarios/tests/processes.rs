@@ -87,6 +87,37 @@ fn work_to_a_killed_peer_fails_and_a_disconnect_ends() {
     assert_eq!(kind_of(again.endpoint.connect(&again.qp, &PARAMS, WAIT)), ErrorKind::Refused);
 }
 
+/// Under Wine that depends on the moment of the kill.
+#[test]
+#[cfg(windows)]
+fn a_process_that_is_killed_while_requests_pour_in_frees_its_port() {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+    use std::time::Duration;
+
+    let provider = Provider::open().unwrap();
+    for _ in 0..10 {
+        let server = start("echo", loopback());
+        let (address, is_dead) = (server.address(), AtomicBool::new(false));
+        let ask = || {
+            let client = Side::new(provider.resolve(address).unwrap());
+            // It fails once the server is dead.
+            let _ = client.endpoint.connect(&client.qp, &PARAMS, Duration::from_millis(50));
+        };
+        ask();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_dead.load(Relaxed) {
+                    ask()
+                }
+            });
+            ask();
+            drop(server);
+            is_dead.store(true, Relaxed);
+        });
+        provider.listen(address).unwrap();
+    }
+}
+
 #[test]
 fn a_process_that_exits_first_acknowledges_and_disconnects() {
     let (provider, server) = (Provider::open().unwrap(), start("exit", loopback()));

@@ -46,9 +46,9 @@ fn a_process_that_takes_a_killed_ones_place_gets_messages_but_not_its_regions() 
 
     // Another test may hold an address that the embedded host cannot tell from this one.
     let start = std::time::Instant::now();
-    let attempts = std::iter::repeat_with(|| OtherProcess::start(PEER, "rds", address));
-    let _second =
-        attempts.take_while(|_| start.elapsed() < WAIT).find(|it| it.address.is_ok()).unwrap();
+    let mut attempts = std::iter::repeat_with(|| OtherProcess::start(PEER, "rds", address));
+    let second = attempts.find(|it| it.address.is_ok() || start.elapsed() > WAIT).unwrap();
+    assert_eq!(second.address, Ok(address));
     socket.send_to(b"second", address, WAIT).unwrap();
     assert_eq!(message(&socket).1, b"second");
     assert_eq!(write(2), (2, TransferStatus::RemoteError));
