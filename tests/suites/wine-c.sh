@@ -48,8 +48,14 @@ hello_between hello_afar hello_exe "198.51.100.$LINUX_HOST"
 
 echo "a receiver on Windows that leaves at once, as a sender on Linux sees it"
 cc -I"$work/libs/include" tests/c/{main,ends,processes}.c -o "$work/scenarios" -L"$work/libs" -libverbs -lrdmacm
+# Wine keeps the socket of a process that ends in the middle of a call on it, until Wine itself ends.
+cat >"$work/free-the-port" <<-END
+	[ -z "\$(ip netns exec windows ss -Huan sport 4791)" ] || ip netns exec windows tests/tools/windows-target stop
+END
 cat >"$work/on-windows" <<-END
+	sh "$work/free-the-port"
 	exec ip netns exec windows env WINEPATH="$work/dlls" tests/tools/windows-target run "\$1.exe" "\$2" "\$3"
 END
 PEER_WRAPPER="sh $work/on-windows" WAYS_THAT_TELL=3 linux_afar run -- \
 	"$work/scenarios" "198.51.100.$LINUX_HOST" a_send_succeeds_however_its_receiver_leaves_at_once | tail -n 1
+sh "$work/free-the-port"

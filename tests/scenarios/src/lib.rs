@@ -2,8 +2,7 @@
 
 pub mod datagrams;
 pub mod heap;
-#[cfg(all(windows, target_arch = "x86_64"))]
-mod wine;
+pub mod wine;
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
@@ -190,7 +189,7 @@ impl OtherProcess {
 impl Drop for OtherProcess {
     fn drop(&mut self) {
         #[cfg(all(windows, target_arch = "x86_64"))]
-        wine::suspend_between_socket_calls(&self.child);
+        wine::kill(self.child.id());
         // It may have ended by itself.
         let _ = self.child.kill();
         self.child.wait().unwrap();

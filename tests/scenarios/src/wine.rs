@@ -2,9 +2,9 @@
 //!
 //! Wine 8's server keeps a socket for ever if a thread dies inside a send or a poll on it. The process
 //! then looks silent and not gone, and its ports stay in use.
+#![cfg(all(windows, target_arch = "x86_64"))]
 
 use std::os::windows::io::{AsRawHandle, FromRawHandle, OwnedHandle};
-use std::process::Child;
 use std::time::Duration;
 
 use windows_sys::Win32::Foundation::{HANDLE, INVALID_HANDLE_VALUE};
@@ -16,7 +16,8 @@ use windows_sys::Win32::System::Diagnostics::ToolHelp::{
 };
 use windows_sys::Win32::System::LibraryLoader::{GetModuleHandleW, GetProcAddress};
 use windows_sys::Win32::System::Threading::{
-    OpenThread, THREAD_GET_CONTEXT, THREAD_QUERY_INFORMATION,
+    OpenProcess, OpenThread, PROCESS_ALL_ACCESS, THREAD_GET_CONTEXT, THREAD_QUERY_INFORMATION,
+    TerminateProcess,
 };
 use windows_sys::core::PCSTR;
 use windows_sys::{s, w};
@@ -30,9 +31,18 @@ windows_link::link!("ntdll.dll" "system" fn NtQueryInformationThread(
 /// The size of the code through which a thread makes one system call.
 const STUB_BYTES: u64 = 32;
 
-/// Suspends the process at a moment when none of its threads is in a call on a socket. On Windows it
-/// does nothing.
-pub(crate) fn suspend_between_socket_calls(child: &Child) {
+/// Ends the process with this id, unless it has ended.
+pub fn kill(id: u32) {
+    // SAFETY: the call takes no memory, and opens a handle.
+    if let Some(process) = unsafe { own(OpenProcess(PROCESS_ALL_ACCESS, 0, id)) } {
+        suspend_between_socket_calls(&process, id);
+        // SAFETY: the handle is open.
+        unsafe { TerminateProcess(process.as_raw_handle(), 1) };
+    }
+}
+
+/// On Windows it does nothing.
+fn suspend_between_socket_calls(process: &OwnedHandle, id: u32) {
     let (Some(_), Some(stub)) =
         (export(s!("wine_get_version")), export(s!("NtDeviceIoControlFile")))
     else {
@@ -42,11 +52,11 @@ pub(crate) fn suspend_between_socket_calls(child: &Child) {
     let is_in_call = |thread| position(thread).is_some_and(|at| at.wrapping_sub(stub) < STUB_BYTES);
     let start = std::time::Instant::now();
     // SAFETY: the handle is open.
-    while unsafe { NtSuspendProcess(child.as_raw_handle()) } == 0
-        && threads_of(child.id()).any(is_in_call)
+    while unsafe { NtSuspendProcess(process.as_raw_handle()) } == 0
+        && threads_of(id).any(is_in_call)
     {
         // SAFETY: as above.
-        unsafe { NtResumeProcess(child.as_raw_handle()) };
+        unsafe { NtResumeProcess(process.as_raw_handle()) };
         assert!(start.elapsed() < crate::WAIT, "the process never leaves its call");
         std::thread::sleep(Duration::from_millis(1));
     }

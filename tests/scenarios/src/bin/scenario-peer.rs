@@ -11,6 +11,8 @@
 //! | `stream-drop`, `stream-forget` | Connects instead, writes the pattern, treats the stream so, and exits |
 //!
 //! On Linux the messages `ask the others`, `have children` and `scribble` have it do that first.
+//!
+//! On Windows, `scenario-peer kill ID` kills a process so that Wine closes its sockets.
 
 use std::io::Read;
 use std::time::Duration;
@@ -22,6 +24,10 @@ use winverbs_scenarios::{PARAMS, Side, WAIT};
 
 fn main() {
     let arguments: Vec<String> = std::env::args().collect();
+    #[cfg(all(windows, target_arch = "x86_64"))]
+    if arguments[1] == "kill" {
+        return winverbs_scenarios::wine::kill(arguments[2].parse().unwrap());
+    }
     let (mode, address) = (arguments[1].as_str(), arguments[2].parse().unwrap());
     if mode == "rds" {
         return println!("{}", echo_rds(address).unwrap_err());
