@@ -37,7 +37,7 @@ while read -r crate target features arguments; do
 	[[ $target != *-windows-* ]] || cargo=("$checkout/tests/tools/windows-target" cargo)
 	# shellcheck disable=SC2086
 	fresh env -C "$work/crates/$crate-$version" DOCS_RS=1 RUSTC_BOOTSTRAP=1 \
-		"${cargo[@]}" rustdoc --quiet --lib --features "$features" -- --cfg docsrs $arguments </dev/null
+		"${cargo[@]}" rustdoc --quiet --lib --features "$features" -- --cfg docsrs -D warnings $arguments </dev/null
 done < <(jq -r '.[] | select(any(.targets[]; .doc)) | .metadata.docs.rs as $docs
 	| "\(.name) \(($docs.targets // ["any"])[]) ,\($docs.features // [] | join(",")) \($docs."rustdoc-args" // [] | join(" "))"' <<<"$manifests")
 for folder in doc x86_64-pc-windows-msvc/doc; do

@@ -14,6 +14,13 @@ exe() {
 linux_beside() { timeout $HANG_SECONDS ip netns exec windows "$TARGET/release/winverbs" "$@"; }
 linux_afar() { timeout $HANG_SECONDS ip netns exec linux "$TARGET/release/winverbs" "$@"; }
 
+# kill_listener ADDRESS: kills the Windows program that listens there, so that Wine closes its sockets.
+kill_listener() {
+	local id
+	id=$(exe --json status | jq -e --arg at "$1" '.processes[] | select(.listeners[].address == $at) | .id')
+	tool run "$TARGET/x86_64-pc-windows-msvc/debug/scenario-peer.exe" kill "$id"
+}
+
 make_machine() {
 	ip -n "$1" -batch - <<-END
 		address add 198.51.100.$2/24 dev cable

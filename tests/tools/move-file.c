@@ -43,6 +43,14 @@ static void complete(int (*wait)(struct rdma_cm_id *, struct ibv_wc *), struct r
     check(completion.status == IBV_WC_SUCCESS, ibv_wc_status_str(completion.status));
 }
 
+/* Wine may keep the socket of a program that leaves this to its exit, and so shut the next one out. */
+static void part(struct rdma_cm_id *id, struct ibv_mr *region)
+{
+    rdma_disconnect(id);
+    rdma_dereg_mr(region);
+    rdma_destroy_ep(id);
+}
+
 static void receive_file(struct rdma_cm_id *listener, FILE *file)
 {
     struct rdma_cm_id *id;
@@ -64,7 +72,8 @@ static void receive_file(struct rdma_cm_id *listener, FILE *file)
     }
     check(!fclose(file) && !rdma_post_send(id, NULL, chunk, 1, region, 0), "say that it is done");
     complete(rdma_get_send_comp, id);
-    rdma_disconnect(id);
+    part(id, region);
+    rdma_destroy_ep(listener);
 }
 
 static void send_file(struct rdma_cm_id *id, FILE *file)
@@ -82,7 +91,7 @@ static void send_file(struct rdma_cm_id *id, FILE *file)
                                     .responder_resources = 1, .initiator_depth = 1, .retry_count = 7};
     check(!rdma_connect(id, &terms), "connect");
     complete(rdma_get_recv_comp, id);
-    rdma_disconnect(id);
+    part(id, region);
 }
 
 int main(int count, char **words)

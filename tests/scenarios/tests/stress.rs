@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 use winverbs::{
     CmEvent, CmEventKind as Kind, CmId, Completion, CompletionQueue, ErrorKind, EventChannel,
-    Memory, PortSpace, ProtectionDomain, Provider, QpConfig, QueuePair, ReceiveWork, SendWork,
+    HostKind, Memory, PortSpace, ProtectionDomain, Provider, QpConfig, QueuePair, ReceiveWork,
+    SendWork,
 };
 use winverbs_scenarios::heap::Counting;
 use winverbs_scenarios::{PARAMS, WAIT, loopback};
@@ -25,6 +26,7 @@ struct Shared {
     channel: EventChannel,
     listener: CmId,
     pd: ProtectionDomain,
+    is_on_device: bool,
     /// A client is here from before its first call until its destroy has returned.
     clients: Mutex<HashMap<u64, mpsc::Sender<Kind>>>,
     last_context: AtomicU64,
@@ -102,6 +104,8 @@ impl Shared {
                 match event.kind() {
                     Kind::Established => continue,
                     Kind::Disconnected if random.bool() => id.disconnect(qp).unwrap(),
+                    // Linux can handle a withdrawal before its request. The reply then gets no answer.
+                    Kind::Unreachable if self.is_on_device => {}
                     kind => {
                         assert!(matches!(kind, Kind::Disconnected | Kind::Rejected), "{event:?}")
                     }
@@ -157,6 +161,7 @@ fn run(provider: &Provider, clients: u64, seed: u64) -> (u64, u64) {
         channel,
         listener,
         pd,
+        is_on_device: provider.host() == HostKind::System,
         clients: clients_alive,
         last_context,
         serving,
@@ -194,7 +199,8 @@ fn last_client_is_answered(provider: &Provider, shared: &Shared) -> bool {
 
 fn soon(condition: impl Fn() -> bool) -> bool {
     let start = Instant::now();
-    while !condition() && start.elapsed() < WAIT {
+    // Linux repeats an unanswered reply for over a minute.
+    while !condition() && start.elapsed() < 2 * WAIT {
         std::thread::sleep(Duration::from_millis(1));
     }
     condition()
@@ -223,7 +229,7 @@ fn ids_destroyed_at_random_moments_leave_no_hang_no_stray_event_and_no_leak() {
 
     let provider = Provider::open().unwrap();
     // On Windows the embedded host keeps its last 1,024 requests, and those must be there first.
-    let keeps_requests = cfg!(windows) && provider.host() == winverbs::HostKind::Embedded;
+    let keeps_requests = cfg!(windows) && provider.host() == HostKind::Embedded;
     run(&provider, if keeps_requests { 2000 } else { 200 }, seed);
     let warm = HEAP.live_blocks();
     let (requests, messages) = run(&provider, clients, seed);

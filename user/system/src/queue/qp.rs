@@ -32,7 +32,7 @@ pub struct QpShape<'a> {
     pub init: Option<(u8, u16)>,
 }
 
-/// Invariant: `raw` is valid until [`Control::is_destroyed`].
+/// Invariant: `raw` is valid until `Control::is_destroyed`.
 pub struct QueuePair {
     pub(super) raw: Foreign<ibv_qp>,
     pub(super) poster: Poster,
