@@ -108,7 +108,9 @@ static intptr_t spawn_peer(const char *setting)
 static void set_stopped(struct peer *peer, bool is_stopped)
 {
     OK(kill(peer->process, is_stopped ? SIGSTOP : SIGCONT));
-    EQUAL(waitpid(peer->process, NULL, is_stopped ? WUNTRACED : WCONTINUED), peer->process);
+    /* A wait for it to go on could reap it instead, as it soon exits. */
+    if (is_stopped)
+        EQUAL(waitpid(peer->process, NULL, WUNTRACED), peer->process);
 }
 
 static void reap(struct peer *peer)
