@@ -2,7 +2,7 @@
 
 use std::net::{Ipv6Addr, SocketAddr};
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use winverbs::{
     Access, BindOptions, Counter, ErrorKind, HostKind, LinkKind, ListenOptions, ProcessStatus,
@@ -16,6 +16,16 @@ const PEER: &str = env!("CARGO_BIN_EXE_scenario-peer");
 
 fn start(mode: &str, address: SocketAddr) -> OtherProcess {
     OtherProcess::start(PEER, mode, address)
+}
+
+/// Wine reports the end of a process a moment before its sockets close.
+#[track_caller]
+fn assert_is_free(provider: &Provider, address: SocketAddr) {
+    let start = Instant::now();
+    while let Err(error) = provider.listen(address) {
+        assert!(cfg!(windows) && start.elapsed() < WAIT, "{error}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
 }
 
 #[test]
@@ -42,7 +52,7 @@ fn a_port_belongs_to_one_process_for_each_address_until_that_process_dies() {
     let provider = Provider::open().unwrap();
     drop(first);
     assert_eq!(Side::connected_to(&provider, second.address()).exchange(b"second"), b"second");
-    provider.listen(taken).unwrap();
+    assert_is_free(&provider, taken);
 }
 
 #[test]
@@ -92,7 +102,6 @@ fn work_to_a_killed_peer_fails_and_a_disconnect_ends() {
 #[cfg(windows)]
 fn a_process_that_is_killed_while_requests_pour_in_frees_its_port() {
     use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-    use std::time::Duration;
 
     let provider = Provider::open().unwrap();
     for _ in 0..10 {
@@ -114,7 +123,7 @@ fn a_process_that_is_killed_while_requests_pour_in_frees_its_port() {
             drop(server);
             is_dead.store(true, Relaxed);
         });
-        provider.listen(address).unwrap();
+        assert_is_free(&provider, address);
     }
 }
 
