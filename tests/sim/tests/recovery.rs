@@ -92,6 +92,34 @@ fn a_stranger_gets_one_nak_for_a_gap_and_nothing_that_the_standard_lacks() {
     assert_eq!(count(&disturbed(true, Read, Fate::Drop, &[2]), "SACK"), 0);
 }
 
+/// Soft-RoCE drops a repeat that starts before the last one did, however often it comes.
+#[test]
+fn the_repeats_of_a_read_from_a_stranger_never_move_back() {
+    const READ_BYTES: usize = 64 << 10;
+    for seed in 0..200 {
+        let pair @ Pair { world, client, server } = &pair(true);
+        let mut random = fastrand::Rng::with_seed(seed);
+        set_rule(pair, true, move |_| match random.u8(..25) {
+            0 => Fate::Drop,
+            1 => Fate::Delay(Duration::from_micros(random.u64(..500))),
+            _ => Fate::Deliver,
+        });
+        server.write(0, &pattern(4 * READ_BYTES));
+        for offset in (0..4).map(|read| read * READ_BYTES) {
+            client.post_send(server.target(Read, offset), &[client.segment(offset, READ_BYTES)]);
+        }
+        assert_eq!([(); 4].map(|()| client.next_status()), [Success; 4]);
+        assert!(client.read(0, 4 * READ_BYTES) == pattern(4 * READ_BYTES));
+
+        let mut starts_by_end = std::collections::HashMap::new();
+        for request in world.take_log().iter().filter(|it| it.name() == "read") {
+            let range = request.headers().reth;
+            let last = starts_by_end.insert(range.address + u64::from(range.length), range.address);
+            assert!(last <= Some(range.address), "seed {seed}: {request}");
+        }
+    }
+}
+
 #[test]
 fn a_stranger_is_greeted_ever_more_rarely_and_a_quiet_connection_never() {
     let Pair { world, client, server } = &pair(true);

@@ -262,13 +262,23 @@ impl<Ticket> Requester<Ticket> {
             }
         }
         if reported > self.next {
-            self.move_to(reported);
+            self.move_to(self.resumption_after(reported));
         }
         self.summarise_recovery(mtu);
         if !has_released_all {
             self.recovery_due = now;
         }
         Ok(())
+    }
+
+    /// Where to go on from, when the peer turns out to have all packets before `reported`.
+    ///
+    /// Soft-RoCE refuses a repeat of a read that starts before the last one did, and going back N would need
+    /// that. So other peers are asked for the rest of a request only from the oldest packet.
+    fn resumption_after(&self, reported: u64) -> u64 {
+        let last = self.active.get(self.active.partition_point(|active| active.end < reported));
+        let skips_rest = last.is_some_and(|it| it.fetches()) && !self.is_selective();
+        self.end_of_request(reported - 1).filter(|_| skips_rest).unwrap_or(reported)
     }
 
     /// Tells whether that was all of them.
